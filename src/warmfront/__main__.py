@@ -1,0 +1,5 @@
+import sys
+
+from warmfront.cli import main
+
+sys.exit(main())

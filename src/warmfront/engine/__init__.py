@@ -1,0 +1,1 @@
+"""Tokens in, logits out. The only package that imports an inference library."""

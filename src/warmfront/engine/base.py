@@ -1,0 +1,115 @@
+"""What the server needs from a model and from an inference back end.
+
+An engine knows nothing of markers, lifetimes or workspaces. It holds *states*: the keys and values
+of a run of tokens that starts at position zero. States share memory in pages. Every method is
+called from one thread.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on disk, with all that the server needs to talk to it."""
+
+    name: str
+    architecture: str
+    path: Path
+    """The folder of safetensors files, or the GGUF file."""
+    context_tokens: int
+    tokenizer_json: str
+    """The tokenizer, in the format of the `tokenizers` library."""
+    chat_template: str
+    template_tokens: Mapping[str, str]
+    """What chat templates call `bos_token`, `eos_token` and so on."""
+    stop_token_ids: frozenset[int]
+    fingerprint: str
+    """Changes whenever the weights, the configuration, the tokenizer or the template do."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """The fixed facts of a loaded engine."""
+
+    fingerprint: str
+    """Changes whenever exported state would mean something else: model, version, precision."""
+    page_tokens: int
+    page_bytes: int
+    chunk_tokens: int
+    """The most tokens that one `run` may hold, summed over its feeds."""
+    max_running: int
+    """The most states that may be writable at once."""
+    max_snapshots: int
+    split_sensitive: bool
+    """Whether logits depend on where prefill was cut into feeds."""
+
+
+class State(Protocol):
+    """The keys and values of `length` tokens."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def pages(self) -> Sequence[int]:
+        """Ids of the pages that hold it, in order. States that share memory share ids."""
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a writable state."""
+
+    state: State
+    tokens: Sequence[int]
+    decoding: bool
+    """True for a sampled token. Prompt tokens, even a lone one, must get prefill's arithmetic."""
+    want_logits: bool
+
+
+class OutOfPagesError(Exception):
+    """The pool has no page left. The call that raised this changed nothing."""
+
+
+class Engine(Protocol):
+    """A loaded model and its pool of pages."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def total_pages(self) -> int: ...
+
+    @property
+    def free_pages(self) -> int: ...
+
+    def open(self, prefix: State | None = None) -> State:
+        """A writable state: empty, or continuing a snapshot, whose whole pages it shares."""
+
+    def snapshot(self, state: State, length: int) -> State:
+        """A read-only state for the first `length` tokens of any state. It takes no new page."""
+
+    def close(self, state: State) -> None:
+        """Give up a state. Pages that no other state holds become free."""
+
+    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+        """One forward pass, with the logits after each feed's last token where wanted.
+
+        The logits are the caller's to keep and change. After an error other than
+        `OutOfPagesError`, the fed states can only be closed.
+        """
+
+    def export(self, state: State, start: int, stop: int) -> bytes:
+        """The keys and values of a range of tokens. `start` lies on a page boundary."""
+
+    def restore(self, state: State, data: bytes, tokens: int) -> None:
+        """Append an exported range to a writable state whose length is that range's start."""
+
+    def tidy(self) -> bool:
+        """Do a few milliseconds of idle work, such as touching pages. True if more is left."""
