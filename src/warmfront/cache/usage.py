@@ -1,0 +1,23 @@
+"""How a prompt's tokens split between the cache and plain input."""
+
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    """Token counts in one spelling for every provider. No two fields overlap."""
+
+    uncached_tokens: int = 0
+    read_tokens: int = 0
+    short_write_tokens: int = 0
+    """Written with the provider's default lifetime: 5 minutes, or 30 on OpenAI."""
+    long_write_tokens: int = 0
+    """Written with its longer one: 1 hour, or 12 on OpenAI."""
+    output_tokens: int = 0
+
+    @property
+    def written_tokens(self) -> int:
+        return self.short_write_tokens + self.long_write_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.uncached_tokens + self.read_tokens + self.written_tokens

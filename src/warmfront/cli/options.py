@@ -1,0 +1,42 @@
+"""Options and value types that several commands share."""
+
+import argparse
+import re
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b?", re.IGNORECASE)
+
+
+def size_bytes(text: str) -> int:
+    """Read `512MB`, `2GiB`, `4G` or a plain count of bytes."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MB or 2GiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_address(parser: argparse.ArgumentParser, default_port: int) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="address to bind (default: loopback)")
+    parser.add_argument(
+        "--port", type=int, default=default_port, help="0 picks a free one (default: %(default)s)"
+    )
+
+
+def add_state_dir(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.add_argument(
+        "--state-dir",
+        type=Path,
+        default=user_state_path("warmfront") / command,
+        metavar="DIR",
+        help="where the ledger is kept (default: %(default)s)",
+    )

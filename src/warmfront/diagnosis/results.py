@@ -1,0 +1,111 @@
+"""What diagnosis finds out about one exchange."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from warmfront.cache.usage import Usage
+from warmfront.exchange import Provider
+
+
+class Cause(StrEnum):
+    MODEL_CHANGED = "model_changed"
+    TOOLS_CHANGED = "tools_changed"
+    SYSTEM_CHANGED = "system_changed"
+    MESSAGES_CHANGED = "messages_changed"
+    SETTINGS_CHANGED = "settings_changed"
+    EXPIRED = "expired"
+    OUT_OF_LOOKBACK = "out_of_lookback"
+    CONCURRENT_WRITE = "concurrent_write"
+    BELOW_MINIMUM = "below_minimum"
+    NO_MARKER = "no_marker"
+    EVICTED = "evicted"
+    UNEXPLAINED = "unexplained"
+
+
+class Pattern(StrEnum):
+    TIMESTAMP = "timestamp"
+    ID = "id"
+    REORDERED_TOOLS = "reordered_tools"
+    KEY_ORDER = "key_order"
+    WHITESPACE = "whitespace"
+    TRIMMED_HISTORY = "trimmed_history"
+    MOVED_SYSTEM_MESSAGE = "moved_system_message"
+
+
+class Stretch(NamedTuple):
+    """One block of a prompt, or a run of blocks where nothing of note happens. It holds no text."""
+
+    path: str
+    """Of its first block."""
+    role: str
+    kind: str
+    blocks: int
+    tokens: int
+    """Estimated."""
+    marker_ttl_s: int | None
+    in_lookback: bool
+    read: bool
+    lost: bool
+    """It would have been read but for the cause."""
+    changed: bool
+    """It holds the point of change."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Miss:
+    cause: Cause
+    lost_tokens: int
+    lost_usd: float | None
+    """None for a model with no known price."""
+    fix: str
+    """One sentence, which quotes no prompt text."""
+    path: str | None = None
+    offset: int | None = None
+    """In characters, within the string at `path`."""
+    pattern: Pattern | None = None
+    before: str | None = None
+    after: str | None = None
+    """Short excerpts around the point of change: the only prompt text in a diagnosis."""
+    outline: tuple[Stretch, ...] = ()
+    """The whole prompt, in a bounded number of stretches."""
+
+
+class Cost(NamedTuple):
+    input_usd: float
+    """Uncached input, reads, writes and any storage."""
+    output_usd: float
+    no_cache_input_usd: float
+    """What the same prompt would cost with no caching."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Diagnosis:
+    """One exchange, explained. It keeps neither body."""
+
+    file: str
+    line: int
+    provider: Provider
+    model: str
+    workspace: str
+    start_s: float | None
+    first_token_s: float | None
+    status: int | None
+    stop_reason: str | None
+    conversation: str
+    """The log's own id, or else one given to each chain of requests that continue each other."""
+    markers: int | None
+    """How many the request carried. None without a request."""
+    billed: Usage | None
+    predicted: Usage | None
+    """From the rules and earlier exchanges only."""
+    estimated: bool
+    """Whether the predicted read rests on an estimate rather than on an earlier bill."""
+    cost: Cost | None
+    """Of `usage`. None for a model with no known price."""
+    miss: Miss | None
+
+    @property
+    def usage(self) -> Usage:
+        """The bill, or without one the prediction."""
+        return self.billed or self.predicted or Usage()

@@ -1,0 +1,95 @@
+"""A prompt as a cache sees it: blocks in order, the markers on them, and settings."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from warmfront.errors import InputError
+from warmfront.prompt.jsontext import Json, encode
+
+JsonPath = tuple[str | int, ...]
+
+FIVE_MINUTES_S = 300
+ONE_HOUR_S = 3600
+
+
+class PromptError(InputError):
+    """A request body does not have the shape of its dialect. The message starts with the path."""
+
+
+class Dialect(StrEnum):
+    MESSAGES = "messages"
+    CONVERSE = "converse"
+    OPENAI_CHAT = "openai-chat"
+    OPENAI_RESPONSES = "openai-responses"
+    GEMINI = "gemini"
+
+
+class Tier(IntEnum):
+    """The parts of a prompt, in the order that the model reads them."""
+
+    TOOLS = 0
+    SYSTEM = 1
+    MESSAGES = 2
+
+
+class Block(NamedTuple):
+    """A tool definition or a content block."""
+
+    tier: Tier
+    role: str
+    """`tools`, `system`, `user` or `assistant`."""
+    kind: str
+    """`tool` for a definition, else the block's type: `text`, `tool_use`, `tool_result`, ..."""
+    path: JsonPath
+    """Where it stands in the request. For string content, the path of the string."""
+    content: dict[str, Any]
+    """The block without its marker, in one spelling for all that the provider treats alike."""
+    digest: bytes
+    size_bytes: int
+    markable: bool
+
+
+class Marker(NamedTuple):
+    """A request to cache everything up to and including one block."""
+
+    block: int
+    ttl_s: int
+    path: JsonPath
+
+
+class Setting(NamedTuple):
+    """A request field that is no block, yet whose change loses a tier and all after it."""
+
+    tier: Tier
+    name: str
+    value: Json
+
+
+@dataclass(frozen=True)
+class Prompt:
+    dialect: Dialect
+    model: str
+    blocks: tuple[Block, ...]
+    markers: tuple[Marker, ...]
+    """In block order, one for each marked block."""
+    settings: tuple[Setting, ...] = ()
+    """In tier order."""
+    marker_slots: int = 0
+    """How many markers the provider counts against its limit. Never less than `len(markers)`."""
+    faults: tuple[str, ...] = ()
+    """Markers that are wrong in themselves, in the provider's words."""
+
+
+def make_block(
+    tier: Tier, role: str, kind: str, path: JsonPath, content: dict[str, Any], *, markable: bool
+) -> Block:
+    """A block whose digest covers all but its path, since the model never sees that."""
+    encoded = encode([tier.value, role, content])
+    return Block(tier, role, kind, path, content, sha256(encoded).digest(), len(encoded), markable)
+
+
+def dotted(path: JsonPath) -> str:
+    """A path as the API's errors spell it: `messages.0.content.2`."""
+    return ".".join(map(str, path))

@@ -1,0 +1,1 @@
+"""The Messages API on an open model, with a real prompt cache."""

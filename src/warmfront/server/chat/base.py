@@ -1,0 +1,98 @@
+"""What the scheduler and the HTTP dialects need from a model's chat format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from warmfront.engine.base import Logits
+from warmfront.errors import InputError
+from warmfront.prompt.model import Prompt
+
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+
+
+class UnsupportedError(InputError):
+    """The request asks for something that this model cannot do. The message names it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    """How to answer, in the Messages API's terms. All are validated already."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int | None = None
+    stop_sequences: tuple[str, ...] = ()
+    tool_choice: Literal["auto", "any", "tool", "none"] = "auto"
+    tool_name: str | None = None
+    parallel_calls: bool = True
+    thinking: bool = False
+    thinking_budget_tokens: int | None = None
+    output_schema: dict[str, Any] | None = None
+    """A JSON schema that the reply's text must match."""
+
+
+class BlockStart(NamedTuple):
+    kind: Literal["text", "thinking", "tool_use"]
+    call_id: str = ""
+    tool_name: str = ""
+
+
+class Delta(NamedTuple):
+    """More of the open block: text, or for a tool call a piece of its input's JSON."""
+
+    text: str
+
+
+class BlockStop(NamedTuple):
+    pass
+
+
+class Stop(NamedTuple):
+    reason: StopReason
+    sequence: str | None = None
+
+
+Event = BlockStart | Delta | BlockStop | Stop
+
+
+class Reply(Protocol):
+    """Turns logits into tokens, and tokens into content blocks."""
+
+    def step(self, logits: Logits, *, last: bool) -> tuple[int, list[Event]]:
+        """Choose the next token and say what it adds to the reply.
+
+        The reply is over when the events end in `Stop`, every block closed before it. They always
+        do when `last` says that no token may follow.
+        """
+
+
+class Rendering(Protocol):
+    """A prompt as the model's template writes it, cut into spans, not yet tokenised.
+
+    Span `i` ends where the text of blocks 0 to `i` is complete. It may be empty, where a template
+    writes blocks in another order. One more span follows the last block: the framing that starts
+    the reply. Appending blocks to a prompt changes no earlier span but that one.
+    """
+
+    @property
+    def digests(self) -> Sequence[bytes]:
+        """For each block, a digest of the spans up to its own: equal digests, equal tokens."""
+
+    @property
+    def min_tokens(self) -> int:
+        """A quick lower bound on the count of tokens, to refuse a huge prompt untokenised."""
+
+    def tokenize(self, first_span: int = 0) -> list[list[int]]:
+        """The token ids of each span from `first_span` on, the reply's framing included."""
+
+
+class ChatFormat(Protocol):
+    """One model's template, tokenizer and reply syntax. Safe to call from several threads."""
+
+    def render(self, prompt: Prompt, options: ReplyOptions) -> Rendering:
+        """Lay out a prompt of the Messages dialect, or raise `UnsupportedError`."""
+
+    def reply(self, prompt: Prompt, options: ReplyOptions) -> Reply:
+        """Prepare to answer, or raise `UnsupportedError`."""

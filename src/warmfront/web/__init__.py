@@ -1,0 +1,1 @@
+"""HTTP plumbing that `serve`, `proxy` and `console` share."""
