@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from warmfront.cache.usage import Usage
+from warmfront.prompt.model import Prompt
 
 
 class Provider(StrEnum):
@@ -37,3 +38,7 @@ class Exchange:
     usage: Usage | None = None
     """What was billed."""
     stop_reason: str | None = None
+    prompt: Prompt | None = None
+    """The request, where whoever saw it has parsed it already."""
+    evicted: bool = False
+    """warmfront's own server had dropped or declined an entry that this request would have read."""

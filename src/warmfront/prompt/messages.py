@@ -91,8 +91,8 @@ class _Reader:
             if not content.get("is_error"):
                 content.pop("is_error", None)
             control = self._lift_marker(content, (*path, "content"), control, "tool_result")
-        elif kind == "document" and _holds_blocks(source := content.get("source")):
-            content["source"] = source = dict(source)
+        elif kind == "document" and _holds_blocks(content.get("source")):
+            content["source"] = source = dict(content["source"])
             control = self._lift_marker(source, (*path, "source", "content"), control, "document")
         self.has_image |= kind == "image"
         empty = kind == "text" and not raw["text"]

@@ -1,7 +1,6 @@
 """Runs an ASGI application on a socket."""
 
 import logging
-import os
 import socket
 import threading
 import time
@@ -23,9 +22,8 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
-        reason = os.strerror(error.errno) if getattr(error, "errno", 0) > 0 else error
         raise InputError(
-            f"cannot listen on {host}:{port}: {reason}. Choose another --host or --port."
+            f"cannot listen on {host}:{port}: {error}. Choose another --host or --port."
         ) from error
     # Accepted connections inherit this. Without it a small event can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
