@@ -1,0 +1,137 @@
+"""The transformers that warmfront can build by itself, as config.json or GGUF describes them.
+
+A setting that would change the arithmetic, and that is not implemented, is refused by name.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class UnsupportedError(Exception):
+    """Names the feature of a model that is not implemented."""
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """The sizes and constants of a decoder, under the names that config.json gives them."""
+
+    model_type: str
+    hidden_size: _Count
+    intermediate_size: _Count
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    num_key_value_heads: _Count
+    head_dim: _Count
+    max_position_embeddings: _Count
+    rms_norm_eps: _Positive
+    rope_theta: _Positive
+    rope_divisors: tuple[float, ...] | None = None
+    """What each rotary frequency is divided by, in a model that was stretched to more context."""
+
+    def rope_frequencies(self) -> NDArray[np.float64]:
+        """Radians per position, for each pair of a head's channels."""
+        plain = self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        return plain / np.array(self.rope_divisors or 1.0)
+
+
+def layout_from_config(config: Mapping[str, Any]) -> Layout:
+    """Raises `UnsupportedError`, or `msgspec.ValidationError` if a setting is absent or absurd."""
+    given = {key: value for key, value in config.items() if value is not None}
+    _check_architecture(given.get("model_type"))
+    # Version 5 of transformers gathers the rotary settings under one key.
+    rope = given | given.get("rope_parameters", {}) | given.get("rope_scaling", {})
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    stretched = (given["model_type"], rope_type) == ("llama", "llama3")
+    _refuse(
+        {
+            f"{rope_type} rope scaling": rope_type != "default" and not stretched,
+            "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
+            "interleaved rotary embeddings": given.get("rope_interleaved"),
+            "sliding-window attention": given.get("use_sliding_window")
+            or set(given.get("layer_types", ())) - {"full_attention"},
+            f"the {given.get('hidden_act')} activation": given.get("hidden_act", "silu") != "silu",
+            "quantised safetensors weights": "quantization_config" in given,
+        }
+    )
+    defaults = {"rms_norm_eps": 1e-6, "rope_theta": rope.get("rope_theta", 10_000)}
+    if given["model_type"] == "qwen3":
+        defaults["head_dim"] = 128
+    layout = _validate(defaults | given | {"rope_theta": defaults["rope_theta"]})
+    if stretched:
+        return msgspec.structs.replace(layout, rope_divisors=_llama3_divisors(layout, rope))
+    return layout
+
+
+def layout_from_gguf(metadata: Mapping[str, Any], rope_divisors: list[float] | None) -> Layout:
+    """Raises as `layout_from_config` does."""
+    architecture = metadata["general.architecture"]
+    _check_architecture(architecture)
+    given = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    names = {
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "block_count": "num_hidden_layers",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "context_length": "max_position_embeddings",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "rope.freq_base": "rope_theta",
+    }
+    layout = _validate(
+        {"model_type": architecture, "rope_theta": 10_000, "rope_divisors": rope_divisors}
+        | {name: given[key] for key, name in names.items() if key in given}
+    )
+    factor = given.get("rope.scaling.factor", given.get("rope.scale_linear", 1))
+    scaling = given.get("rope.scaling.type", "none" if factor in (0, 1) else "linear")
+    _refuse(
+        {
+            f"{scaling} rope scaling": scaling != "none",
+            "partial rotary embeddings": given.get("rope.dimension_count", layout.head_dim)
+            != layout.head_dim,
+            "sliding-window attention": given.get("attention.sliding_window"),
+            "a mixture of experts": given.get("expert_count"),
+        }
+    )
+    return layout
+
+
+def _check_architecture(architecture: object) -> None:
+    if architecture not in ARCHITECTURES:
+        raise UnsupportedError(f"the {architecture} architecture")
+
+
+def _refuse(features: Mapping[str, object]) -> None:
+    for feature, present in features.items():
+        if present:
+            raise UnsupportedError(feature)
+
+
+def _validate(settings: dict[str, Any]) -> Layout:
+    heads, width = settings.get("num_attention_heads"), settings.get("hidden_size")
+    if isinstance(heads, int) and isinstance(width, int) and heads > 0:
+        settings = {"num_key_value_heads": heads, "head_dim": width // heads} | settings
+    return msgspec.convert(settings, Layout)
+
+
+class _Llama3Rope(msgspec.Struct):
+    factor: _Positive
+    low_freq_factor: _Positive
+    high_freq_factor: _Positive
+    original_max_position_embeddings: _Count
+
+
+def _llama3_divisors(layout: Layout, settings: Mapping[str, Any]) -> tuple[float, ...]:
+    """Slow channels are slowed by `factor`, fast ones are kept, and those between are blended."""
+    rope = msgspec.convert(settings, _Llama3Rope)
+    turns = layout.rope_frequencies() * rope.original_max_position_embeddings / math.tau
+    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return tuple((1 / ((1 - kept) / rope.factor + kept)).tolist())

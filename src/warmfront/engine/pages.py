@@ -1,0 +1,116 @@
+"""Who holds which page of KV memory. Bookkeeping only: the bytes live in a back end.
+
+Invariants:
+
+- A page is free, or held by at least one open state. Free + held = total.
+- A state of `length` tokens holds exactly `ceil(length / page_tokens)` pages.
+- Tokens are only ever appended, so a snapshot may share its partial last page with the state it
+  was taken from. A state that continues the snapshot would write there too, so it gets a copy.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from warmfront.engine.base import OutOfPagesError, State
+
+
+@dataclass(eq=False)
+class PagedState:
+    """A run of tokens from position zero, and the pages that hold it."""
+
+    writable: bool
+    length: int = 0
+    pages: list[int] = field(default_factory=list)
+
+
+class PagePool:
+    """Hands out the lowest free page first, so that memory is touched only as it is needed."""
+
+    def __init__(
+        self,
+        total_pages: int,
+        page_tokens: int,
+        copy_page: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """`copy_page(source, target)` duplicates a page's contents."""
+        self.total_pages = total_pages
+        self.page_tokens = page_tokens
+        self.high_water = 0
+        """Pages from this id up have never been handed out."""
+        self._copy_page = copy_page
+        self._released: list[int] = []
+        self._holders: Counter[int] = Counter()
+        self._states: dict[int, PagedState] = {}
+
+    @property
+    def free_pages(self) -> int:
+        return self.total_pages - len(self._holders)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def find(self, state: State) -> PagedState:
+        """The pool's own record of an open state."""
+        if id(state) not in self._states:
+            raise ValueError("the state is closed, or belongs to another engine")
+        return self._states[id(state)]
+
+    def open(self, prefix: State | None = None) -> PagedState:
+        """A writable state: empty, or sharing the whole pages of `prefix`."""
+        if prefix is None:
+            return self._hold(PagedState(writable=True))
+        source = self.find(prefix)
+        whole, partial = divmod(source.length, self.page_tokens)
+        if partial and not self.free_pages:
+            raise OutOfPagesError
+        state = self._hold(PagedState(True, source.length, source.pages[:whole]))
+        if partial:
+            state.pages.append(self._take())
+            if self._copy_page:
+                self._copy_page(source.pages[-1], state.pages[-1])
+        return state
+
+    def snapshot(self, state: State, length: int) -> PagedState:
+        """A read-only state for the first `length` tokens. It takes no new page."""
+        source = self.find(state)
+        if not 0 <= length <= source.length:
+            raise ValueError(f"cannot keep {length} tokens of {source.length}")
+        return self._hold(PagedState(False, length, source.pages[: self.pages_for(length)]))
+
+    def extend(self, growth: Iterable[tuple[State, int]]) -> None:
+        """Lengthen each state by so many tokens, taking the pages for all of them or for none."""
+        lengths = [(self.find(state), state.length + tokens) for state, tokens in growth]
+        if len({state for state, _ in lengths if state.writable}) < len(lengths):
+            raise ValueError("each state must be writable, and be named once")
+        needed = sum(self.pages_for(length) - len(state.pages) for state, length in lengths)
+        if needed > self.free_pages:
+            raise OutOfPagesError
+        for state, length in lengths:
+            state.length = length
+            while len(state.pages) < self.pages_for(length):
+                state.pages.append(self._take())
+
+    def close(self, state: State) -> None:
+        """Give up a state. Pages that no other state holds become free."""
+        for page in self.find(state).pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._holders.pop(page)
+                heapq.heappush(self._released, page)
+        del self._states[id(state)]
+
+    def _hold(self, state: PagedState) -> PagedState:
+        self._holders.update(state.pages)
+        self._states[id(state)] = state
+        return state
+
+    def _take(self) -> int:
+        if self._released:
+            page = heapq.heappop(self._released)
+        else:
+            page = self.high_water
+            self.high_water += 1
+        self._holders[page] = 1
+        return page
