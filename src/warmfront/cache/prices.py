@@ -21,8 +21,8 @@ _CHECKED_S = datetime(2026, 12, 31, tzinfo=UTC).timestamp()
 """When the figures below, which genai-prices lacks, were last compared with the providers'."""
 _CLAUDE_BATCH_MULTIPLE = 0.5
 _CLAUDE_US_ONLY_MULTIPLE = 1.1
-_CLAUDE_LONG_WRITE_MULTIPLE = 2.0
-_OPENAI_LONG_WRITE_MULTIPLE = 2.5
+_LONG_WRITE_MULTIPLES = {"claude": 2.0, "gpt-6.2": 2.0, "gpt-6.3": 2.0, "gpt": 2.5}
+"""Of the input price, for 1 hour on Claude and 12 on OpenAI. The first name that fits counts."""
 _GEMINI_STORAGE_USD_PER_MILLION_HOURS = {"pro": 4.5, "flash": 1.0}
 _SAME_PRICE_AS = {"claude-mythos-5": "claude-fable-5"}
 
@@ -168,14 +168,14 @@ def _rates(
     plain, read, write = per_token("input"), per_token("cache_read"), per_token("cache_write")
     if not plain:
         return None
-    long_multiple = (
-        _OPENAI_LONG_WRITE_MULTIPLE if "gpt" in model_id else _CLAUDE_LONG_WRITE_MULTIPLE
-    )
+    long_multiple = next((n for name, n in _LONG_WRITE_MULTIPLES.items() if name in model_id), 0)
     return Rates(
         input=plain,
         read=plain if read is None else read,
         short_write=write or plain,
-        long_write=per_token("cache_write_1h") or (plain * long_multiple if write else plain),
+        long_write=per_token("cache_write_1h")
+        or (write and max(plain * long_multiple, write))
+        or plain,
         output=per_token("output") or 0.0,
         storage_hour=_storage_rate(model_id),
     )

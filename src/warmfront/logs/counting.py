@@ -3,18 +3,10 @@
 The field names tell the way, so a model behind another provider's wire format is counted right.
 """
 
-from typing import Any
-
 from warmfront.cache.usage import Usage
-from warmfront.errors import InputError
+from warmfront.logs.values import Fields, RecordError, object_at, objects_at
 
 MAX_TOKENS = 10**12
-
-Fields = dict[str, Any]
-
-
-class UsageError(InputError):
-    """A response's usage holds something that is no count of tokens."""
 
 
 def count_usage(usage: Fields) -> Usage | None:
@@ -40,10 +32,10 @@ def count_usage(usage: Fields) -> Usage | None:
 def _anthropic(usage: Fields) -> Usage:
     """`input_tokens` leaves out reads and writes."""
     # Compaction is billed, yet appears only in this list, which also holds the message itself.
-    if iterations := _objects(usage, "iterations"):
+    if iterations := objects_at(usage, "iterations"):
         parts = [_anthropic({**each, "iterations": None}) for each in iterations]
         return Usage(*map(sum, zip(*parts, strict=True)))
-    split = _object(usage, "cache_creation")
+    split = object_at(usage, "cache_creation")
     long = _count(split, "ephemeral_1h_input_tokens")
     written = _count(usage, "cache_creation_input_tokens") or long + _count(
         split, "ephemeral_5m_input_tokens"
@@ -64,22 +56,22 @@ def _bedrock(usage: Fields) -> Usage:
         return _count(usage, f"{name}Tokens") or _count(usage, f"{name}TokenCount")
 
     written = count("cacheWriteInput")
-    details = _objects(usage, "cacheDetails")
+    details = objects_at(usage, "cacheDetails")
     long = min(written, sum(_count(d, "inputTokens") for d in details if d.get("ttl") == "1h"))
     return Usage(count("input"), count("cacheReadInput"), written - long, long, count("output"))
 
 
 def _openai(usage: Fields, prompt_name: str, output_name: str) -> Usage:
     """The prompt count includes reads and writes. Routers to other models add their own names."""
-    details = _object(usage, f"{prompt_name}_details")
+    details = object_at(usage, f"{prompt_name}_details")
     read = (
         _count(details, "cached_tokens")
         or _count(usage, "cache_read_input_tokens")
         or _count(usage, "prompt_cache_hit_tokens")
     )
     written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
-    long = _count(_object(details, "cache_write_tokens_details"), "ttl_12h_tokens") or _count(
-        _object(details, "cache_creation_token_details"), "ephemeral_1h_input_tokens"
+    long = _count(object_at(details, "cache_write_tokens_details"), "ttl_12h_tokens") or _count(
+        object_at(details, "cache_creation_token_details"), "ephemeral_1h_input_tokens"
     )
     rest = max(_count(usage, prompt_name) - read, 0)
     # Some routers leave Claude's writes out of the prompt count.
@@ -123,17 +115,7 @@ def _count(fields: Fields, name: str) -> int:
         return int(value)
     if isinstance(value, float) and value.is_integer() and 0 <= value <= MAX_TOKENS:
         return int(value)
-    raise UsageError(f"usage.{name} is {value!r:.40}, which is no count of tokens")
-
-
-def _object(fields: Fields, name: str) -> Fields:
-    value = fields.get(name)
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(fields: Fields, name: str) -> list[Fields]:
-    value = fields.get(name)
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+    raise RecordError(f"usage.{name} is {value!r:.40}, which is no count of tokens")
 
 
 def _camel_case(name: str) -> str:

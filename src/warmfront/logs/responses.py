@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from warmfront.cache.usage import Usage
-from warmfront.logs.counting import Fields, UsageError, count_usage
+from warmfront.logs.counting import count_usage
 from warmfront.logs.frames import Framing, framing_for
+from warmfront.logs.values import Fields, RecordError
 
 _CONTENT = ("content", "output", "outputs", "choices", "candidates", "instructions", "tools")
 _EVENT_FIELDS = (
@@ -37,7 +38,7 @@ class Reply(NamedTuple):
 def read_response(body: Fields | list[Any] | str | bytes) -> Reply:
     """Read a parsed body, a list of a stream's events, or the bytes of either.
 
-    Raises UsageError for usage that holds no counts.
+    Raises RecordError for usage that holds no counts.
     """
     if isinstance(body, dict):
         return _reply(_without_content(body))
@@ -75,7 +76,7 @@ class ResponseTee:
         fields = self.merged_fields()
         try:
             return _reply(fields)
-        except UsageError:
+        except RecordError:
             return Reply(fields, None, None, None)
 
     def merged_fields(self) -> Fields:

@@ -1,0 +1,185 @@
+"""A first pass over one file: tell its format, and find each exchange and its time.
+
+Lines in warmfront's own format are left unparsed, since they hold nearly all the bytes.
+"""
+
+import json
+import re
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Iterator
+from io import BufferedReader
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmfront.exchange import Exchange
+from warmfront.logs.archives import exchange_from_har_entry, exchange_from_interaction
+from warmfront.logs.bedrock import BodyFinder, exchange_from_invocation, is_invocation
+from warmfront.logs.exchanges import exchange_from_record, holds_prompt
+from warmfront.logs.files import READ_ERRORS, describe_read_error, read_whole
+from warmfront.logs.transcripts import Transcript
+from warmfront.logs.values import (
+    MAX_RECORD_BYTES,
+    Fields,
+    RecordError,
+    describe_json_error,
+    object_at,
+    objects_at,
+    parse_json,
+    parse_time_s,
+)
+
+_LEADING_TIME = re.compile(rb'\{"time": ?"([0-9T:.Z+ -]+)"')
+_EXPORT_PREFIX = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+Z\s+(?=\{)")
+"""CloudWatch puts a time before each line that it exports."""
+_CASSETTE = re.compile(rb"(?:^|\r)(?:http_)?interactions:", re.MULTILINE)
+_DOCUMENT = re.compile(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]|\{[^\n]*[,{\[]\s*\n[ \t]+["{])')
+_SEPARATORS = re.compile(r"[\s,\[\]]*")
+_NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
+
+
+class RawLine(NamedTuple):
+    line: int
+    start_s: float | None
+    offset: int
+    data: bytes
+
+
+class _Envelope(msgspec.Struct):
+    time: Any = None
+    request: msgspec.Raw = msgspec.Raw()
+    response: msgspec.Raw = msgspec.Raw()
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+class Scanner:
+    def __init__(self, on_problem: Callable[[int, str], None], find_body: BodyFinder) -> None:
+        """`on_problem` takes a line, or 0 for the whole file, and what is wrong."""
+        self._on_problem = on_problem
+        self._find_body = find_body
+        self.transcript = Transcript()
+        """Its messages are complete only when the scan has ended."""
+
+    def scan(self, stream: BufferedReader) -> Iterator[RawLine | Exchange]:
+        try:
+            head = stream.peek().removeprefix(BOM_UTF8)
+            if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+                raise RecordError("it is UTF-16 text; save it as UTF-8")
+            if _DOCUMENT.match(head):
+                yield from self._documents(read_whole(stream))
+            elif _CASSETTE.search(head):
+                yield from self._cassettes(read_whole(stream))
+            elif b"{" in head and (b"\0" not in head or b'{"' in head[:64]):
+                yield from self._lines(stream)
+            else:
+                raise RecordError(
+                    "it holds no JSON and no cassette" if head.strip() else "it is empty"
+                )
+        except RecordError as error:
+            self._on_problem(0, str(error))
+        except READ_ERRORS as error:
+            self._on_problem(0, describe_read_error(error))
+
+    def _lines(self, stream: BufferedReader) -> Iterator[RawLine | Exchange]:
+        line = end = 0
+        while data := stream.readline(MAX_RECORD_BYTES + 1):
+            line, offset, end = line + 1, end, end + len(data)
+            if len(data) > MAX_RECORD_BYTES:
+                raise RecordError(f"line {line} is longer than {MAX_RECORD_BYTES >> 20} MiB")
+            try:
+                if match := _LEADING_TIME.match(data):
+                    yield RawLine(line, parse_time_s(match[1].decode()), offset, data)
+                elif envelope := _envelope(data):
+                    yield RawLine(line, parse_time_s(envelope.time), offset, data)
+                elif data.removeprefix(BOM_UTF8).strip():
+                    prefix = _EXPORT_PREFIX.match(data)
+                    yield from self._record(parse_json(data[prefix.end() if prefix else 0 :]), line)
+            except RecordError as error:
+                self._on_problem(line, str(error))
+
+    def _documents(self, data: bytes) -> Iterator[Exchange]:
+        """One JSON document, several in a row as `jq` prints them, or an array of them."""
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise RecordError(describe_json_error(error)) from None
+        del data
+        decode = json.JSONDecoder().raw_decode
+        position = number = 0
+        while (position := _skip_separators(text, position)) < len(text):
+            number += 1
+            try:
+                record, position = decode(text, position)
+                yield from self._record(record, number)
+            except RecordError as error:
+                self._on_problem(number, str(error))
+            except (ValueError, RecursionError) as error:
+                self._on_problem(getattr(error, "lineno", 0), describe_json_error(error))
+                following = _NEXT_RECORD.search(text, position + 1)
+                position = following.start() if following else len(text)
+
+    def _cassettes(self, data: bytes) -> Iterator[Exchange]:
+        # PyYAML is slow to import, and only cassettes need it.
+        from warmfront.logs.yaml_text import parse_yaml
+
+        for document in parse_yaml(data):
+            yield from self._record(document, 0)
+
+    def _record(self, record: Any, line: int) -> Iterator[Exchange]:
+        if not isinstance(record, dict):
+            raise RecordError("not a JSON object")
+        if "request" in record or "response" in record:
+            yield from _placed(exchange_from_record(record), line)
+        elif is_invocation(record):
+            yield from _placed(exchange_from_invocation(record, self._find_body), line)
+        elif self.transcript.accepts(record):
+            self.transcript.add(record, line)
+        elif "entries" in object_at(record, "log"):
+            yield from self._entries(objects_at(record["log"], "entries"), exchange_from_har_entry)
+        elif "interactions" in record or "http_interactions" in record:
+            entries = objects_at(record, "interactions") or objects_at(record, "http_interactions")
+            yield from self._entries(entries, exchange_from_interaction)
+        elif events := objects_at(record, "logEvents") or objects_at(record, "events"):
+            yield from self._entries(events, self._cloudwatch_event)
+        elif holds_prompt(record) or "usage" in record:
+            name = "request" if holds_prompt(record) else "response"
+            raise RecordError(f'a bare {name}; log it as {{"{name}": ...}}')
+        else:
+            raise RecordError("the line has neither `request` nor `response`")
+
+    def _entries(
+        self, entries: list[Fields], convert: Callable[[Fields], Exchange | None]
+    ) -> Iterator[Exchange]:
+        for number, entry in enumerate(entries, 1):
+            try:
+                yield from _placed(convert(entry), number)
+            except RecordError as error:
+                self._on_problem(number, str(error))
+
+    def _cloudwatch_event(self, event: Fields) -> Exchange | None:
+        message = event.get("message")
+        # Bedrock also writes a sentence to the log group, to test its permissions.
+        record = parse_json(message) if isinstance(message, str) and message[:1] == "{" else {}
+        return exchange_from_invocation(record, self._find_body) if is_invocation(record) else None
+
+
+def _envelope(data: bytes) -> _Envelope | None:
+    """The top level of a line in warmfront's format, without building its bodies."""
+    try:
+        envelope = _decode_envelope(data)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    return envelope if len(envelope.request) or len(envelope.response) else None
+
+
+def _skip_separators(text: str, position: int) -> int:
+    match = _SEPARATORS.match(text, position)
+    return match.end() if match else position
+
+
+def _placed(exchange: Exchange | None, line: int) -> Iterator[Exchange]:
+    if exchange is not None:
+        exchange.line = line
+        yield exchange

@@ -1,0 +1,117 @@
+"""JSON values and times, as logs really spell them."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from warmfront.errors import InputError
+
+Fields = dict[str, Any]
+
+MAX_RECORD_BYTES = 512 * 2**20
+"""Of one line, one body, or one file that is a single document."""
+
+_LAST_TIME_S = 4_102_444_800
+"""The year 2100. A larger number counts milliseconds."""
+
+
+class RecordError(InputError):
+    """One line or entry cannot be used. The rest of its file still can."""
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        pass
+    # Clients do log NaN and lone surrogates, which orjson refuses.
+    try:
+        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise RecordError(describe_json_error(error)) from None
+
+
+def describe_json_error(error: ValueError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return "JSON nested too deeply"
+    if isinstance(error, UnicodeDecodeError):
+        return f"not UTF-8 text (byte {error.start + 1})"
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number with too many digits"
+    if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
+        return "JSON that is cut off before its end"
+    if error.msg == "Extra data" and error.doc[error.pos - 1 : error.pos + 1] == "\r{":
+        return "lines end in a carriage return alone; save the file with LF or CRLF line ends"
+    return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def parse_time_s(value: Any) -> float | None:
+    """Read ISO 8601, an HTTP date, or seconds or milliseconds since the epoch. No zone is UTC."""
+    if value is None or value == "":
+        return None
+    if isinstance(value, str):
+        time_s = _text_time_s(value)
+    elif isinstance(value, int | float) and 0 <= value < 1000 * _LAST_TIME_S:
+        time_s = value / (1 if value < _LAST_TIME_S else 1000)
+    else:
+        time_s = None
+    if time_s is None or not 0 <= time_s < _LAST_TIME_S:
+        raise RecordError(f"the time {value!r:.40} is not ISO 8601, such as 2026-03-01T09:30:00Z")
+    return time_s
+
+
+def _text_time_s(text: str) -> float | None:
+    for parse in (datetime.fromisoformat, _loose_iso_time, _http_time):
+        try:
+            moment = parse(text)
+        except (ValueError, OverflowError):
+            continue
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return None
+
+
+def _loose_iso_time(text: str) -> datetime:
+    return datetime.fromisoformat(text.upper().strip().removesuffix(" UTC"))
+
+
+def _http_time(text: str) -> datetime:
+    # Slow to import, and only cassettes need it.
+    from email.utils import parsedate_to_datetime
+
+    return parsedate_to_datetime(text)
+
+
+def object_at(fields: Fields, name: str) -> Fields:
+    """The object under a name, or an empty one where there is anything else."""
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def objects_at(fields: Fields, name: str) -> list[Fields]:
+    value = fields.get(name)
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def text_at(fields: Fields, name: str) -> str:
+    """The string under a name. Ids are often numbers."""
+    value = fields.get(name)
+    if isinstance(value, str):
+        return value
+    return str(value) if isinstance(value, int | float) else ""
+
+
+def header(headers: Any, name: str) -> str:
+    """A header's values, from a mapping of strings or of lists, or from a list of pairs."""
+    if isinstance(headers, dict):
+        pairs = list(headers.items())
+    elif isinstance(headers, list):
+        pairs = [(h.get("name"), h.get("value")) if isinstance(h, dict) else h for h in headers]
+    else:
+        return ""
+    found: list[Any] = []
+    for pair in pairs:
+        if isinstance(pair, list | tuple) and len(pair) == 2 and str(pair[0]).lower() == name:
+            found += pair[1] if isinstance(pair[1], list) else [pair[1]]
+    return ",".join(value for value in found if isinstance(value, str))
