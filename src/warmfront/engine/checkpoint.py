@@ -89,7 +89,7 @@ def _from_folder(folder: Path) -> Checkpoint:
     tensors = {}
     for path in weight_files(folder):
         try:
-            file = safe_open(path, framework="numpy")
+            file: Any = safe_open(path, framework="numpy")
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error}). Download it again.") from error
         for name in file.keys():  # noqa: SIM118 (it is not a mapping)

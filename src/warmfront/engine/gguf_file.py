@@ -46,7 +46,7 @@ class GgufTensor:
             size_bytes = math.prod(self.shape) // group_values * group_bytes
             data = np.memmap(self.path, np.uint8, "r", self.offset, (size_bytes,))
             if kind in _FLOAT_TYPES:
-                return data.view(_FLOAT_TYPES[kind]).reshape(self.shape)
+                return np.ndarray(self.shape, _FLOAT_TYPES[kind], data)
             return dequantize(data.reshape(*self.shape[:-1], -1), kind).astype(np.float16)
         except (ValueError, NotImplementedError) as error:
             raise InputError(

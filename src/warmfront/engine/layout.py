@@ -12,6 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
+GGUF_SETTINGS = {
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "context_length": "max_position_embeddings",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+}
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -39,7 +50,7 @@ class Layout(msgspec.Struct, frozen=True):
     def rope_frequencies(self) -> NDArray[np.float64]:
         """Radians per position, for each pair of a head's channels."""
         plain = self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
-        return plain / np.array(self.rope_divisors or 1.0)
+        return np.asarray(plain / (self.rope_divisors or 1.0), np.float64)
 
 
 def layout_from_config(config: Mapping[str, Any]) -> Layout:
@@ -61,10 +72,10 @@ def layout_from_config(config: Mapping[str, Any]) -> Layout:
             "quantised safetensors weights": "quantization_config" in given,
         }
     )
-    defaults = {"rms_norm_eps": 1e-6, "rope_theta": rope.get("rope_theta", 10_000)}
-    if given["model_type"] == "qwen3":
-        defaults["head_dim"] = 128
-    layout = _validate(defaults | given | {"rope_theta": defaults["rope_theta"]})
+    defaults = {"rms_norm_eps": 1e-6} | (
+        {"head_dim": 128} if given["model_type"] == "qwen3" else {}
+    )
+    layout = _validate(defaults | given | {"rope_theta": rope.get("rope_theta", 10_000)})
     if stretched:
         return msgspec.structs.replace(layout, rope_divisors=_llama3_divisors(layout, rope))
     return layout
@@ -75,20 +86,9 @@ def layout_from_gguf(metadata: Mapping[str, Any], rope_divisors: list[float] | N
     architecture = metadata["general.architecture"]
     _check_architecture(architecture)
     given = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    names = {
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "block_count": "num_hidden_layers",
-        "attention.head_count": "num_attention_heads",
-        "attention.head_count_kv": "num_key_value_heads",
-        "attention.key_length": "head_dim",
-        "context_length": "max_position_embeddings",
-        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-        "rope.freq_base": "rope_theta",
-    }
     layout = _validate(
         {"model_type": architecture, "rope_theta": 10_000, "rope_divisors": rope_divisors}
-        | {name: given[key] for key, name in names.items() if key in given}
+        | {name: given[key] for key, name in GGUF_SETTINGS.items() if key in given}
     )
     factor = given.get("rope.scaling.factor", given.get("rope.scale_linear", 1))
     scaling = given.get("rope.scaling.type", "none" if factor in (0, 1) else "linear")

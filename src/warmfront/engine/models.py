@@ -13,8 +13,11 @@ from warmfront.engine.gguf_tokenizer import tokenizer_json
 from warmfront.engine.storage import digest_of, file_digest
 from warmfront.errors import InputError
 
-_TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"} | {
-    "unk_token": "unknown"
+_TEMPLATE_TOKENS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "pad_token": "padding",
+    "unk_token": "unknown",
 }
 # A GGUF file often declares one stop token where the model's generation settings had several.
 _TURN_ENDS = {

@@ -1,0 +1,157 @@
+"""The few calls into llama.cpp that the engine needs, with Python's types and errors."""
+
+import ctypes
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llama_cpp as llama
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from warmfront.engine.base import Logits
+from warmfront.engine.memory import Bytes
+from warmfront.errors import InputError
+
+BATCH_TOKENS = 512
+_LOG_LEVEL_ERROR = 4
+_recent_errors: deque[str] = deque(maxlen=3)
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _keep_errors(level: int, text: bytes, _: object) -> None:
+    if level == _LOG_LEVEL_ERROR:
+        _recent_errors.append(text.decode(errors="replace").strip())
+
+
+def _last_errors() -> str:
+    text = "; ".join(_recent_errors)
+    _recent_errors.clear()
+    return text
+
+
+class Append(NamedTuple):
+    """Tokens for one sequence."""
+
+    sequence: int
+    start: int
+    tokens: Sequence[int]
+    want_logits: bool
+
+
+class LlamaModel:
+    """Weights, offloaded to a GPU if the library was built for one."""
+
+    def __init__(self, path: Path) -> None:
+        llama.llama_log_set(_keep_errors, ctypes.c_void_p())
+        llama.llama_backend_init()
+        settings = llama.llama_model_default_params()
+        settings.n_gpu_layers = -1
+        self.handle = llama.llama_model_load_from_file(os.fsencode(path), settings)
+        if not self.handle:
+            raise InputError(
+                f"llama.cpp cannot load {path}: {_last_errors()}. If the file is whole, a newer "
+                "llama-cpp-python may know its architecture."
+            )
+        weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(
+            llama.llama_model_get_vocab(self.handle)
+        )
+        self.window_tokens: int | None = llama.llama_model_n_swa(self.handle) or None
+
+    def unsupported_kind(self) -> str | None:
+        """What kind of model this is, if its state is not a row of keys and values per token."""
+        kinds = {
+            "a recurrent": llama.llama_model_is_recurrent,
+            "a partly recurrent": llama.llama_model_is_hybrid,
+            "an encoder": llama.llama_model_has_encoder,
+            "a diffusion": llama.llama_model_is_diffusion,
+        }
+        return next((kind for kind, test in kinds.items() if test(self.handle)), None)
+
+
+class LlamaContext:
+    """Working memory for some sequences. Each has its own buffer, so none slows another."""
+
+    def __init__(self, model: LlamaModel, sequences: int, context_tokens: int) -> None:
+        self._model = model
+        settings = _settings(sequences, context_tokens)
+        self._handle = llama.llama_init_from_model(model.handle, settings)
+        if not self._handle:
+            raise InputError(
+                f"llama.cpp cannot make room for {sequences} x {context_tokens:,} tokens: "
+                f"{_last_errors()}. Lower the context length or --cache-memory."
+            )
+        self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
+        weakref.finalize(self, llama.llama_free, self._handle).atexit = False
+        weakref.finalize(self, llama.llama_batch_free, self._batch).atexit = False
+        self.arithmetic = f"{llama.__version__} {llama.llama_print_system_info()} {_threads()}"
+        """Changes when the same tokens could give other bytes."""
+
+    def decode(self, appends: Sequence[Append]) -> list[Logits | None]:
+        batch, rows, count = self._batch, [], 0
+        if sum(len(append.tokens) for append in appends) > BATCH_TOKENS:
+            raise ValueError(f"a batch holds at most {BATCH_TOKENS} tokens")
+        for append in appends:
+            for position, token in enumerate(append.tokens, append.start):
+                batch.token[count], batch.pos[count] = token, position
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, append.sequence
+                batch.logits[count] = False
+                count += 1
+            # Asked for even when unwanted, so that wanting them cannot change the arithmetic.
+            batch.logits[count - 1] = True
+            rows.append(count - 1 if append.want_logits else None)
+        batch.n_tokens = count
+        if status := llama.llama_decode(self._handle, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {_last_errors()}")
+        return [None if row is None else self._logits(row) for row in rows]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        llama.llama_memory_seq_rm(llama.llama_get_memory(self._handle), sequence, length, -1)
+
+    def save(self, sequence: int) -> Bytes:
+        saved = np.empty(llama.llama_state_seq_get_size(self._handle, sequence), np.uint8)
+        if not llama.llama_state_seq_get_data(self._handle, _pointer(saved), saved.size, sequence):
+            raise RuntimeError(f"llama.cpp could not save a sequence: {_last_errors()}")
+        return saved
+
+    def load(self, sequence: int, saved: Bytes) -> None:
+        if not llama.llama_state_seq_set_data(self._handle, _pointer(saved), saved.size, sequence):
+            raise RuntimeError(f"llama.cpp could not load a sequence: {_last_errors()}")
+
+    def _logits(self, row: int) -> Logits:
+        pointer = llama.llama_get_logits_ith(self._handle, row)
+        return np.ctypeslib.as_array(pointer, (self._model.vocabulary_size,)).copy()
+
+
+def _settings(sequences: int, context_tokens: int) -> Any:
+    settings = llama.llama_context_default_params()
+    settings.n_seq_max = sequences
+    settings.n_ctx = sequences * -(-context_tokens // 256) * 256  # llama.cpp's own padding.
+    settings.n_batch = settings.n_ubatch = BATCH_TOKENS
+    settings.n_threads = settings.n_threads_batch = _threads()
+    settings.kv_unified = False
+    # Each token then stays in the cell of its position, however its sequence got there.
+    settings.swa_full = True
+    if not llama.llama_supports_gpu_offload():
+        # On a CPU, hits and decoding are faster without flash attention.
+        settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if b"AVX512_BF16 = 1" in llama.llama_print_system_info():
+            settings.type_k = settings.type_v = GGMLQuantizationType.BF16
+    return settings
+
+
+def _threads() -> int:
+    """One per physical core that this process may use. llama.cpp's threads spin as they wait."""
+    if not hasattr(os, "sched_getaffinity"):
+        return max((os.cpu_count() or 1) // 2, 1)
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    paths = [Path(siblings.format(cpu)) for cpu in os.sched_getaffinity(0)]
+    return len({path.read_text() if path.exists() else path for path in paths})
+
+
+def _pointer(array: Bytes) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

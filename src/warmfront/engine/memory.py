@@ -1,0 +1,136 @@
+"""The bytes behind a pool of pages, and the half of `Engine` that needs nothing else.
+
+A token's state is spread over *planes*, such as one layer's keys. Within a page, a plane has
+*lanes*, such as heads, and each lane holds the page's tokens one after another.
+"""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfront.engine.base import State
+from warmfront.engine.pages import PagePool
+from warmfront.errors import InputError
+
+PAGE_TOKENS = 32  # Fixed by OpenVINO's CPU plugin.
+Bytes = NDArray[np.uint8]
+
+# The first write to memory is some forty times slower than the next, so idle time pays for it.
+_TOUCH_AHEAD_BYTES = 128 << 20
+_TOUCH_STEP_BYTES = 1 << 20
+
+
+class PlaneShape(NamedTuple):
+    lanes: int
+    token_bytes: int
+    """What one token takes in one lane."""
+
+
+class Plane:
+    """One plane of every page. Rows go in and out as arrays of (lanes, tokens * token_bytes)."""
+
+    def __init__(self, shape: PlaneShape, memory: Bytes) -> None:
+        self.shape = shape
+        self.pages = memory.reshape(-1, shape.lanes, PAGE_TOKENS * shape.token_bytes)
+        self.touched_pages = 0
+
+    def read(self, pages: Sequence[int], start: int, stop: int) -> Bytes:
+        """The rows of a range of tokens, from a page boundary on."""
+        held = self.pages[pages[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]]
+        rows = held.swapaxes(0, 1).reshape(self.shape.lanes, -1)
+        return rows[:, : (stop - start) * self.shape.token_bytes]
+
+    def write(self, pages: Sequence[int], start: int, rows: Bytes) -> None:
+        lanes, lane_bytes = self.pages.shape[1:]
+        at, offset = divmod(start * self.shape.token_bytes, lane_bytes)
+        if offset:
+            head, rows = np.hsplit(rows, [lane_bytes - offset])
+            self.pages[pages[at], :, offset : offset + head.shape[1]] = head
+            at += 1
+        whole, rest = divmod(rows.shape[1], lane_bytes)
+        body = rows[:, : whole * lane_bytes].reshape(lanes, whole, lane_bytes)
+        self.pages[pages[at : at + whole]] = body.swapaxes(0, 1)
+        if rest:
+            self.pages[pages[at + whole], :, :rest] = rows[:, -rest:]
+
+
+class PagedEngine:
+    """States in memory that becomes real only as it is used. A back end adds `info` and `run`."""
+
+    def __init__(self, shapes: Sequence[PlaneShape], pool_bytes: int) -> None:
+        sizes = [shape.lanes * shape.token_bytes * PAGE_TOKENS for shape in shapes]
+        self._page_bytes = sum(sizes)
+        self._pool = PagePool(pool_bytes // self._page_bytes, PAGE_TOKENS, self._copy_page)
+        self._spare_page = self._pool.total_pages
+        """Belongs to no state, for writes that nobody will read."""
+        page_count = self._pool.total_pages + 1
+        parts = np.split(_reserve(page_count * self._page_bytes), np.cumsum(sizes) * page_count)
+        self._planes = [Plane(shape, parts[at]) for at, shape in enumerate(shapes)]
+
+    @property
+    def total_pages(self) -> int:
+        return self._pool.total_pages
+
+    @property
+    def free_pages(self) -> int:
+        return self._pool.free_pages
+
+    def open(self, prefix: State | None = None) -> State:
+        return self._pool.open(prefix)
+
+    def snapshot(self, state: State, length: int) -> State:
+        return self._pool.snapshot(state, length)
+
+    def close(self, state: State) -> None:
+        self._pool.close(state)
+
+    def export(self, state: State, start: int, stop: int) -> bytes:
+        if start % PAGE_TOKENS or not 0 <= start <= stop <= self._pool.find(state).length:
+            raise ValueError(f"cannot export tokens {start} to {stop} of {state.length}")
+        # Exactly these tokens: the rest of the last page may hold another user's leftovers.
+        rows = (plane.read(state.pages, start, stop) for plane in self._planes)
+        return b"".join(np.ascontiguousarray(each).data for each in rows)
+
+    def restore(self, state: State, data: bytes, tokens: int) -> None:
+        if len(data) * PAGE_TOKENS != tokens * self._page_bytes:
+            raise ValueError(f"{len(data)} bytes are not the state of {tokens} tokens")
+        start, rest = state.length, np.frombuffer(data, np.uint8)
+        self._pool.extend([(state, tokens)])
+        for plane in self._planes:
+            size = plane.shape.lanes * plane.shape.token_bytes * tokens
+            plane.write(state.pages, start, rest[:size].reshape(plane.shape.lanes, -1))
+            rest = rest[size:]
+
+    def tidy(self) -> bool:
+        pool = self._pool
+        ahead = _TOUCH_AHEAD_BYTES // self._page_bytes
+        wanted = min(pool.total_pages - pool.free_pages + ahead, pool.total_pages)
+        plane = min(self._planes, key=lambda plane: plane.touched_pages)
+        first = max(plane.touched_pages, pool.high_water)
+        if first >= wanted:
+            return False
+        plane.touched_pages = min(first + 1 + _TOUCH_STEP_BYTES // plane.pages[0].size, wanted)
+        plane.pages[first : plane.touched_pages].reshape(-1)[:: mmap.PAGESIZE] = 0
+        return True
+
+    def _copy_page(self, source: int, target: int) -> None:
+        for plane in self._planes:
+            plane.pages[target] = plane.pages[source]
+
+
+def _reserve(size_bytes: int) -> Bytes:
+    try:
+        memory = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"This machine cannot reserve {size_bytes >> 20:,} MiB for the cache. Lower "
+            "--cache-memory."
+        ) from error
+    # Huge pages, where the system has them, make the first write and every later read cheaper.
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

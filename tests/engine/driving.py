@@ -1,0 +1,56 @@
+"""Drive an engine as the scheduler does."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from warmfront.engine.base import Feed
+from warmfront.engine.loader import load_engine
+from warmfront.engine.models import load_model
+
+LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
+
+
+def start(path, kind, pool_bytes=32 << 20):
+    """`kind` may also be "openvino-f32", for the arithmetic of a CPU without bf16."""
+    with pytest.MonkeyPatch.context() as patch:
+        if kind == "openvino-f32":
+            patch.setattr("warmfront.engine.openvino_engine._has_bf16", lambda core: False)
+        return load_engine(load_model(str(path)), kind.removesuffix("-f32"), pool_bytes, 2048)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 270, count).tolist()
+
+
+def prefill(engine, state, prompt, cuts=()):
+    """Feed the rest of `prompt`, cut at `cuts` and at each full chunk. Returns the last logits."""
+    chunks = range(0, len(prompt), engine.info.chunk_tokens)
+    ends = sorted(at for at in {*cuts, *chunks, len(prompt)} if state.length < at <= len(prompt))
+    for first, last in pairwise([state.length, *ends]):
+        (logits,) = engine.run([Feed(state, prompt[first:last], False, last == len(prompt))])
+    return logits
+
+
+def answer(engine, state, prompt, cuts=(), steps=4):
+    """The logits of the prompt and of some greedy steps. Closes the state."""
+    logits = [prefill(engine, state, prompt, cuts)]
+    for _ in range(steps):
+        logits += engine.run([Feed(state, [int(logits[-1].argmax())], True, True)])
+    engine.close(state)
+    return np.array(logits)
+
+
+def cached(engine, prompt, cuts=()):
+    """A snapshot of the whole prompt, whose writer has gone."""
+    state = engine.open()
+    prefill(engine, state, prompt, cuts)
+    snapshot = engine.snapshot(state, len(prompt))
+    engine.close(state)
+    return snapshot
+
+
+def relative_error(logits, expected):
+    """The largest difference, in standard deviations of the expected logits."""
+    return np.abs(logits - expected).max() / expected.std()
