@@ -1,0 +1,137 @@
+"""Where an entry's keys and values lie: in memory, on disk, or both."""
+
+import logging
+from dataclasses import dataclass
+
+from warmfront.cache.entries import Entries
+from warmfront.engine.base import Engine, State
+from warmfront.server.disk import Disk, Record, Segment
+from warmfront.server.holdings import Holdings, Units
+from warmfront.server.jobs import Tokens
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Stored:
+    key: bytes
+    aliases: tuple[bytes, ...]
+    workspace: str
+    length: int
+    tokens: Tokens | None
+    """None for an entry that a restart found on disk and that has not been read since."""
+    state: State | None = None
+    """Its snapshot, while it is in memory."""
+    segments: tuple[Segment, ...] = ()
+    """The room reserved for it on disk, written or not."""
+    reads: int = 0
+
+
+class MemoryTier:
+    """Snapshots, within a budget of bytes and of count."""
+
+    def __init__(self, engine: Engine, capacity_bytes: int, max_entries: int) -> None:
+        self.holdings = Holdings(capacity_bytes)
+        self._engine = engine
+        self._max_entries = max_entries
+        self._count = 0
+
+    def units_of(self, state: State, length: int) -> Units:
+        info = self._engine.info
+        return dict.fromkeys(state.pages[: -(-length // info.page_tokens)], info.page_bytes)
+
+    def fits(self, units: Units) -> bool:
+        return self._count < self._max_entries and self.holdings.fits(units)
+
+    def hold(self, stored: Stored, source: State) -> None:
+        """Keep the entry in the first pages of `source`, in place of any that it has."""
+        snapshot = self._engine.snapshot(source, stored.length)
+        self.holdings.hold(stored.workspace, self.units_of(snapshot, stored.length))
+        self.release(stored)
+        stored.state = snapshot
+        self._count += 1
+
+    def release(self, stored: Stored) -> None:
+        if stored.state is not None:
+            self.holdings.release(stored.workspace, self.units_of(stored.state, stored.length))
+            self._engine.close(stored.state)
+            stored.state = None
+            self._count -= 1
+
+
+class DiskTier:
+    """Copies of entries, written a file at a time so that requests can run in between."""
+
+    def __init__(self, engine: Engine, disk: Disk, lifetimes: Entries) -> None:
+        self.disk = disk
+        self._engine = engine
+        self._lifetimes = lifetimes
+        self._unsaved: dict[Stored, None] = {}
+        self._failing = False
+
+    def segments_of(self, stored: Stored) -> tuple[Segment, ...]:
+        assert stored.tokens is not None, "only an entry that is on disk lacks its tokens"
+        return self.disk.segments_of(stored.workspace, stored.tokens)
+
+    def hold(self, stored: Stored, segments: tuple[Segment, ...]) -> bool:
+        """Count an entry's segments against the budget, if they fit."""
+        units = self.disk.units_of(segments)
+        if not self.disk.holdings.fits(units):
+            return False
+        self.disk.holdings.hold(stored.workspace, units)
+        stored.segments = segments
+        return True
+
+    def save_later(self, stored: Stored) -> bool:
+        """Queue a new entry, or a new lifetime, for writing. False if the tier has no room."""
+        if not stored.segments and not self.hold(stored, self.segments_of(stored)):
+            return False
+        self._unsaved[stored] = None
+        return True
+
+    def save_now(self, stored: Stored, source: State) -> bool:
+        """Make sure that the entry is whole on disk."""
+        if not stored.segments:
+            self.save_later(stored)
+        while stored in self._unsaved:
+            self._write_one_file(stored, source)
+        return bool(stored.segments)
+
+    def save_some(self) -> bool:
+        """Write one file of the queue. True if there was one."""
+        stored = next(iter(self._unsaved), None)
+        if stored is not None:
+            self._write_one_file(stored, stored.state)
+        return stored is not None
+
+    def release(self, stored: Stored) -> None:
+        self._unsaved.pop(stored, None)
+        if stored.segments:
+            self.disk.release(stored.key, stored.workspace, stored.segments)
+            stored.segments = ()
+
+    def _write_one_file(self, stored: Stored, source: State | None) -> None:
+        missing = next((one for one in stored.segments if not self.disk.has(one)), None)
+        try:
+            if missing is None:
+                del self._unsaved[stored]
+                self.disk.write_record(self._record_of(stored))
+            else:
+                assert source is not None, "an entry leaves memory only once it is whole on disk"
+                data = self._engine.export(source, missing.start, missing.stop)
+                self.disk.write_segment(missing, data)
+                self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.warning("the disk tier cannot be written: %s", error.strerror)
+            self._failing = True
+            # Without its record an entry only misses a restart. Without a segment it is useless.
+            if missing is not None:
+                self.release(stored)
+
+    def _record_of(self, stored: Stored) -> Record:
+        entry = self._lifetimes.get(stored.key)
+        assert entry is not None
+        return Record(
+            stored.key, stored.aliases, stored.workspace, stored.segments, entry.ttl_s, entry.used_s
+        )

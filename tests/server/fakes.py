@@ -1,0 +1,177 @@
+"""An engine whose pages hold token ids, and a driver for the scheduler on top of it."""
+
+import zlib
+from hashlib import sha256
+
+import numpy as np
+
+from warmfront.cache.lookup import Prefix, Write
+from warmfront.cache.rules import Rules
+from warmfront.engine.base import EngineInfo
+from warmfront.engine.pages import PagePool
+from warmfront.server.chat.base import BlockStart, BlockStop, Delta, Stop
+from warmfront.server.disk import Disk
+from warmfront.server.jobs import Failed, Finished, Job, Started, Tokens
+from warmfront.server.scheduler import Scheduler
+from warmfront.server.store import Store
+
+PAGE_TOKENS = 32
+PAGE_BYTES = 100_000
+
+
+def next_token(ids):
+    """It depends on every token so far, so any wrong or stale page changes the answer."""
+    return zlib.crc32(np.array(ids, np.int32).tobytes()) % 50_000
+
+
+def cold_answer(ids, count):
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(next_token(ids))
+    return ids[len(ids) - count :]
+
+
+class FakeEngine:
+    def __init__(self, total_pages, fingerprint="fake", split_sensitive=False):
+        self.info = EngineInfo(fingerprint, PAGE_TOKENS, PAGE_BYTES, 512, 9, 1000, split_sensitive)
+        self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
+        self.pool = PagePool(total_pages, PAGE_TOKENS, self._copy_page)
+        self.total_pages = total_pages
+        self.open, self.snapshot, self.close = self.pool.open, self.pool.snapshot, self.pool.close
+        self.passes = []
+        self.fail_next = False
+
+    @property
+    def free_pages(self):
+        return self.pool.free_pages
+
+    @property
+    def prefilled(self):
+        return sum(len(f.tokens) for feeds in self.passes for f in feeds if not f.decoding)
+
+    def run(self, feeds):
+        assert sum(len(feed.tokens) for feed in feeds) <= self.info.chunk_tokens
+        if self.fail_next:
+            self.fail_next = False
+            raise RuntimeError("injected")
+        self.passes.append(feeds)
+        for feed in feeds:
+            self._append(feed.state, feed.tokens)
+        return [
+            np.array([next_token(self._ids(feed.state))], np.float32) if feed.want_logits else None
+            for feed in feeds
+        ]
+
+    def export(self, state, start, stop):
+        return self._ids(state)[start:stop].tobytes()
+
+    def restore(self, state, data, tokens):
+        self._append(state, np.frombuffer(data, np.int32, tokens))
+
+    def tidy(self):
+        return False
+
+    def _ids(self, state):
+        return self.memory[state.pages].ravel()[: state.length]
+
+    def _append(self, state, tokens):
+        positions = np.arange(state.length, state.length + len(tokens))
+        self.pool.extend([(state, len(tokens))])
+        pages = np.array(state.pages)[positions // PAGE_TOKENS]
+        self.memory[pages, positions % PAGE_TOKENS] = tokens
+
+    def _copy_page(self, source, target):
+        self.memory[target] = self.memory[source]
+
+
+class EchoReply:
+    def step(self, logits, *, last):
+        token = int(logits[0])
+        events = [BlockStart("text"), Delta(str(token)), BlockStop()]
+        return token, [*events, Stop("max_tokens")] if last else events
+
+
+class Call:
+    """A prompt of blocks, each a (name, tokens) pair. A name that ends in * or ** is marked."""
+
+    def __init__(self, *blocks, workspace="acme", max_tokens=2, tail=3):
+        ids, prefixes, writes = [], [], []
+        for index, (name, count) in enumerate(blocks):
+            ids += [zlib.crc32(f"{name.rstrip('*')}{i}".encode()) % 50_000 for i in range(count)]
+            key = sha256(repr((workspace, index, ids)).encode()).digest()
+            prefixes.append(Prefix(index, key, len(ids)))
+            if name.endswith("*"):
+                writes.append(Write(prefixes[-1], 3600 if name.endswith("**") else 300))
+        self.ids = ids + [7] * tail
+        self.updates = []
+        self.job = Job(
+            workspace=workspace,
+            tokens=Tokens(np.int32(self.ids), np.int32([one.tokens for one in prefixes])),
+            candidates=prefixes[: writes[-1].prefix.block + 1][::-1] if writes else [],
+            writes=writes,
+            reply=EchoReply(),
+            max_tokens=max_tokens,
+            notify=self.updates.extend,
+        )
+
+    @property
+    def started(self):
+        return next((one for one in self.updates if isinstance(one, Started)), None)
+
+    @property
+    def split(self):
+        return self.started.usage.read_tokens, self.started.usage.written_tokens
+
+    @property
+    def finished(self):
+        return bool(self.updates) and isinstance(self.updates[-1], Finished)
+
+    @property
+    def failed(self):
+        return bool(self.updates) and isinstance(self.updates[-1], Failed)
+
+    @property
+    def is_right(self):
+        answer = [int(one.text) for one in self.updates if isinstance(one, Delta)]
+        return self.finished and answer == cold_answer(self.ids, self.job.max_tokens)
+
+
+class Rig:
+    """A scheduler, stepped by hand, with sizes in pages."""
+
+    def __init__(self, memory=1000, working=400, disk=0, folder=None, now_s=0.0, **engine):
+        self.now_s = now_s
+        self.engine = FakeEngine(memory + working, **engine)
+        self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
+        self.store = Store(self.engine, memory * PAGE_BYTES, 900, self.disk)
+        self.store.recover(now_s)
+        self.scheduler = Scheduler(self.engine, self.store, Rules(), lambda: self.now_s)
+
+    @property
+    def used_pages(self):
+        return self.engine.total_pages - self.engine.free_pages
+
+    def submit(self, *blocks, **options):
+        call = Call(*blocks, **options)
+        self.scheduler.submit(call.job)
+        return call
+
+    def finish(self):
+        for _ in range(10_000):
+            if not self.scheduler.busy:
+                return
+            self.scheduler.step()
+        raise AssertionError("the scheduler is stuck")
+
+    def ask(self, *blocks, **options):
+        call = self.submit(*blocks, **options)
+        self.finish()
+        assert call.is_right
+        return call
+
+    def rest(self):
+        while self.scheduler.idle():
+            pass
+
+    def kill(self):
+        self.disk.close()
