@@ -1,0 +1,151 @@
+"""`warmfront simulate`: what logged traffic would have cost under each caching policy."""
+
+import argparse
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from warmfront.cache.prices import PriceBook
+from warmfront.errors import InputError
+from warmfront.logs.models_file import load_models
+from warmfront.logs.reader import read_exchanges
+from warmfront.policy.simulation.compare import Comparison, simulate
+
+_POLICIES = {
+    "as_sent": "the log as it is",
+    "no_cache": "no markers",
+    "ttl_5m": "a 5-minute marker on the newest block",
+    "ttl_1h": "a 1-hour marker on the newest block",
+    "warmfront": "the gateway with keep-warm on",
+    "hindsight": "lifetimes and pings, knowing the future",
+}
+_LEVERS = {
+    "markers": "markers learned from traffic",
+    "hold": "holding cold bursts",
+    "keep_warm": "pings and 1-hour entries",
+    "stabilize": "restoring the order of tools",
+}
+# A flag is advised only for a saving that the model's own error could not explain.
+_WORTHWHILE_SHARE = 0.005
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a log, a folder of logs, a state folder or -"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
+    parser.add_argument(
+        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    models = load_models(arguments.models)
+    caches = read_exchanges(
+        arguments.paths,
+        separate=arguments.separate,
+        on_problem=lambda problem: print(f"warmfront: {str(problem)!r:.400}", file=sys.stderr),
+    )
+    result = simulate(caches, models.rules, PriceBook(models.prices))
+    if not result.requests and result.unpriced:
+        raise InputError(
+            f"no price is known for {_names(result)}. Give one in a file named with --models."
+        )
+    if arguments.json:
+        print(json.dumps(_as_json(result), indent=2))
+    else:
+        _show(result, Console(highlight=False, markup=False, emoji=False))
+    return 0
+
+
+def _flags(result: Comparison) -> dict[str, str]:
+    cap_usd = max(1, math.ceil(result.cap_usd_per_day))
+    return {
+        "markers": "",
+        "hold": "",
+        "keep_warm": f"--keep-warm {cap_usd}",
+        "stabilize": "--stabilize",
+    }
+
+
+def _advice(result: Comparison) -> str:
+    """The command that would have saved most."""
+    least_usd = _WORTHWHILE_SHARE * result.costs_usd["as_sent"]
+    savings = result.savings_usd
+    flags = {k: flag for k, flag in _flags(result).items() if not flag or savings[k] > least_usd}
+    worthwhile = sum(savings[lever] for lever in flags) > least_usd
+    chosen = filter(None, flags.values()) if worthwhile else ["--observe"]
+    return " ".join(["warmfront proxy UPSTREAM", *chosen])
+
+
+def _notes(result: Comparison) -> list[str]:
+    notes = {
+        "have usage but no body, so only lifetimes and pings are compared for them, and the "
+        "gateway is taken to choose every marker": result.without_body,
+        "have no time, so nothing expires and nothing is pinged": result.without_time,
+        "went to a model that takes no markers, and cost the same under every policy but "
+        "no_cache": result.without_markers,
+        f"are left out, since no price is known for {_names(result)}": result.unpriced.total(),
+    }
+    return [f"{count:,} of the requests {text}." for text, count in notes.items() if count]
+
+
+def _names(result: Comparison) -> str:
+    return ", ".join(f"{model!r:.80}" for model, _ in result.unpriced.most_common(5))
+
+
+def _as_json(result: Comparison) -> dict[str, Any]:
+    flags = _flags(result)
+    return {
+        "policies": {name: {"input_cost_usd": usd} for name, usd in result.costs_usd.items()},
+        "levers": {
+            name: {"saving_usd": usd, "flags": flags[name]}
+            for name, usd in result.savings_usd.items()
+        },
+        "pings": {**asdict(result.pings), "profit_usd": result.pings.profit_usd},
+        "requests": result.requests,
+        "command": _advice(result),
+        "notes": _notes(result),
+    }
+
+
+def _show(result: Comparison, console: Console) -> None:
+    as_sent_usd = result.costs_usd["as_sent"]
+
+    def usd(amount: float) -> str:
+        digits = 2 if as_sent_usd >= 10 else 4
+        return f"{'-' if round(amount, digits) < 0 else ''}${abs(amount):,.{digits}f}"
+
+    policies = _table("Policy", "Input cost", "Of as_sent", "")
+    for name, cost_usd in result.costs_usd.items():
+        share = f"{cost_usd / as_sent_usd:.1%}" if as_sent_usd else ""
+        policies.add_row(name, usd(cost_usd), share, _POLICIES[name])
+    levers = _table("Lever", "Saves", "Of as_sent", "Turned on by")
+    for name, flag in _flags(result).items():
+        saving_usd = result.savings_usd[name]
+        share = f"{saving_usd / as_sent_usd:z.1%}" if as_sent_usd else ""
+        levers.add_row(_LEVERS[name], usd(saving_usd), share, flag or "default")
+    console.print(f"Requests replayed: {result.requests:,}", "", policies, "", levers, "", sep="\n")
+    if (pings := result.pings).pings:
+        console.print(
+            f"Pings: {pings.pings:,}, which cost {usd(pings.spent_usd)} "
+            f"and saved {usd(pings.saved_usd)}."
+        )
+    for note in _notes(result):
+        console.print(Text(note, style="dim"))
+    console.print(Text.assemble("Run: ", (_advice(result), "bold")))
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading, justify in zip(headings, ("left", "right", "right", "left"), strict=True):
+        table.add_column(heading, justify="right" if justify == "right" else "left")
+    return table

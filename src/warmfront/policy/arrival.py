@@ -1,0 +1,53 @@
+"""A request as the policy sees it, and what is decided about it."""
+
+from dataclasses import dataclass, field
+
+from warmfront.cache.lookup import Plan
+from warmfront.cache.prices import Rates
+from warmfront.cache.rules import Rules
+from warmfront.policy.memory import Familiarity
+from warmfront.policy.pings import Ping
+from warmfront.prompt.model import Marker, Prompt
+
+USUAL_RATES = Rates(input=1.0, read=0.1, short_write=1.25, long_write=2.0, output=5.0)
+"""Only their ratios mean anything. They place markers for a model with no known price."""
+
+
+@dataclass(slots=True, eq=False)
+class Arrival:
+    sent: Prompt
+    """As the client wrote it."""
+    prompt: Prompt
+    """As the provider caches it. Keys, tokens and plans go by its blocks."""
+    workspace: str
+    rules: Rules
+    rates: Rates | None
+    start_s: float
+    pingable: bool
+    keys: list[bytes] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    """Estimated, through each block."""
+    familiarity: Familiarity | None = None
+    """None for a request that the policy leaves alone."""
+    writes_end: bool = False
+    """Whether its unseen end is likely enough to be read again."""
+    pinged: Ping | None = None
+    """The prefix of it that is warm only because of pings."""
+
+
+@dataclass(slots=True, eq=False)
+class Decision:
+    arrival: Arrival
+    added: tuple[Marker, ...]
+    prompt: Prompt
+    """The client's, with the added markers."""
+    cached: Prompt
+    """The same, as the provider caches it."""
+    plan: Plan
+    """What the provider is expected to read and write."""
+    cold: tuple[bytes, ...] = ()
+    """The keys that it would write and that are worth another request's wait, longest first."""
+    leader: "Decision | None" = None
+    """An unanswered request that is writing what this one could read."""
+    sent_s: float = 0.0
+    answered_s: float | None = None

@@ -1,0 +1,132 @@
+"""Choose among pings, the long lifetime and doing nothing, from past pauses and prices."""
+
+import math
+from typing import Any
+
+from warmfront.cache.usage import Usage
+from warmfront.policy.arrival import Arrival, Decision
+from warmfront.policy.memory import Memory
+from warmfront.policy.pauses import Stakes
+from warmfront.policy.pings import Ping, PingAccount, Watchlist
+
+_TOOL_STOP_REASONS = ("tool_use", "tool_calls", "pause_turn", None)
+
+
+class KeepWarm:
+    def __init__(self) -> None:
+        self.watchlist = Watchlist()
+        self.account = PingAccount()
+
+    def resume(self, memory: Memory, keys: list[bytes], now_s: float) -> Ping | None:
+        """End the pauses of these prefixes. Returns the longest that only pings have kept alive."""
+        memory.pauses.end(keys, now_s)
+        rescued = [
+            ping
+            for ping in self.watchlist.take(keys)
+            if ping.request_s + ping.ttl_s <= now_s < ping.used_s + ping.ttl_s
+        ]
+        return max(rescued, key=lambda ping: ping.tokens, default=None)
+
+    def credit(self, decision: Decision, usage: Usage) -> float:
+        ping = decision.arrival.pinged
+        saved_usd = ping.stakes.rescue if ping and ping.was_read(usage) else 0.0
+        self.account.saved_usd += saved_usd
+        return saved_usd
+
+    def lifetime_s(self, memory: Memory, arrival: Arrival, hit: int | None, now_s: float) -> int:
+        rules, rates = arrival.rules, arrival.rates
+        if rates is None or not rules.takes_long_ttl:
+            return rules.short_ttl_s
+        # Providers do not say what becomes of an entry whose lifetime is changed, so a
+        # conversation keeps its own for as long as it stays warm.
+        entry = None if hit is None else memory.entries.get(arrival.keys[hit])
+        if entry and arrival.familiarity and arrival.familiarity.continues:
+            return entry.ttl_s
+        ping = rates.read if arrival.pingable else math.inf
+        short, long = (
+            write + memory.pauses.cost_of_pauses(Stakes(ping, write - rates.read), ttl_s, now_s)
+            for write, ttl_s in (
+                (rates.short_write, rules.short_ttl_s),
+                (rates.long_write, rules.long_ttl_s),
+            )
+        )
+        return rules.long_ttl_s if long < short else rules.short_ttl_s
+
+    def pause(
+        self,
+        memory: Memory,
+        decision: Decision,
+        usage: Usage,
+        stop_reason: str | None,
+        payload: Any,
+        payload_bytes: int,
+    ) -> None:
+        """Start to time the pause after a request, and watch its prefix if it can be pinged."""
+        arrival, rates = decision.arrival, decision.arrival.rates
+        tokens = usage.read_tokens + usage.written_tokens
+        if not tokens or not decision.cached.markers or arrival.familiarity is None:
+            return
+        marker = decision.cached.markers[-1]
+        key = arrival.keys[marker.block]
+        if memory.used_after(key, arrival.familiarity.visit):
+            return
+        shared = arrival.familiarity.shared
+        seen = (
+            0 if shared is None else arrival.tokens[shared] / max(1, arrival.tokens[marker.block])
+        )
+        ends_turn, start_s = stop_reason not in _TOOL_STOP_REASONS, decision.sent_s
+        fresh_tokens = round(tokens * max(0, 1 - seen))
+        memory.pauses.begin(key, tokens, fresh_tokens, ends_turn=ends_turn, start_s=start_s)
+        if rates is None or payload is None or not arrival.pingable:
+            return
+        entry, short_ttl_s = memory.entries.get(key), arrival.rules.short_ttl_s
+        ttl_s = entry.ttl_s if entry else marker.ttl_s
+        has_long = decision.cached.markers[0].ttl_s > short_ttl_s
+        self.watchlist.watch(
+            Ping(
+                workspace=arrival.workspace,
+                key=key,
+                tokens=tokens,
+                prompt_tokens=usage.prompt_tokens,
+                ttl_s=ttl_s,
+                rates=rates,
+                write_usd=rates.long_write if ttl_s > short_ttl_s else rates.short_write,
+                reserve_usd=usage.prompt_tokens
+                * (rates.long_write if has_long else rates.short_write),
+                ends_turn=ends_turn,
+                request_s=start_s,
+                used_s=start_s,
+                payload=payload,
+                payload_bytes=payload_bytes,
+            )
+        )
+
+    def approve(self, memory: Memory, ping: Ping, now_s: float) -> bool:
+        """Whether a due ping is expected to pay. If not, its payload is let go."""
+        outlook = memory.pauses.outlook(
+            ping.stakes, ping.ttl_s, ends_turn=ping.ends_turn, sent=ping.sent, now_s=now_s
+        )
+        expires_s = ping.used_s + ping.ttl_s
+        approved = outlook.pings > 0 and now_s < expires_s and ping.payload is not None
+        if approved:
+            self.watchlist.schedule(ping, expires_s)
+        elif ping.sent and now_s < expires_s:
+            # It stays until it expires, so that a return by then is credited to its pings.
+            self.watchlist.retire(ping, expires_s)
+        else:
+            self.watchlist.take([ping.key])
+        return approved
+
+    def settle(self, memory: Memory, ping: Ping, usage: Usage | None, start_s: float) -> float:
+        spent_usd = 0.0 if usage is None else ping.rates.input_usd(usage)
+        self.account.pings += 1
+        self.account.spent_usd += spent_usd
+        if usage is not None and ping.was_read(usage):
+            memory.entries.renew(ping.key, start_s)
+            ping.used_s, ping.sent = start_s, ping.sent + 1
+            self.watchlist.schedule(ping, ping.due_s)
+        else:
+            self.account.missed += 1
+            if self.watchlist.holds(ping):
+                self.watchlist.take([ping.key])
+        return spent_usd

@@ -1,0 +1,180 @@
+"""What one workspace has sent lately: which prefixes repeat, and which are warm. Digests only.
+
+Writing a prompt's unseen end is a bet that a later request reads it. Every such bet is scored,
+placed or not, so writing stops on traffic that never repeats and starts again when it does.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from warmfront.cache.entries import Entries
+from warmfront.cache.lookup import Prefix, Write
+from warmfront.policy.pauses import Pauses
+
+_Value = TypeVar("_Value")
+
+_MAX_KEYS = 50_000
+_MAX_FORKS = 2_000
+_MAX_ENTRIES = 20_000
+_MAX_MODELS = 32
+# At a write premium of 0.25 and a read price of 0.1, ten lost bets use up this head start.
+_PRIOR_BETS = 2.7
+_DECAY = 0.98
+_UNRELATED, _RESUMED = b"unrelated", b"resumed"
+
+
+@dataclass(frozen=True)
+class News:
+    """An answered request, as other replicas need to know it."""
+
+    workspace: str
+    start_s: float
+    answered_s: float
+    keys: tuple[bytes, ...]
+    """From the longest prefix that its sender had seen before."""
+    tokens: tuple[int, ...]
+    hit: Prefix | None
+    writes: tuple[Write, ...]
+    ttl_s: int
+    """The provider's short lifetime."""
+
+
+class Recent(Generic[_Value]):
+    """A map that holds at least the last `limit` keys put, and at most about twice as many."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._new: dict[bytes, _Value] = {}
+        self._old: dict[bytes, _Value] = {}
+
+    def __len__(self) -> int:
+        return len(self._new) + len(self._old)
+
+    def get(self, key: bytes) -> _Value | None:
+        return self._new.get(key) or self._old.get(key)
+
+    def put(self, keys: Iterable[bytes], value: _Value) -> None:
+        if len(self._new) >= self._limit:
+            self._old, self._new = self._new, {}
+        self._new.update(dict.fromkeys(keys, value))
+
+    def last_in(self, keys: Sequence[bytes]) -> int | None:
+        new, old = self._new, self._old
+        return next(
+            (i for i in range(len(keys) - 1, -1, -1) if keys[i] in new or keys[i] in old), None
+        )
+
+
+@dataclass(slots=True)
+class Score:
+    """Bets and wins, the older ones fading."""
+
+    bets: float = 0.0
+    wins: float = 0.0
+
+    def count(self) -> None:
+        self.bets = self.bets * _DECAY + 1
+        self.wins *= _DECAY
+
+    def chance(self, prior: float) -> float:
+        return min(1.0, (self.wins + _PRIOR_BETS * prior) / (self.bets + _PRIOR_BETS))
+
+
+@dataclass(slots=True)
+class Visit:
+    """One request, as the owner of the keys that it was the last to reach."""
+
+    start_s: float
+    tail: bytes
+    shared_tokens: int
+    tokens: int
+    score: Score | None = None
+    """That of its kind of traffic. None if its end was no bet."""
+    counted: bool = False
+    reused: float = 0.0
+
+
+class Familiarity(NamedTuple):
+    shared: int | None
+    """The last block of the longest prefix seen before."""
+    recent: bool
+    """Whether that prefix was used lately enough for an entry to have served this request."""
+    continues: bool
+    """Whether it is the whole of an earlier request."""
+    visit: Visit
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.entries = Entries()
+        self.pauses = Pauses()
+        self.unmarked_until_s: Recent[float] = Recent(_MAX_MODELS)
+        self._visits: Recent[Visit] = Recent(_MAX_KEYS)
+        self._forks: Recent[Score] = Recent(_MAX_FORKS)
+        self._overall = Score()
+        self._scores = {_UNRELATED: Score(), _RESUMED: Score()}
+
+    def __len__(self) -> int:
+        return len(self.entries) + len(self._visits) + len(self._forks) + len(self.pauses)
+
+    def observe(
+        self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float
+    ) -> Familiarity:
+        """Note a request, and credit the earlier one whose prompt it reuses."""
+        self._trim_entries(now_s)
+        shared = self._visits.last_in(keys)
+        visit = Visit(now_s, keys[-1], 0, tokens[-1], self._scores[_UNRELATED])
+        recent = continues = False
+        if shared is not None and (earlier := self._visits.get(key := keys[shared])):
+            recent = now_s - earlier.start_s < ttl_s or self.entries.is_live(key, now_s)
+            continues = earlier.tail == key
+            if recent:
+                visit.shared_tokens = tokens[shared]
+                self._credit(earlier, tokens[shared])
+            if continues:
+                visit.score = None if recent else self._scores[_RESUMED]
+            else:
+                visit.score = self._forks.get(key) or Score()
+                self._forks.put([key], visit.score)
+        self._visits.put(keys[shared or 0 :][-_MAX_KEYS:], visit)
+        return Familiarity(shared, recent, continues, visit)
+
+    def used_after(self, key: bytes, visit: Visit) -> bool:
+        latest = self._visits.get(key)
+        return latest is not None and latest.start_s > visit.start_s
+
+    def last_fork(self, keys: Sequence[bytes]) -> int | None:
+        """The last block after which earlier requests have gone different ways."""
+        return self._forks.last_in(keys)
+
+    def chance_of_reuse(self, visit: Visit) -> float:
+        """From its own kind of traffic, and while that says little, from all the rest."""
+        if (own := visit.score) is None:
+            return 1.0
+        rest = Score(max(0, self._overall.bets - own.bets), max(0, self._overall.wins - own.wins))
+        return own.chance(prior=rest.chance(prior=1.0))
+
+    def count_bet(self, visit: Visit) -> None:
+        """A bet counts as lost until it is won: a flood of one-off prompts gives no other sign."""
+        if visit.score is not None and not visit.counted:
+            visit.counted = True
+            visit.score.count()
+            self._overall.count()
+
+    def _credit(self, earlier: Visit, reused_tokens: int) -> None:
+        fresh_tokens = earlier.tokens - earlier.shared_tokens
+        if earlier.score is None or not earlier.counted or fresh_tokens <= 0:
+            return
+        share = min(1.0, (reused_tokens - earlier.shared_tokens) / fresh_tokens)
+        if (gain := share - earlier.reused) > 0:
+            earlier.reused = share
+            earlier.score.wins += gain
+            self._overall.wins += gain
+
+    def _trim_entries(self, now_s: float) -> None:
+        self.entries.expire(now_s)
+        ahead_s = 10.0
+        while len(self.entries) > _MAX_ENTRIES:
+            self.entries.expire(now_s + ahead_s)
+            ahead_s *= 1.5

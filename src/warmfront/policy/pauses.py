@@ -1,0 +1,158 @@
+"""How long a workspace's conversations pause, and so whether pings or a long lifetime pay.
+
+A pause that is still going on is evidence too: leaving those out is what makes pinging until
+break-even look good. So the chance of a return is estimated for each stretch that one more ping
+would cover, among the pauses that got that far (Kaplan-Meier), and pinging stops where no number
+of further pings is expected to pay.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmfront.prompt.model import FIVE_MINUTES_S
+
+PING_MARGIN_S = 15
+"""How long before its entry expires a ping is sent."""
+
+_HORIZON_S = 4 * 3600
+_MAX_PAUSES = 2_000
+_RECOUNT_S = 60
+_PRIOR_PAUSES = 4
+
+
+class Stakes(NamedTuple):
+    """In USD, or any one unit."""
+
+    ping: float
+    rescue: float
+    """What a return saves if the entry is still there."""
+
+
+class Outlook(NamedTuple):
+    pings: int
+    cost: float
+    """Expected for a pause that outlasts the lifetime: pings, and the writes that remain."""
+
+
+@dataclass(slots=True, eq=False)
+class Pause:
+    start_s: float
+    tokens: int
+    ends_turn: bool
+    """The model is waiting for a person, rather than for a tool."""
+    fresh_tokens_before: int
+    length_s: float | None = None
+
+
+class _Curve(NamedTuple):
+    hazards: list[float]
+    """For each ping, the chance that a pause which lasted until it ends in the time it buys."""
+    tokens: int
+    """Of all the pauses that outlasted the lifetime."""
+
+
+def ping_interval_s(ttl_s: int) -> int:
+    return ttl_s - PING_MARGIN_S
+
+
+class Pauses:
+    def __init__(self) -> None:
+        self._pauses: dict[Pause, None] = {}
+        self._open: dict[bytes, Pause] = {}
+        self._keys: dict[Pause, bytes] = {}
+        self._fresh_tokens = self._forgotten_fresh_tokens = 0
+        self._curves: dict[tuple[bool, int], _Curve] = {}
+        self._counted_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._pauses)
+
+    def begin(
+        self, key: bytes, tokens: int, fresh_tokens: int, *, ends_turn: bool, start_s: float
+    ) -> None:
+        if key in self._open:
+            return
+        if len(self._pauses) >= _MAX_PAUSES:
+            oldest = next(iter(self._pauses))
+            # Under heavy traffic, follow a sample to its end rather than every pause for a moment.
+            if start_s - oldest.start_s < _HORIZON_S:
+                return
+            self._forgotten_fresh_tokens = oldest.fresh_tokens_before
+            del self._pauses[oldest]
+            if oldest in self._keys:
+                del self._open[self._keys.pop(oldest)]
+        pause = Pause(start_s, tokens, ends_turn, self._fresh_tokens)
+        self._fresh_tokens += fresh_tokens
+        self._pauses[pause], self._open[key], self._keys[pause] = None, pause, key
+
+    def end(self, keys: list[bytes], now_s: float) -> None:
+        """A request has come that holds these prefixes."""
+        for key in self._open.keys() & keys:
+            pause = self._open.pop(key)
+            del self._keys[pause]
+            pause.length_s = now_s - pause.start_s
+            if pause.length_s < FIVE_MINUTES_S:
+                del self._pauses[pause]
+            else:
+                self._curves.clear()
+
+    def outlook(
+        self, stakes: Stakes, ttl_s: int, *, ends_turn: bool, sent: int, now_s: float
+    ) -> Outlook:
+        """The best number of further pings, for a pause that has had `sent` of them."""
+        return best_pings(self._curve(ends_turn, ttl_s, now_s).hazards[sent:], stakes)
+
+    def cost_of_pauses(self, per_token: Stakes, ttl_s: int, now_s: float) -> float:
+        """What pauses cost at this lifetime, for each new token that the workspace writes."""
+        curves = [self._curve(ends_turn, ttl_s, now_s) for ends_turn in (False, True)]
+        total = sum(curve.tokens * best_pings(curve.hazards, per_token).cost for curve in curves)
+        return total / max(1, self._fresh_tokens - self._forgotten_fresh_tokens)
+
+    def _curve(self, ends_turn: bool, ttl_s: int, now_s: float) -> _Curve:
+        if abs(now_s - self._counted_s) >= _RECOUNT_S:
+            self._curves.clear()
+            self._counted_s = now_s
+        if (ends_turn, ttl_s) not in self._curves:
+            pauses = [pause for pause in self._pauses if pause.ends_turn == ends_turn]
+            self._curves[ends_turn, ttl_s] = _count(pauses, ttl_s, now_s)
+        return self._curves[ends_turn, ttl_s]
+
+
+def best_pings(hazards: list[float], stakes: Stakes) -> Outlook:
+    """Work back from the last stretch, choosing at each between one more ping and giving up."""
+    pings, cost, returns = 0, 0.0, 0.0
+    for hazard in reversed(hazards):
+        returns = hazard + (1 - hazard) * returns
+        giving_up, pinging = returns * stakes.rescue, stakes.ping + (1 - hazard) * cost
+        pings, cost = (pings + 1, pinging) if pinging < giving_up else (0, giving_up)
+    return Outlook(pings, cost)
+
+
+def _count(pauses: list[Pause], ttl_s: int, now_s: float) -> _Curve:
+    """Pauses weigh by their prompts' sizes, as their costs do."""
+    interval_s = ping_interval_s(ttl_s)
+    stretches = _HORIZON_S // interval_s
+    # The last place of each is for the pauses that outlasted every stretch.
+    ended, going = [0] * (stretches + 1), [0] * (stretches + 1)
+    count = 0
+    for pause in pauses:
+        length_s = now_s - pause.start_s if pause.length_s is None else pause.length_s
+        if length_s >= ttl_s:
+            count += 1
+            stretch = min(stretches, int((length_s - ttl_s) // interval_s))
+            (going if pause.length_s is None else ended)[stretch] += pause.tokens
+    tokens = lasting = sum(ended) + sum(going)
+    prior_tokens = _PRIOR_PAUSES * (tokens / count if tokens else 1)
+    hazards = []
+    for stretch in range(stretches):
+        lasting -= going[stretch]
+        from_s = ttl_s + stretch * interval_s
+        prior = 1 - _prior_survival(from_s + interval_s) / _prior_survival(from_s)
+        hazards.append((ended[stretch] + prior * prior_tokens) / (lasting + prior_tokens))
+        lasting -= ended[stretch]
+    return _Curve(hazards, tokens)
+
+
+def _prior_survival(length_s: float) -> float:
+    """Until traffic says otherwise: half of the pauses past five minutes end, most of them soon."""
+    return 0.5 + 0.5 * min(1.0, FIVE_MINUTES_S / length_s)

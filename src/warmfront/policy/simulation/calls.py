@@ -1,0 +1,205 @@
+"""Logged exchanges as calls to replay: a prompt's keys and sizes, real or pieced together."""
+
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
+
+from warmfront.cache.effective import as_cached
+from warmfront.cache.prices import PriceBook, Rates, billing_terms
+from warmfront.cache.rules import RuleBook, Rules, undated
+from warmfront.cache.usage import Usage
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.exchange import Exchange, Provider
+from warmfront.policy.pings import can_ping
+from warmfront.policy.stabilize import Stabilizer
+from warmfront.prompt.dialects import detect_dialect, parse_prompt
+from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.model import (
+    Dialect,
+    Feature,
+    Prompt,
+    PromptError,
+    Tier,
+    estimate_tokens,
+    make_block,
+)
+from warmfront.prompt.parts import Memo
+
+_UNTIMED_STEP_S = 1e-6
+_UNKNOWN_BLOCK = make_block(Tier.MESSAGES, "user", "text", (), {}, markable=True)
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    start_s: float
+    answer_delay_s: float
+    timed: bool
+    workspace: str
+    rules: Rules
+    rates: Rates
+    billed: Usage | None
+    stop_reason: str | None
+    prompt: Prompt
+    keys: list[bytes]
+    tokens: list[int]
+    """Through each block."""
+    prompt_tokens: int
+    pingable: bool
+    has_body: bool
+    conversation: bytes | None = None
+    """Given only without a body, where the keys cannot tell."""
+    given_tokens: int = 0
+    """Read thanks to traffic outside the log, and so under every policy that caches."""
+    stabilized: "Call | None" = None
+    """The same call with its tools in their earlier order, if that differs."""
+
+
+@dataclass(slots=True)
+class _Chain:
+    """The last request of a conversation that is known by its usage alone."""
+
+    key: bytes
+    start_s: float
+    ttl_s: int
+    tokens: int
+    was_cached: bool
+
+
+class CallMaker:
+    """For the exchanges of one cache, in time order."""
+
+    def __init__(self, rules: RuleBook, prices: PriceBook) -> None:
+        self._rules, self._prices = rules, prices
+        self._now_s = 0.0
+        self._tokens: dict[bytes, int] = {}
+        self._chains: dict[bytes, _Chain] = {}
+        self._new_keys = (b"%d" % number for number in count())
+        self._stabilizer = Stabilizer()
+        self._memo = Memo()
+
+    def make(self, row: Exchange | Diagnosis) -> Call | None:
+        """None for a model with no known price."""
+        exchange = row if isinstance(row, Exchange) else _without_bodies(row)
+        rules = self._rules.rules_for(exchange.provider, exchange.model)
+        usage, prompt = exchange.usage, self._prompt(exchange, rules)
+        start_s = exchange.start_s
+        self._now_s = (
+            self._now_s + _UNTIMED_STEP_S if start_s is None else max(self._now_s, start_s)
+        )
+        keys = prefix_keys(prompt, workspace=exchange.workspace) if prompt else []
+        tokens = self._sizes(prompt, keys, usage) if prompt else []
+        total = usage.prompt_tokens if usage else tokens[-1] if tokens else 0
+        terms = billing_terms(exchange.response)
+        rates = self._prices.rates(exchange.provider, exchange.model, start_s, total, terms)
+        if rates is None:
+            return None
+        first_token_s = exchange.first_token_s
+        dialect = Dialect.OPENAI_RESPONSES if rules.automatic else Dialect.MESSAGES
+        call = Call(
+            start_s=self._now_s,
+            answer_delay_s=max(0, first_token_s - start_s) if start_s and first_token_s else 0,
+            timed=start_s is not None,
+            workspace=exchange.workspace,
+            rules=rules,
+            rates=rates,
+            billed=usage,
+            stop_reason=exchange.stop_reason,
+            prompt=prompt or Prompt(dialect, exchange.model, (), ()),
+            keys=keys,
+            tokens=tokens,
+            prompt_tokens=total,
+            pingable=start_s is not None and exchange.provider is not Provider.BEDROCK,
+            has_body=prompt is not None,
+        )
+        if prompt is None:
+            self._piece_together(call, exchange, usage or Usage())
+        elif exchange.request is not None:
+            call.pingable &= can_ping(exchange.request, prompt.dialect)
+            body = self._stabilizer.restore(exchange.request, prompt.dialect, call.workspace)
+            changed = body is not exchange.request
+            if changed and (stable := self._prompt(replace(exchange, request=body), rules)):
+                keys = prefix_keys(stable, workspace=call.workspace)
+                call.stabilized = replace(call, prompt=stable, keys=keys)
+        return call
+
+    def _prompt(self, exchange: Exchange, rules: Rules) -> Prompt | None:
+        """None unless the body holds the whole prompt."""
+        if (body := exchange.request) is None:
+            return None
+        try:
+            prompt = parse_prompt(body, detect_dialect(body, exchange.url), self._memo)
+        except PromptError:
+            return None
+        if not prompt.blocks or Feature.HELD_HISTORY in prompt.features:
+            return None
+        return as_cached(replace(prompt, model=undated(prompt.model or exchange.model)), rules)
+
+    def _sizes(self, prompt: Prompt, keys: list[bytes], usage: Usage | None) -> list[int]:
+        """Estimates, stretched to meet the bill. A prefix keeps the size that it first had."""
+        estimates = estimate_tokens(prompt)
+        sizes = []
+        for key in keys:
+            if key not in self._tokens:
+                break
+            sizes.append(self._tokens[key])
+        last = len(keys) - 1
+        anchors = [(len(sizes) - 1, sizes[-1] if sizes else 0)]
+        if usage is None:
+            known_estimate = estimates[len(sizes) - 1] if sizes else 0
+            anchors.append((last, anchors[0][1] + estimates[last] - known_estimate))
+        else:
+            cached = usage.read_tokens + usage.written_tokens
+            if cached and prompt.markers and prompt.markers[-1].block >= len(sizes):
+                anchors.append((prompt.markers[-1].block, cached))
+            anchors.append((last, usage.prompt_tokens))
+        for (low, low_tokens), (high, high_tokens) in pairwise(anchors):
+            base = estimates[low] if low >= 0 else 0
+            scale = max(0, high_tokens - low_tokens) / max(1, estimates[high] - base)
+            floor = sizes[-1] if sizes else 0
+            sizes += [
+                floor + round((size - base) * scale) for size in estimates[low + 1 : high + 1]
+            ]
+        self._tokens.update(zip(keys, sizes, strict=True))
+        return [min(size, usage.prompt_tokens) for size in sizes] if usage else sizes
+
+    def _piece_together(self, call: Call, exchange: Exchange, usage: Usage) -> None:
+        """Make up a prompt of two blocks: what the request before it left, and what is new."""
+        name = repr((exchange.workspace, exchange.model, exchange.conversation or exchange.file))
+        call.conversation = name.encode()
+        chain, read = self._chains.get(call.conversation), usage.read_tokens
+        cached = read + usage.written_tokens
+        size, reusable = cached or usage.prompt_tokens, 0
+        if chain is None:
+            call.given_tokens = read
+        elif call.start_s - chain.start_s >= chain.ttl_s and read < chain.tokens:
+            reusable, call.given_tokens = (chain.tokens if size >= chain.tokens else 0), read
+        elif read or chain.was_cached:
+            reusable = read
+        elif exchange.conversation and size >= chain.tokens:
+            reusable = chain.tokens
+        if chain and reusable:
+            call.keys, call.tokens = [chain.key], [reusable]
+        if size > reusable or not call.keys:
+            call.keys, call.tokens = [*call.keys, next(self._new_keys)], [*call.tokens, size]
+        call.prompt = replace(call.prompt, blocks=(_UNKNOWN_BLOCK,) * len(call.keys))
+        ttl_s = call.rules.short_ttl_s
+        if usage.long_write_tokens and not usage.short_write_tokens:
+            ttl_s = call.rules.long_ttl_s
+        elif chain and not usage.written_tokens:
+            ttl_s = chain.ttl_s
+        self._chains[call.conversation] = _Chain(
+            call.keys[-1], call.start_s, ttl_s, size, cached > 0
+        )
+
+
+def _without_bodies(row: Diagnosis) -> Exchange:
+    return Exchange(
+        provider=row.provider,
+        model=row.model,
+        file=row.file,
+        start_s=row.start_s,
+        first_token_s=row.first_token_s,
+        workspace=row.workspace,
+        conversation=row.conversation,
+        usage=row.usage,
+        stop_reason=row.stop_reason,
+    )
