@@ -1,5 +1,6 @@
 """YAML as cassettes hold it, loaded as plain data: no tag runs code, and no alias runs away."""
 
+from base64 import b64decode
 from typing import Any
 
 import yaml
@@ -24,7 +25,7 @@ def _plain(loader: _Loader, _tag: str, node: yaml.Node) -> Any:
 
 # Old cassettes tag values with Python and Ruby classes, and Ruby spells `!!binary` with one mark.
 _Loader.add_multi_constructor("", _plain)
-_Loader.add_constructor("!binary", lambda loader, node: loader.construct_yaml_binary(node))
+_Loader.add_constructor("!binary", lambda _, node: b64decode(node.value))
 # Bodies were JSON, which has no dates.
 for _name in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_name}", lambda _, node: node.value)
@@ -38,7 +39,7 @@ def parse_yaml(data: bytes) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecordError(f"not valid YAML{where}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
         raise RecordError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 

@@ -1,0 +1,53 @@
+"""A progress bar that short logs never pay for."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from warmfront.logs.reader import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_FIRST_DRAW_S = 0.7
+_REDRAW_S = 0.15
+
+
+@contextmanager
+def progress_bar(clock: Callable[[], float] = time.monotonic) -> Iterator[Progress | None]:
+    """Draws on standard error, if that is a terminal, and leaves nothing behind."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    due_s = clock() + _FIRST_DRAW_S
+    bar: rich.progress.Progress | None = None
+
+    def update(stage: str, done: int, total: int | None) -> None:
+        nonlocal due_s, bar
+        if clock() < due_s:
+            return
+        due_s = clock() + _REDRAW_S
+        bar = bar or stack.enter_context(_new_bar())
+        bar.update(bar.task_ids[0], description=stage, completed=done, total=total, refresh=True)
+
+    with ExitStack() as stack:
+        yield update
+
+
+def _new_bar() -> "rich.progress.Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
+    bar = Progress(
+        "{task.description}",
+        BarColumn(),
+        "{task.completed:,} requests",
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+    )
+    bar.add_task("", total=None)
+    return bar

@@ -1,0 +1,32 @@
+"""Words and figures for a terminal. A log's text is shown, never obeyed."""
+
+_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def plain(text: str) -> str:
+    """Spell out control, direction and invisible characters, which are also what a diff hides."""
+    if text.isprintable():
+        return text
+    return "".join(
+        each if each.isprintable() else _ESCAPES.get(each) or each.encode("unicode_escape").decode()
+        for each in text
+    )
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unpriced"
+    if 0 < abs(usd) < 0.0001:
+        return "<$0.0001"
+    return f"${usd:,.4f}" if 0 < abs(usd) < 0.1 else f"${usd:,.2f}"
+
+
+def tokens(count: int) -> str:
+    for size, letter in ((10**9, "B"), (10**6, "M")):
+        if count >= size:
+            return f"{count / size:.1f}{letter}"
+    return f"{count / 1000:.0f}k" if count >= 100_000 else f"{count:,}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
