@@ -29,6 +29,8 @@ class Arrival:
     """Estimated, through each block."""
     familiarity: Familiarity | None = None
     """None for a request that the policy leaves alone."""
+    conversation: bytes | None = None
+    """The same for requests of one conversation, even if its prefix has changed."""
     writes_end: bool = False
     """Whether its unseen end is likely enough to be read again."""
     pinged: Ping | None = None

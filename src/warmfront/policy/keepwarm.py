@@ -1,6 +1,7 @@
 """Choose among pings, the long lifetime and doing nothing, from past pauses and prices."""
 
 import math
+from hashlib import sha256
 from typing import Any
 
 from warmfront.cache.usage import Usage
@@ -8,8 +9,20 @@ from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.memory import Memory
 from warmfront.policy.pauses import Stakes
 from warmfront.policy.pings import Ping, PingAccount, Watchlist
+from warmfront.prompt.model import Prompt, Tier
 
 _TOOL_STOP_REASONS = ("tool_use", "tool_calls", "pause_turn", None)
+
+
+def opening_digest(prompt: Prompt, workspace: str) -> bytes | None:
+    """A conversation is known by its messages up to the first reply, if it has had one."""
+    digest = sha256(workspace.encode(errors="replace"))
+    for block in prompt.blocks:
+        if block.tier == Tier.MESSAGES:
+            digest.update(block.digest)
+        if block.role == "assistant":
+            return digest.digest()
+    return None
 
 
 class KeepWarm:
@@ -17,7 +30,9 @@ class KeepWarm:
         self.watchlist = Watchlist()
         self.account = PingAccount()
 
-    def resume(self, memory: Memory, keys: list[bytes], now_s: float) -> Ping | None:
+    def resume(
+        self, memory: Memory, keys: list[bytes], conversation: bytes | None, now_s: float
+    ) -> Ping | None:
         """End the pauses of these prefixes. Returns the longest that only pings have kept alive."""
         memory.pauses.end(keys, now_s)
         rescued = [
@@ -25,6 +40,10 @@ class KeepWarm:
             for ping in self.watchlist.take(keys)
             if ping.request_s + ping.ttl_s <= now_s < ping.used_s + ping.ttl_s
         ]
+        # After a change of tools or an edit, nothing will come back for the old prefix.
+        if conversation and (left := memory.paused_keys.get(conversation)):
+            memory.pauses.end([left], now_s, returned=False)
+            self.watchlist.take([left])
         return max(rescued, key=lambda ping: ping.tokens, default=None)
 
     def credit(self, decision: Decision, usage: Usage) -> float:
@@ -70,6 +89,8 @@ class KeepWarm:
         key = arrival.keys[marker.block]
         if memory.used_after(key, arrival.familiarity.visit):
             return
+        if arrival.conversation:
+            memory.paused_keys.put([arrival.conversation], key)
         shared = arrival.familiarity.shared
         seen = (
             0 if shared is None else arrival.tokens[shared] / max(1, arrival.tokens[marker.block])

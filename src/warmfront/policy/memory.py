@@ -34,6 +34,7 @@ class News:
     keys: tuple[bytes, ...]
     """From the longest prefix that its sender had seen before."""
     tokens: tuple[int, ...]
+    conversation: bytes | None
     hit: Prefix | None
     writes: tuple[Write, ...]
     ttl_s: int
@@ -109,6 +110,8 @@ class Memory:
     def __init__(self) -> None:
         self.entries = Entries()
         self.pauses = Pauses()
+        self.paused_keys: Recent[bytes] = Recent(_MAX_FORKS)
+        """By conversation, the prefix that its latest request left in the cache."""
         self.unmarked_until_s: Recent[float] = Recent(_MAX_MODELS)
         self._visits: Recent[Visit] = Recent(_MAX_KEYS)
         self._forks: Recent[Score] = Recent(_MAX_FORKS)
@@ -116,7 +119,13 @@ class Memory:
         self._scores = {_UNRELATED: Score(), _RESUMED: Score()}
 
     def __len__(self) -> int:
-        return len(self.entries) + len(self._visits) + len(self._forks) + len(self.pauses)
+        return (
+            len(self.entries)
+            + len(self._visits)
+            + len(self._forks)
+            + len(self.pauses)
+            + len(self.paused_keys)
+        )
 
     def observe(
         self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float

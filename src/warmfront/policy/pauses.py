@@ -17,6 +17,7 @@ PING_MARGIN_S = 15
 _HORIZON_S = 4 * 3600
 _MAX_PAUSES = 2_000
 _RECOUNT_S = 60
+_PAUSES_COUNTED_PER_USE = 50
 _PRIOR_PAUSES = 4
 
 
@@ -42,6 +43,7 @@ class Pause:
     """The model is waiting for a person, rather than for a tool."""
     fresh_tokens_before: int
     length_s: float | None = None
+    returned: bool = False
 
 
 class _Curve(NamedTuple):
@@ -62,7 +64,7 @@ class Pauses:
         self._keys: dict[Pause, bytes] = {}
         self._fresh_tokens = self._forgotten_fresh_tokens = 0
         self._curves: dict[tuple[bool, int], _Curve] = {}
-        self._counted_s = 0.0
+        self._counted_s, self._uses = 0.0, 0
 
     def __len__(self) -> int:
         return len(self._pauses)
@@ -85,16 +87,14 @@ class Pauses:
         self._fresh_tokens += fresh_tokens
         self._pauses[pause], self._open[key], self._keys[pause] = None, pause, key
 
-    def end(self, keys: list[bytes], now_s: float) -> None:
-        """A request has come that holds these prefixes."""
+    def end(self, keys: list[bytes], now_s: float, *, returned: bool = True) -> None:
+        """A request has come that holds these prefixes, or else one that has left them behind."""
         for key in self._open.keys() & keys:
             pause = self._open.pop(key)
             del self._keys[pause]
-            pause.length_s = now_s - pause.start_s
+            pause.length_s, pause.returned = now_s - pause.start_s, returned
             if pause.length_s < FIVE_MINUTES_S:
                 del self._pauses[pause]
-            else:
-                self._curves.clear()
 
     def outlook(
         self, stakes: Stakes, ttl_s: int, *, ends_turn: bool, sent: int, now_s: float
@@ -109,9 +109,11 @@ class Pauses:
         return total / max(1, self._fresh_tokens - self._forgotten_fresh_tokens)
 
     def _curve(self, ends_turn: bool, ttl_s: int, now_s: float) -> _Curve:
-        if abs(now_s - self._counted_s) >= _RECOUNT_S:
+        self._uses += 1
+        stale = abs(now_s - self._counted_s) >= _RECOUNT_S
+        if stale and self._uses * _PAUSES_COUNTED_PER_USE >= len(self._pauses):
             self._curves.clear()
-            self._counted_s = now_s
+            self._counted_s, self._uses = now_s, 0
         if (ends_turn, ttl_s) not in self._curves:
             pauses = [pause for pause in self._pauses if pause.ends_turn == ends_turn]
             self._curves[ends_turn, ttl_s] = _count(pauses, ttl_s, now_s)
@@ -140,7 +142,12 @@ def _count(pauses: list[Pause], ttl_s: int, now_s: float) -> _Curve:
         if length_s >= ttl_s:
             count += 1
             stretch = min(stretches, int((length_s - ttl_s) // interval_s))
-            (going if pause.length_s is None else ended)[stretch] += pause.tokens
+            if pause.returned:
+                ended[stretch] += pause.tokens
+            else:
+                # One that was left behind is known not to have returned in its last stretch.
+                left = pause.length_s is not None
+                going[min(stretches, stretch + left)] += pause.tokens
     tokens = lasting = sum(ended) + sum(going)
     prior_tokens = _PRIOR_PAUSES * (tokens / count if tokens else 1)
     hazards = []

@@ -15,7 +15,7 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.policy.arrival import USUAL_RATES, Arrival, Decision
 from warmfront.policy.bursts import Leaders, cold_keys
-from warmfront.policy.keepwarm import KeepWarm
+from warmfront.policy.keepwarm import KeepWarm, opening_digest
 from warmfront.policy.marking import is_managed, may_add_markers
 from warmfront.policy.memory import Familiarity, Memory, News
 from warmfront.policy.pings import Ping, PingAccount
@@ -57,8 +57,9 @@ class Policy:
         pingable: bool = False,
         keys: list[bytes] | None = None,
         tokens: list[int] | None = None,
+        conversation: bytes | None = None,
     ) -> Arrival:
-        """Learn from a request. Pass its `keys`, or the `tokens` through each block, if known."""
+        """Learn from a request. The last three are worked out from the prompt if not given."""
         cached = as_cached(prompt, rules)
         arrival = Arrival(prompt, cached, workspace, rules, rates, now_s, pingable)
         if not is_managed(cached, rules):
@@ -67,7 +68,9 @@ class Policy:
         arrival.tokens = tokens = tokens or estimate_tokens(cached)
         memory = self._memory(workspace, len(keys))
         arrival.familiarity = memory.observe(keys, tokens, rules.short_ttl_s, now_s)
-        arrival.pinged = self._keep_warm.resume(memory, keys, now_s)
+        if self._keeps_warm:
+            arrival.conversation = conversation or opening_digest(cached, workspace)
+            arrival.pinged = self._keep_warm.resume(memory, keys, arrival.conversation, now_s)
         arrival.writes_end = _worth_writing(memory, arrival.familiarity, rates or USUAL_RATES)
         if tokens[-1] >= rules.min_tokens:
             memory.count_bet(arrival.familiarity.visit)
@@ -110,6 +113,7 @@ class Policy:
             now_s,
             tuple(arrival.keys[start:]),
             tuple(arrival.tokens[start:]),
+            arrival.conversation,
             expected.hit,
             expected.writes,
             arrival.rules.short_ttl_s,
@@ -157,7 +161,7 @@ class Policy:
         memory, keys = self._memory(news.workspace, len(news.keys)), list(news.keys)
         memory.observe(keys, news.tokens, news.ttl_s, news.start_s)
         memory.entries.commit(Plan(news.hit, news.writes, Usage()), news.start_s, news.answered_s)
-        self._keep_warm.resume(memory, keys, news.start_s)
+        self._keep_warm.resume(memory, keys, news.conversation, news.start_s)
 
     def due_pings(self, now_s: float) -> list[Ping]:
         """The pings to send now. A prefix gets no further one unless `pinged` hears of this one."""

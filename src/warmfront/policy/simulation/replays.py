@@ -80,6 +80,7 @@ class Gateway(Replay):
             pingable=call.pingable,
             keys=call.keys,
             tokens=call.tokens,
+            conversation=call.conversation,
         )
         self._try(call, arrival, call.start_s)
 
