@@ -1,6 +1,7 @@
 """The entries of a cache and their lifetimes."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,9 +26,9 @@ class Entries:
 
     def __init__(self) -> None:
         self._entries: dict[bytes, Entry] = {}
-        # One item per key in `_queued`, never later than that key's expiry.
+        # The item that `_queued` names for a key is never later than that key's expiry.
         self._expiries: list[tuple[float, bytes]] = []
-        self._queued: set[bytes] = set()
+        self._queued: dict[bytes, float] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -44,9 +45,8 @@ class Entries:
 
     def put(self, key: bytes, entry: Entry) -> None:
         self._entries[key] = entry
-        if key not in self._queued:
-            self._queued.add(key)
-            heapq.heappush(self._expiries, (entry.expires_s, key))
+        if entry.expires_s < self._queued.get(key, math.inf):
+            self._queue(key, entry.expires_s)
 
     def renew(self, key: bytes, start_s: float) -> None:
         """Restart a lifetime, as a read does."""
@@ -73,17 +73,26 @@ class Entries:
     def remove(self, key: bytes) -> None:
         self._entries.pop(key, None)
 
-    def expire(self, now_s: float) -> list[bytes]:
-        """Drop the entries whose lifetime is over, and return their keys."""
+    def expire(self, now_s: float, *, keep: float = math.inf) -> list[bytes]:
+        """Drop the entries whose lifetime is over, and return their keys.
+
+        While more than `keep` are left, the next to expire goes too.
+        """
         dropped = []
-        while self._expiries and self._expiries[0][0] <= now_s:
-            _, key = heapq.heappop(self._expiries)
-            entry = self._entries.get(key)
-            if entry is not None and now_s < entry.expires_s:
-                heapq.heappush(self._expiries, (entry.expires_s, key))
+        while self._expiries and (self._expiries[0][0] <= now_s or len(self._entries) > keep):
+            queued_s, key = heapq.heappop(self._expiries)
+            if self._queued.get(key) != queued_s:
                 continue
-            self._queued.remove(key)
+            entry = self._entries.get(key)
+            if entry is not None and queued_s < entry.expires_s:
+                self._queue(key, entry.expires_s)
+                continue
+            del self._queued[key]
             if entry is not None:
                 del self._entries[key]
                 dropped.append(key)
         return dropped
+
+    def _queue(self, key: bytes, expires_s: float) -> None:
+        self._queued[key] = expires_s
+        heapq.heappush(self._expiries, (expires_s, key))

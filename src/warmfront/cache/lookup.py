@@ -39,6 +39,8 @@ class Plan(NamedTuple):
 
 def window(blocks: Sequence[Block], marked: int, rules: Rules) -> range:
     """The blocks that a marker checks, nearest first."""
+    if marked < rules.lookback:
+        return range(marked, -1, -1)
     index, positions = marked, 1
     while index > 0:
         kind = blocks[index].kind

@@ -1,8 +1,19 @@
 """What differs between providers and models, as data."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
 
+from warmfront.cache.facts import FACTS
+from warmfront.errors import InputError
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S
+
+_DATE = re.compile(r"[-@](?:20\d{6}|20\d\d-\d\d-\d\d|latest)(?!\d)")
+_MAKERS_NAME = re.compile(r"claude|nova|gemini|gpt-")
 
 
 @dataclass(frozen=True)
@@ -18,3 +29,69 @@ class Rules:
     """Whether consecutive tool calls, or consecutive tool results, are one position."""
     short_ttl_s: int = FIVE_MINUTES_S
     long_ttl_s: int = ONE_HOUR_S
+    takes_markers: bool = True
+    """Whether the model is known to accept explicit markers."""
+    takes_long_ttl: bool = True
+    """Whether it is known to accept the longer lifetime on them."""
+    automatic: bool = False
+    """Whether the provider caches the prompt unasked. It then ignores markers beyond the limit."""
+    step_tokens: int = 0
+    """If not 0, any shared prefix is read, marked or not, rounded down to a multiple of this."""
+    ttl_known: bool = True
+    """Whether the lifetime is published. If not, a miss is never blamed on it."""
+    strips_thinking: bool = False
+    """Whether a user turn that is no tool result removes all earlier thinking."""
+    settings_lose_all: bool = False
+    """Whether a setting that elsewhere loses only the messages loses the whole prompt."""
+
+
+class RuleBook:
+    """Rules by provider and model. A model it does not know gets its provider's defaults."""
+
+    def __init__(self, overrides: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        """`overrides` maps model names or `*` patterns to fields of `Rules`. A later one wins."""
+        self._overrides = [
+            (pattern.lower(), _checked(pattern, values))
+            for pattern, values in (overrides or {}).items()
+        ]
+        # Bounded, since a gateway's clients choose the model names.
+        self._rules = lru_cache(maxsize=1024)(self._look_up)
+
+    def rules_for(self, provider: str, model: str) -> Rules:
+        return self._rules(provider, model)
+
+    def _look_up(self, provider: str, model: str) -> Rules:
+        rules, name = Rules(), family_name(model)
+        for fact in FACTS:
+            if fact.provider in (provider, "*") and re.fullmatch(fact.models, name):
+                rules = replace(rules, **fact.values)
+        for pattern, values in self._overrides:
+            if any(fnmatchcase(each, pattern) or each == pattern for each in (model.lower(), name)):
+                rules = replace(rules, **values)
+        return rules
+
+
+def undated(model: str) -> str:
+    """A model's name without its snapshot date, since an alias and its snapshot share a cache."""
+    return _DATE.sub("", model)
+
+
+def family_name(model: str) -> str:
+    """The maker's own name inside a router's, a region's or an ARN's: `claude-sonnet-4-5`."""
+    name = undated(unquote(model).lower().rpartition("/")[2].removesuffix("[1m]"))
+    if start := _MAKERS_NAME.search(name):
+        name = re.sub(r"(-v\d+)?(:\w+)*$", "", name[start.start() :])
+    return name.replace(".", "-")
+
+
+def _checked(pattern: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {field.name: field.default for field in fields(Rules)}
+    for name, value in values.items():
+        if name not in defaults:
+            raise InputError(f"{pattern}: no rule is called {name!r}. Use {', '.join(defaults)}.")
+        if isinstance(defaults[name], bool):
+            if not isinstance(value, bool):
+                raise InputError(f"{pattern}: {name} must be true or false, not {value!r}.")
+        elif type(value) is not int or value < 0:
+            raise InputError(f"{pattern}: {name} must be a whole number from 0 up, not {value!r}.")
+    return dict(values)

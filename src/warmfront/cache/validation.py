@@ -8,6 +8,8 @@ from warmfront.prompt.model import Prompt, dotted
 
 def rejections(prompt: Prompt, rules: Rules) -> list[str]:
     """Every reason to refuse the prompt's markers, in the provider's words and checking order."""
+    if rules.automatic:
+        return [*_unknown_markers(prompt, rules), *prompt.faults]
     found = []
     if prompt.marker_slots > rules.max_markers:
         found.append(
@@ -22,3 +24,11 @@ def rejections(prompt: Prompt, rules: Rules) -> list[str]:
         if later.ttl_s > earlier.ttl_s
     ]
     return [*found, *prompt.faults]
+
+
+def _unknown_markers(prompt: Prompt, rules: Rules) -> list[str]:
+    return [
+        f"{dotted(marker.path)}: this model does not take {marker.path[-1]}"
+        for marker in prompt.markers
+        if marker.path and (not rules.takes_markers or marker.path[-1] == "cache_control")
+    ]

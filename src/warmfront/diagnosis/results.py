@@ -104,6 +104,12 @@ class Diagnosis:
     cost: Cost | None
     """Of `usage`. None for a model with no known price."""
     miss: Miss | None
+    rejection: str | None = None
+    """Why the provider refuses the request's markers, if it does."""
+    ping: bool = False
+    """warmfront sent it, to keep an entry warm."""
+    ping_saved_usd: float = 0.0
+    """What this request would have lost had no ping kept its entry."""
 
     @property
     def usage(self) -> Usage:

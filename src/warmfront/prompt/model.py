@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from hashlib import sha256
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from warmfront.errors import InputError
 from warmfront.prompt.jsontext import Json, encode
+from warmfront.prompt.tokens import estimate_block
 
 JsonPath = tuple[str | int, ...]
 
 FIVE_MINUTES_S = 300
+THIRTY_MINUTES_S = 1800
 ONE_HOUR_S = 3600
+TWELVE_HOURS_S = 43_200
 
 
 class PromptError(InputError):
@@ -34,6 +39,26 @@ class Tier(IntEnum):
     MESSAGES = 2
 
 
+class Feature(StrEnum):
+    """Something in a request that a rule asks about."""
+
+    IMAGE = "image"
+    CITATIONS = "citations"
+    THINKING = "thinking"
+    COMPACTION = "compaction"
+    CODE_CALL = "code_call"
+    """A tool was called from code execution, not by the model itself."""
+    TRANSIENT = "transient"
+    """A system message is shown only until the next user turn."""
+    SERVER_TOOL = "server_tool"
+    """The provider may call the model several times, and bill the sum."""
+    HELD_HISTORY = "held_history"
+    """The body names content that the provider holds, so it is not the whole prompt."""
+    EXPLICIT_ONLY = "explicit_only"
+    LONG_RETENTION = "long_retention"
+    IN_MEMORY = "in_memory"
+
+
 class Block(NamedTuple):
     """A tool definition or a content block."""
 
@@ -49,6 +74,9 @@ class Block(NamedTuple):
     digest: bytes
     size_bytes: int
     markable: bool
+    """Whether a marker may be put on it."""
+    tokens: int
+    """Estimated from its size."""
 
 
 class Marker(NamedTuple):
@@ -80,6 +108,7 @@ class Prompt:
     """How many markers the provider counts against its limit. Never less than `len(markers)`."""
     faults: tuple[str, ...] = ()
     """Markers that are wrong in themselves, in the provider's words."""
+    features: frozenset[Feature] = frozenset()
 
 
 def make_block(
@@ -87,7 +116,14 @@ def make_block(
 ) -> Block:
     """A block whose digest covers all but its path, since the model never sees that."""
     encoded = encode([tier.value, role, content])
-    return Block(tier, role, kind, path, content, sha256(encoded).digest(), len(encoded), markable)
+    digest, size = sha256(encoded).digest(), len(encoded)
+    tokens = estimate_block(kind, content, size)
+    return Block(tier, role, kind, path, content, digest, size, markable, tokens)
+
+
+def estimate_tokens(prompt: Prompt) -> list[int]:
+    """For each block, the estimated tokens of the prompt up to and including it."""
+    return list(accumulate(map(attrgetter("tokens"), prompt.blocks)))
 
 
 def dotted(path: JsonPath) -> str:

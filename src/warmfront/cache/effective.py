@@ -1,0 +1,65 @@
+"""The prompt that a provider really caches, where that is not quite the one that was sent."""
+
+from dataclasses import replace
+
+from warmfront.cache.rules import Rules
+from warmfront.prompt.model import FIVE_MINUTES_S, Feature, Marker, Prompt, Tier
+
+_THINKING_KINDS = ("thinking", "redacted_thinking")
+
+
+def as_cached(prompt: Prompt, rules: Rules) -> Prompt:
+    """Apply what the model's rules add and take away. Take keys and plans from the result."""
+    if Feature.COMPACTION in prompt.features:
+        prompt = _compacted(prompt)
+    if rules.strips_thinking and Feature.THINKING in prompt.features:
+        prompt = _without_earlier_thinking(prompt)
+    if rules.settings_lose_all and prompt.settings:
+        settings = tuple(setting._replace(tier=Tier.TOOLS) for setting in prompt.settings)
+        prompt = replace(prompt, settings=settings)
+    return _with_automatic_marker(prompt, rules) if rules.automatic else prompt
+
+
+def _compacted(prompt: Prompt) -> Prompt:
+    """A compaction block stands for all messages before it."""
+    blocks = prompt.blocks
+    last = max((at for at, block in enumerate(blocks) if block.kind == "compaction"), default=0)
+    return _keep(prompt, [at >= last or b.tier < Tier.MESSAGES for at, b in enumerate(blocks)])
+
+
+def _without_earlier_thinking(prompt: Prompt) -> Prompt:
+    blocks = prompt.blocks
+    # Text beside a tool result is still part of the tool loop.
+    loop = {block.path[:2] for block in blocks if block.kind == "tool_result"}
+    turns = (at for at, b in enumerate(blocks) if b.role == "user" and b.path[:2] not in loop)
+    last = max(turns, default=0)
+    return _keep(
+        prompt, [at > last or b.kind not in _THINKING_KINDS for at, b in enumerate(blocks)]
+    )
+
+
+def _keep(prompt: Prompt, kept: list[bool]) -> Prompt:
+    return replace(
+        prompt,
+        blocks=tuple(block for block, keep in zip(prompt.blocks, kept, strict=True) if keep),
+        markers=tuple(
+            marker._replace(block=sum(kept[: marker.block]))
+            for marker in prompt.markers
+            if kept[marker.block]
+        ),
+    )
+
+
+def _with_automatic_marker(prompt: Prompt, rules: Rules) -> Prompt:
+    """The provider's own marker goes on the last block and takes a slot. Its path is empty."""
+    markers = list(prompt.markers) if rules.takes_markers else []
+    last = len(prompt.blocks) - 1
+    wanted = Feature.EXPLICIT_ONLY not in prompt.features and last >= 0
+    if wanted and not (markers and markers[-1].block == last):
+        markers.append(Marker(last, rules.short_ttl_s, ()))
+    if Feature.LONG_RETENTION in prompt.features:
+        markers = [marker._replace(ttl_s=rules.long_ttl_s) for marker in markers]
+    elif Feature.IN_MEMORY in prompt.features and rules.step_tokens:
+        markers = [marker._replace(ttl_s=FIVE_MINUTES_S) for marker in markers]
+    markers = markers[max(0, len(markers) - rules.max_markers) :]
+    return replace(prompt, markers=tuple(markers), marker_slots=len(markers))
