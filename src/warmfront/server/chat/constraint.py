@@ -1,7 +1,8 @@
-"""Hold sampling to a grammar, with llguidance."""
+"""Hold sampling to a JSON grammar, with llguidance."""
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,103 +15,122 @@ from warmfront.server.chat.vocabulary import Vocabulary
 _CONTROL_PREFIX = b"\xff"
 """How llguidance tells a control token from text that spells it."""
 _CLOSING_BYTES = b'}],"'
-_ESCAPES = re.compile(rb"\\.", re.DOTALL)
 _FILLING_BYTES = b"0a@:.-"
 _LONGEST_ENDING_TOKENS = 2048
+# JSON puts no end to a number, and past these lengths readers take it for infinity or refuse it.
+_LONGEST_NUMBER = 24
+_LONGEST_EXPONENT = 2
+
+_DIGITS = b"0123456789"
+_ESCAPES = re.compile(rb"\\.", re.DOTALL)
+_OPEN_NUMBER = re.compile(rb"\d[\d.]*([eE][+-]?(?P<exponent>\d*))?\Z")
 
 
 class Guide:
     """A vocabulary's index for llguidance. Slow to build, so one serves all replies."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         tokens = [vocabulary.token_bytes(token_id) for token_id in range(vocabulary.size)]
-        controls = {*vocabulary.control_ids.values(), *vocabulary.stop_ids}
+        controls = sorted({*vocabulary.control_ids.values(), *vocabulary.stop_ids})
         for token_id in controls:
             tokens[token_id] = _CONTROL_PREFIX + tokens[token_id]
+        stop_ids = sorted(vocabulary.stop_ids)
         source = _TokenSource(
             vocabulary=vocabulary,
             tokens=tokens,
-            eos_token_id=min(vocabulary.stop_ids),
+            eos_token_id=stop_ids[0],
             bos_token_id=None,
-            special_token_ids=sorted(controls),
+            special_token_ids=controls,
         )
-        self.tokenizer = LLTokenizer(
-            TokenizerWrapper(source), eos_token=sorted(vocabulary.stop_ids)
-        )
-        self.vocabulary = vocabulary
+        self.tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=stop_ids)
+        self.leading_digits = np.array([len(each) - len(each.lstrip(_DIGITS)) for each in tokens])
         by_byte = {token[0]: at for at, token in enumerate(tokens) if len(token) == 1}
-        self.closing_ids = [by_byte[byte] for byte in _CLOSING_BYTES if byte in by_byte]
+        self.closing_ids = [by_byte[byte] for byte in _CLOSING_BYTES]
         self.quote_id = by_byte[ord('"')]
-        rest = sorted(by_byte, key=lambda byte: (byte not in _FILLING_BYTES, byte < ord("0"), byte))
-        self.filling_ids = [by_byte[byte] for byte in rest]
+        order = sorted(
+            by_byte, key=lambda byte: (byte not in _FILLING_BYTES, byte < ord("0"), byte)
+        )
+        self.filling_ids = [by_byte[byte] for byte in order]
 
 
 class Constraint:
-    """One reply's place in a grammar."""
+    """One reply's place in the grammars that it may still follow.
 
-    def __init__(self, guide: Guide, grammar: str, subject: str) -> None:
+    Each grammar has a matcher of its own, since llguidance's lexer would commit to one of them
+    at a shared `{`. They are keyed by the request field to blame for an error.
+    """
+
+    def __init__(self, guide: Guide, grammars: Mapping[str, str]) -> None:
         self._guide = guide
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(guide.tokenizer, grammar, log_level=0, limits=limits)
-        self._subject = subject
-        self._in_string = self._escaping = False
+        self._matchers = {
+            field: LLMatcher(guide.tokenizer, grammar, log_level=0, limits=limits)
+            for field, grammar in grammars.items()
+        }
+        self._in_string = False
+        self._unfinished = b""
+        """The escape or the number that the text ends in."""
         self._check()
 
     @property
     def satisfied(self) -> bool:
-        return self._matcher.is_accepting()
+        return any(matcher.is_accepting() for matcher in self._matchers.values())
 
     @property
     def exhausted(self) -> bool:
         """Whether nothing more can follow."""
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers.values())
 
     def restrict(self, logits: Logits) -> None:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        masks = [
+            np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers.values()
+        ]
         self._check()
-        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
+        bits = np.unpackbits(np.bitwise_or.reduce(masks), count=len(logits), bitorder="little")
+        allowed = bits.view(bool)
+        if number := _OPEN_NUMBER.match(self._unfinished):
+            room = _LONGEST_NUMBER - len(number[0])
+            if number["exponent"] is not None:
+                room = _LONGEST_EXPONENT - len(number["exponent"])
+            short = allowed & (self._guide.leading_digits[: len(logits)] <= max(room, 0))
+            allowed = short if short.any() else allowed
         np.putmask(logits, ~allowed, -np.inf)
 
-    def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
-        self._follow_strings(token_id)
-        self._check()
-
-    def try_text(self, text: str) -> bool:
-        """Advance over text that was written before the grammar applied, if it fits."""
-        ids = self._guide.vocabulary.encode([text])
-        return self._matcher.try_consume_tokens(ids) == len(ids)
+    def advance(self, token_id: int) -> bool:
+        """Take a token if some grammar allows it."""
+        matchers = self._matchers.items()
+        following = {field: each for field, each in matchers if each.try_consume_tokens([token_id])}
+        if not following:
+            return False
+        self._matchers = following
+        written = _ESCAPES.sub(b"", self._unfinished + self._guide.vocabulary.token_bytes(token_id))
+        self._in_string ^= written.count(b'"') % 2 == 1
+        if self._in_string:
+            self._unfinished = b"\\" if written.endswith(b"\\") else b""
+        else:
+            self._unfinished = number[0] if (number := _OPEN_NUMBER.search(written)) else b""
+        return True
 
     def ending(self, tags: list[int]) -> list[int]:
-        """Tokens that satisfy the grammar soon, chosen without the model. `tags` may be needed."""
+        """Take tokens that satisfy a grammar soon, without the model. `tags` may be needed."""
         ids: list[int] = []
         uses: Counter[int] = Counter()
         while not self.satisfied and len(ids) < _LONGEST_ENDING_TOKENS:
             closers = [self._guide.quote_id] if self._in_string else self._guide.closing_ids + tags
-            token_id = self._take_first(closers)
-            if token_id is None:
-                # Taking turns gets out of patterns such as `[a-z]+@`, which one letter never would.
-                token_id = self._take_first(sorted(self._guide.filling_ids, key=uses.__getitem__))
-            if token_id is None:
+            # Taking turns gets out of patterns such as `[a-z]+@`, which one letter never would.
+            fillers = sorted(self._guide.filling_ids, key=uses.__getitem__)
+            if (token_id := next(filter(self.advance, closers + fillers), None)) is None:
                 break
-            self._follow_strings(token_id)
             uses[token_id] += 1
             ids.append(token_id)
         return ids
 
-    def _follow_strings(self, token_id: int) -> None:
-        written = b"\\" * self._escaping + self._guide.vocabulary.token_bytes(token_id)
-        unescaped = _ESCAPES.sub(b"", written)
-        self._in_string ^= unescaped.count(b'"') % 2 == 1
-        self._escaping = unescaped.endswith(b"\\")
-
-    def _take_first(self, token_ids: list[int]) -> int | None:
-        return next((each for each in token_ids if self._matcher.try_consume_tokens([each])), None)
-
     def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().splitlines()[0]
-            raise UnsupportedError(f"{self._subject}: this schema cannot be enforced: {reason}")
+        for field, matcher in self._matchers.items():
+            if matcher.is_error():
+                reason = matcher.get_error().strip().splitlines()[0]
+                raise UnsupportedError(f"{field}: this schema cannot be enforced: {reason}")
 
 
 class _TokenSource(SimpleNamespace):

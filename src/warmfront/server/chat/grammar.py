@@ -12,8 +12,6 @@ Schema = dict[str, Any]
 
 # Fixed spacing, as history will be written. It also leaves no whitespace to ramble in.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LARGEST_NUMBER = 2**53 - 1
-_NUMBER_KEYWORDS = {"enum", "const", "multipleOf"}
 _CHECKED_FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 )
@@ -21,36 +19,31 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_HOLDERS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-def reply_grammar(
-    vocabulary: Vocabulary,
-    syntax: CallSyntax,
-    inputs: Mapping[str, Schema],
-    answer: Schema | None,
-    *,
-    parallel_calls: bool,
+def answer_grammar(schema: Schema) -> str:
+    return f"start: {_json_rule(schema)}"
+
+
+def calls_grammar(
+    vocabulary: Vocabulary, syntax: CallSyntax, inputs: Mapping[str, Schema], *, parallel: bool
 ) -> str:
-    """Calls to the tools whose schemas are `inputs`, or else JSON that matches `answer`."""
-    choices, rules = [], []
-    if answer is not None:
-        choices.append("answer")
-        rules.append(f"answer: {_json_rule(answer)}")
-    if inputs:
-        choices.append('call ("\\n" call)*' if parallel_calls else "call")
-        tools = " | ".join(
-            f"{json.dumps(syntax.start(name))} input{at}" for at, name in enumerate(inputs)
-        )
-        opener, closer = (_literal(vocabulary.parse(tag)) for tag in (syntax.opener, syntax.closer))
-        rules.append(f'call: {opener} ({tools}) "}}" {closer}')
-        rules += [
-            f"input{at}: {_json_rule(schema | {'type': 'object'})}"
-            for at, schema in enumerate(inputs.values())
-        ]
-    return "\n".join([f"start: {' | '.join(choices)}", *rules])
+    """Calls to the tools whose schemas are `inputs`."""
+    opener, closer = (_literal(vocabulary.parse(tag)) for tag in (syntax.opener, syntax.closer))
+    tools = (f"{json.dumps(syntax.start(name))} input{at}" for at, name in enumerate(inputs))
+    rules = [
+        'start: call ("\\n" call)*' if parallel else "start: call",
+        f'call: {opener} ({" | ".join(tools)}) "}}" {closer}',
+        *(f"input{at}: {_input_rule(schema)}" for at, schema in enumerate(inputs.values())),
+    ]
+    return "\n".join(rules)
 
 
 def input_grammar(schema: Schema) -> str:
     """The rest of a call, from the colon before its input."""
-    return f'start: " "? input "}}"\ninput: {_json_rule(schema | {"type": "object"})}'
+    return f'start: " "? input "}}"\ninput: {_input_rule(schema)}'
+
+
+def _input_rule(schema: Schema) -> str:
+    return _json_rule(schema | {"type": "object"})
 
 
 def _literal(pieces: Sequence[Piece]) -> str:
@@ -63,8 +56,10 @@ def _json_rule(schema: Schema) -> str:
 
 
 def _narrow(schema: Json, *, close_objects: bool) -> Json:
-    """A schema that allows nothing new, and less room to ramble: no made-up keys, no endless
-    integers. Keywords that restrict nothing, and that llguidance would refuse, are left out."""
+    """A schema that allows nothing new, and no made-up keys to ramble in.
+
+    Keywords that restrict nothing, and that llguidance would refuse, are left out.
+    """
     if isinstance(schema, list):
         return [_narrow(each, close_objects=close_objects) for each in schema]
     if not isinstance(schema, dict):
@@ -80,9 +75,6 @@ def _narrow(schema: Json, *, close_objects: bool) -> Json:
             del narrowed[key]
     if close_objects and _lists_its_keys(schema):
         narrowed.setdefault("additionalProperties", False)
-    if schema.get("type") in ("integer", "number") and not schema.keys() & _NUMBER_KEYWORDS:
-        narrowed.setdefault("minimum", -_LARGEST_NUMBER)
-        narrowed.setdefault("maximum", _LARGEST_NUMBER)
     return narrowed
 
 

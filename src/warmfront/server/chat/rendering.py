@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, takewhile
 
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Block, Prompt, PromptError
@@ -48,13 +48,12 @@ class Spans:
 def render(prompt: Prompt, layout: Layout, *, thinking: bool) -> Spans:
     tools = list(content.read_tools(prompt).values())
     blocks = prompt.blocks[len(tools) :]
-    first_turn = next((at for at, block in enumerate(blocks) if block.role != "system"), 0)
-    system = [_system_text(block) for block in blocks[:first_turn]]
+    system = [_system_text(block) for block in takewhile(_is_system, blocks)]
     writer = _Writer(layout, layout.gaps(tools=bool(tools), system=any(system)))
     syntax = layout.own_tools.definitions if layout.own_tools else PLAIN_TOOLS
     spans = writer.head([syntax.spell(tool) for tool in tools], system)
-    turns = [writer.block(block) for block in blocks[first_turn:]]
-    if not any(turns) or blocks[first_turn].role == "system":
+    turns = [writer.block(block) for block in blocks[len(system) :]]
+    if not any(turns):
         raise PromptError("messages: at least one message with content is required")
     return Spans([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
 
@@ -68,6 +67,10 @@ def ends_in_prefill(prompt: Prompt, layout: Layout) -> bool:
         elif block.kind != "text" or block.content["text"]:
             return bool(block.role == "assistant")
     return False
+
+
+def _is_system(block: Block) -> bool:
+    return block.role == "system"
 
 
 def _system_text(block: Block) -> str:

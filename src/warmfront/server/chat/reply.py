@@ -13,7 +13,7 @@ from warmfront.prompt.model import Prompt, PromptError
 from warmfront.server.chat.base import Event, ReplyOptions, Stop, UnsupportedError
 from warmfront.server.chat.constraint import Constraint, Guide
 from warmfront.server.chat.content import read_tools
-from warmfront.server.chat.grammar import Schema, input_grammar, reply_grammar
+from warmfront.server.chat.grammar import Schema, answer_grammar, calls_grammar, input_grammar
 from warmfront.server.chat.layout import Layout
 from warmfront.server.chat.parsing import ReplyParser, Thinking
 from warmfront.server.chat.rendering import ends_in_prefill
@@ -99,8 +99,7 @@ class SampledReply:
             return self._sampler.choose(logits)
         constraint.restrict(logits)
         token_id = self._sampler.choose(logits)
-        if token_id not in self._vocabulary.stop_ids:
-            constraint.advance(token_id)
+        constraint.advance(token_id)
         return token_id
 
     def _think(self, logits: Logits) -> int | None:
@@ -139,8 +138,9 @@ class SampledReply:
         if start and start[1] in self._strict and self._calls_seen <= self._parser.call_count:
             self._calls_seen = self._parser.call_count + 1
             with suppress(UnsupportedError):
-                constraint = Constraint(guide, input_grammar(self._strict[start[1]]), "tools")
-                if constraint.try_text(start.string[start.end() :]) and not constraint.exhausted:
+                constraint = Constraint(guide, {"tools": input_grammar(self._strict[start[1]])})
+                written = self._vocabulary.encode([start.string[start.end() :]])
+                if all(map(constraint.advance, written)) and not constraint.exhausted:
                     self._call_constraint = constraint
 
     def _cut_short(self) -> list[Event]:
@@ -191,8 +191,11 @@ def _constraint(
         name: tool["input_schema"] if forced or tool.get("strict") else {}
         for name, tool in tools.items()
     }
-    answer = None if forced else options.output_schema
-    grammar = reply_grammar(
-        layout.vocabulary, layout.calls, inputs, answer, parallel_calls=options.parallel_calls
-    )
-    return Constraint(guide(), grammar, "tools" if forced else "output_config.format.schema")
+    grammars = {}
+    if not forced and options.output_schema is not None:
+        grammars["output_config.format.schema"] = answer_grammar(options.output_schema)
+    if inputs:
+        grammars["tools"] = calls_grammar(
+            layout.vocabulary, layout.calls, inputs, parallel=options.parallel_calls
+        )
+    return Constraint(guide(), grammars)

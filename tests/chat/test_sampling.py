@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from warmfront.server.chat.base import ReplyOptions
+from warmfront.server.chat.sampling import Sampler
+
+TOKENS = [3, 255, 256, 699]
+
+
+def draws(count, **options):
+    logits = np.full(700, -np.inf, np.float32)
+    logits[TOKENS] = np.log([0.5, 0.3, 0.15, 0.05]) + 100
+    sampler = Sampler(ReplyOptions(**{"seed": 0} | options))
+    return [sampler.choose(logits.copy()) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [50, 30, 15, 5]),
+        ({"temperature": 0.5}, [2500, 900, 225, 25]),
+        ({"temperature": 0}, [1, 0, 0, 0]),
+        ({"temperature": 1e-44}, [1, 0, 0, 0]),
+        ({"top_k": 2}, [50, 30, 0, 0]),
+        ({"top_k": 100}, [50, 30, 15, 5]),
+        ({"top_k": 10**9}, [50, 30, 15, 5]),
+        ({"top_p": 0.79}, [50, 30, 0, 0]),
+        ({"top_p": 0.81}, [50, 30, 15, 0]),
+        ({"top_p": 0}, [1, 0, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [1, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_the_right_proportions(options, weights):
+    drawn = draws(3000, **options)
+
+    assert set(drawn) == {token for token, weight in zip(TOKENS, weights, strict=True) if weight}
+    shares = [drawn.count(token) / len(drawn) for token in TOKENS]
+    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
+
+
+def test_a_nucleus_reaches_far_into_a_long_tail():
+    logits = np.linspace(-9, -10, 20_000, dtype=np.float32)
+    logits[0] = 0
+    weights = np.exp(logits, dtype=np.float64)
+    size = (weights.cumsum() < 0.9 * weights.sum()).sum() + 1
+    sampler = Sampler(ReplyOptions(top_p=0.9, seed=1))
+
+    assert 0.95 * size < max(sampler.choose(logits.copy()) for _ in range(300)) <= size
+
+
+def test_a_seed_repeats_its_draws_and_no_other_does():
+    assert draws(50, seed=7) == draws(50, seed=7)
+    assert draws(50, seed=7) != draws(50, seed=-7)
+    assert draws(50, seed=None) != draws(50, seed=None)
