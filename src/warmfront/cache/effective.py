@@ -17,6 +17,9 @@ def as_cached(prompt: Prompt, rules: Rules) -> Prompt:
     if rules.settings_lose_all and prompt.settings:
         settings = tuple(setting._replace(tier=Tier.TOOLS) for setting in prompt.settings)
         prompt = replace(prompt, settings=settings)
+    if rules.marks_text_only:
+        blocks = (b if b.kind == "text" else b._replace(markable=False) for b in prompt.blocks)
+        prompt = replace(prompt, blocks=tuple(blocks))
     return _with_automatic_marker(prompt, rules) if rules.automatic else prompt
 
 

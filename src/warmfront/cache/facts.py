@@ -60,6 +60,7 @@ FACTS = (
     Fact("bedrock", r"claude-(3-.*|\w+-4(-[01])?)", {"takes_long_ttl": False}, _AWS),
     Fact("bedrock", r"claude-3-(haiku|opus|sonnet|5-sonnet)", {"takes_markers": False}, _AWS),
     Fact("bedrock", r"nova.*", {"settings_lose_all": True}, _RECORDED),
+    Fact("bedrock", r"nova.*", {"marks_text_only": True}, _AWS),
     Fact("openai", _UNNAMED, {**_OPENAI, **_ANY_PREFIX}, _OPENAI_GUIDE),
     Fact("*", r"gpt-.*", {**_OPENAI, **_ANY_PREFIX}, _OPENAI_GUIDE),
     Fact(

@@ -41,6 +41,8 @@ class Rules:
     """Whether the lifetime is published. If not, a miss is never blamed on it."""
     strips_thinking: bool = False
     """Whether a user turn that is no tool result removes all earlier thinking."""
+    marks_text_only: bool = False
+    """Whether only text may carry a marker."""
     settings_lose_all: bool = False
     """Whether a setting that elsewhere loses only the messages loses the whole prompt."""
 
@@ -71,6 +73,7 @@ class RuleBook:
         return rules
 
 
+@lru_cache(maxsize=1024)
 def undated(model: str) -> str:
     """A model's name without its snapshot date, since an alias and its snapshot share a cache."""
     return _DATE.sub("", model)

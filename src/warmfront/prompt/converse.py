@@ -35,6 +35,7 @@ _KINDS = {
     "reasoningContent": "thinking",
 }
 _FEATURE_OF_KIND = {"image": Feature.IMAGE, "thinking": Feature.THINKING}
+_MARKABLE_KINDS = ("text", "image", "tool", "tool_use", "tool_result")
 _MODEL_FIELDS = "additionalModelRequestFields"
 
 
@@ -83,7 +84,8 @@ def _add_block(part: Part, tier: Tier, role: str, fields: dict[str, Any], path: 
     content = canonical(value) if isinstance(value, dict) and len(fields) == 1 else fields
     if kind in _FEATURE_OF_KIND:
         part.note(_FEATURE_OF_KIND[kind])
-    part.add(tier, role, kind, path, content, markable=kind != "thinking" and value != "")
+    blank = isinstance(value, str) and not value.strip()
+    part.add(tier, role, kind, path, content, markable=kind in _MARKABLE_KINDS and not blank)
 
 
 def _add_point(part: Part, point: Json, path: JsonPath) -> None:
@@ -91,8 +93,8 @@ def _add_point(part: Part, point: Json, path: JsonPath) -> None:
         part.fault(f"{dotted(path)}.type: Input should be 'default'")
     elif (ttl := point.get("ttl") or "5m") not in tuple(TTLS_S):
         part.fault(f"{dotted(path)}.ttl: Input should be '5m' or '1h'")
-    elif part.blocks and not part.blocks[-1].markable:
-        part.fault(f"{dotted(path)}: a cache point cannot follow reasoning or empty text")
+    elif part.blocks and part.blocks[-1].kind == "thinking":
+        part.fault(f"{dotted(path)}: a cache point cannot follow reasoning")
     else:
         part.mark(TTLS_S[ttl], path)
 

@@ -1,6 +1,7 @@
 """The Anthropic Messages dialect."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from warmfront.prompt.control import mark_block, mark_top_level
@@ -29,6 +30,7 @@ from warmfront.prompt.parts import (
 
 ATTRIBUTION_PREFIX = "x-anthropic-billing-header:"
 
+_CODE_REFUSAL = ": cache_control cannot be set on a tool call made from code, or on its result"
 _ROLES = ("user", "assistant", "system")
 _UNMARKABLE_KINDS = frozenset({"thinking", "redacted_thinking", "fallback", "mcp_tool_listing"})
 _FEATURE_OF_KIND = {
@@ -37,6 +39,7 @@ _FEATURE_OF_KIND = {
     "redacted_thinking": Feature.THINKING,
     "compaction": Feature.COMPACTION,
 }
+_PARENT_KINDS = ("search_result", "mcp_tool_result")
 _WEB_TOOLS = ("web_search", "web_fetch")
 _SERVER_TOOLS = (*_WEB_TOOLS, "code_execution", "tool_search", "mcp_toolset", "advisor")
 
@@ -54,7 +57,11 @@ def parse_messages(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:
     if body.get("thread") is not None:
         whole.note(Feature.HELD_HISTORY)
     mark_top_level(whole, body.get("cache_control"))
-    return whole.prompt(Dialect.MESSAGES, body.get("model"), _settings(body, whole.features))
+    prompt = whole.prompt(Dialect.MESSAGES, body.get("model"), _settings(body, whole.features))
+    if Feature.DEFERRED_TOOL not in whole.features:
+        return prompt
+    deferred = (canonical(tool) for tool in body["tools"] if tool.get("defer_loading"))
+    return replace(prompt, deferred_tools=tuple(deferred))
 
 
 def _read_tools(value: Json, _: int) -> Part:
@@ -66,6 +73,7 @@ def _read_tools(value: Json, _: int) -> Part:
         if str(raw.get("type")).startswith(_SERVER_TOOLS):
             part.note(Feature.SERVER_TOOL)
         if raw.get("defer_loading"):
+            part.note(Feature.DEFERRED_TOOL)
             if raw.get("cache_control") is not None:
                 part.fault(
                     f"{dotted(path)}: cache_control cannot be set for tools with defer_loading"
@@ -85,15 +93,19 @@ def _read_system(value: Json, memo: Memo | None) -> list[Part]:
         return read_parts(memo, _read_system_string, [value])
     first = value[0].get("text") if value and isinstance(value[0], dict) else None
     start = int(isinstance(first, str) and first.startswith(ATTRIBUTION_PREFIX))
-    return read_parts(memo, _read_system_block, value[start:], start)
+    skipped = [_slots_only(_read_system_block(raw, 0)) for raw in value[:start]]
+    return skipped + read_parts(memo, _read_system_block, value[start:], start)
 
 
 def _read_system_string(value: Json, _: int) -> Part:
     part = Part()
     for path, raw in content_items(value, ("system",)):
-        # A string that goes on past the header's line is a system prompt that a gateway joined.
-        if not value.startswith(ATTRIBUTION_PREFIX) or "\n" in value.rstrip():
+        if not value.startswith(ATTRIBUTION_PREFIX):
             _add_content(part, Tier.SYSTEM, "system", raw, path)
+        elif "\n" in value.rstrip():
+            # A gateway joined the header to the system prompt. Marked, it would be a first block
+            # with that header, which the provider strips whole.
+            part.add(Tier.SYSTEM, "system", "text", path, canonical(raw), markable=False)
     return part
 
 
@@ -142,16 +154,16 @@ def _add_content(part: Part, tier: Tier, role: str, raw: dict[str, Any], path: J
         control = _read_source(part, content, path, control)
     elif kind in _UNMARKABLE_KINDS:
         refusal = f".{kind}.cache_control: Extra inputs are not permitted"
+    if kind in _PARENT_KINDS and isinstance(content.get("content"), list):
+        control = _lift_marker(part, content, (*path, "content"), control, kind)
     if kind in _FEATURE_OF_KIND:
         part.note(_FEATURE_OF_KIND[kind])
-    part.add(tier, role, kind, path, content, markable=refusal is None)
+    blank = kind == "text" and raw["text"].isspace()
+    part.add(tier, role, kind, path, content, markable=refusal is None and not blank)
     if refusal is None:
         mark_block(part, control, path)
     elif control is not None:
         part.fault(dotted(path) + refusal)
-
-
-_CODE_REFUSAL = ": cache_control cannot be set on a tool call made from code, or on its result"
 
 
 def _is_code_call(tool_use: dict[str, Any]) -> bool:
@@ -194,10 +206,16 @@ def _without_cleared(parts: list[Part]) -> list[Part]:
     users = (at for at, part in enumerate(parts) if part.blocks and part.blocks[0].role == "user")
     last_user = max(users, default=0)
     return [
-        part
+        _slots_only(part) if at < last_user and Feature.TRANSIENT in part.features else part
         for at, part in enumerate(parts)
-        if at > last_user or Feature.TRANSIENT not in part.features
     ]
+
+
+def _slots_only(part: Part) -> Part:
+    """Content that the model never sees, whose markers still count against the limit."""
+    unseen = Part()
+    unseen.slots, unseen.faults, unseen.special = part.slots, part.faults, True
+    return unseen
 
 
 def _unmark_code_results(whole: Part) -> None:
@@ -211,9 +229,10 @@ def _unmark_code_results(whole: Part) -> None:
         if block.kind == "tool_result" and str(block.content.get("tool_use_id")) in calls:
             whole.blocks[index] = block._replace(markable=False)
     for marker in whole.markers:
-        if not whole.blocks[marker.block].markable:
-            whole.fault(dotted(marker.path[:-1]) + _CODE_REFUSAL)
-    whole.markers = tuple(each for each in whole.markers if whole.blocks[each.block].markable)
+        block = whole.blocks[marker.block]
+        if block.kind == "tool_result" and not block.markable:
+            whole.fault(dotted(block.path) + _CODE_REFUSAL)
+            whole.markers = tuple(each for each in whole.markers if each is not marker)
 
 
 def _settings(body: Mapping[str, Any], features: frozenset[Feature]) -> Iterator[Setting]:

@@ -50,6 +50,7 @@ class Feature(StrEnum):
     """A tool was called from code execution, not by the model itself."""
     TRANSIENT = "transient"
     """A system message is shown only until the next user turn."""
+    DEFERRED_TOOL = "deferred_tool"
     SERVER_TOOL = "server_tool"
     """The provider may call the model several times, and bill the sum."""
     HELD_HISTORY = "held_history"
@@ -109,6 +110,8 @@ class Prompt:
     faults: tuple[str, ...] = ()
     """Markers that are wrong in themselves, in the provider's words."""
     features: frozenset[Feature] = frozenset()
+    deferred_tools: tuple[dict[str, Any], ...] = ()
+    """Definitions that stay out of the prefix until the history refers to them."""
 
 
 def make_block(

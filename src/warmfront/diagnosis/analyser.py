@@ -1,0 +1,186 @@
+"""Exchanges in, diagnoses out: one cache, in time order, in bounded memory."""
+
+from collections.abc import Iterator
+
+from warmfront.cache.prices import PriceBook
+from warmfront.cache.rules import RuleBook, Rules, undated
+from warmfront.cache.usage import Usage
+from warmfront.cache.validation import rejections
+from warmfront.diagnosis import bills
+from warmfront.diagnosis.evidence import (
+    Moment,
+    as_seen,
+    billed_usage,
+    prompt_of,
+    prompt_usage,
+    rules_of,
+    scope_of,
+)
+from warmfront.diagnosis.explain import Loss
+from warmfront.diagnosis.held import Held, creates_cache, stored_hours
+from warmfront.diagnosis.lineage import Kinship
+from warmfront.diagnosis.mirror import LiveEntry
+from warmfront.diagnosis.outline import outline
+from warmfront.diagnosis.pricing import cost_of, priced_miss, rates_of, storage_cost
+from warmfront.diagnosis.replay import Replay
+from warmfront.diagnosis.results import Diagnosis, Miss
+from warmfront.exchange import Exchange, Provider
+from warmfront.prompt.model import Dialect, Feature, Prompt, PromptError
+from warmfront.prompt.parts import Memo
+
+_TICK_S = 1e-5
+"""How far apart exchanges without times are taken to be: in order, and never near an expiry."""
+
+
+class Analyser:
+    """Not safe to share between threads. It keeps recent prompts in memory, and nothing else."""
+
+    def __init__(
+        self,
+        rules: RuleBook | Rules | None = None,
+        prices: PriceBook | None = None,
+        excerpts: bool = True,
+    ) -> None:
+        """Fixed `Rules` apply to every model. Without `excerpts`, no diagnosis quotes a prompt."""
+        self._rules = rules or RuleBook()
+        self._prices = prices or PriceBook()
+        self._excerpts = excerpts
+        self._memo = Memo()
+        self._replay = Replay()
+        self._bills = bills.Bills()
+        self._held = Held()
+        self._clock_s = 0.0
+        self._conversations = 0
+
+    def live_entries(self, now_s: float) -> Iterator[LiveEntry]:
+        return self._replay.mirror.live(now_s)
+
+    def observe(self, exchange: Exchange) -> Diagnosis:
+        """Explain an exchange by those before it, and remember it for those to come."""
+        rules, moment = rules_of(exchange, self._rules), self._moment(exchange)
+        try:
+            prompt = prompt_of(exchange, self._memo)
+        except PromptError:
+            # A body that is no prompt still has a bill.
+            prompt = None
+        diagnosis = Diagnosis(
+            file=exchange.file,
+            line=exchange.line,
+            provider=exchange.provider,
+            model=exchange.model,
+            workspace=exchange.workspace,
+            start_s=exchange.start_s,
+            first_token_s=exchange.first_token_s,
+            status=exchange.status,
+            stop_reason=exchange.stop_reason,
+            conversation=exchange.conversation or "",
+            markers=None if prompt is None else prompt.marker_slots,
+            billed=billed_usage(exchange, prompt, rules),
+            predicted=None,
+            estimated=False,
+            cost=None,
+            miss=None,
+        )
+        if prompt is not None and diagnosis.billed is None:
+            diagnosis.rejection = next(iter(rejections(prompt, rules)), None)
+        if diagnosis.billed is None and (diagnosis.rejection or (exchange.status or 0) >= 400):
+            self._name_conversation(diagnosis)
+        elif creates_cache(exchange):
+            self._create_cache(exchange, prompt, diagnosis)
+            return diagnosis
+        elif prompt is None or Feature.HELD_HISTORY in prompt.features:
+            self._observe_bill(exchange, prompt, diagnosis, moment, rules)
+        else:
+            self._observe_request(exchange, prompt, diagnosis, moment, rules)
+        if rates := rates_of(exchange, diagnosis.usage, self._prices):
+            diagnosis.cost = cost_of(diagnosis.usage, rates)
+        if exchange.provider is Provider.OPENAI:
+            self._held.answered(exchange, diagnosis.conversation)
+        return diagnosis
+
+    def _observe_request(
+        self, exchange: Exchange, prompt: Prompt, diagnosis: Diagnosis, moment: Moment, rules: Rules
+    ) -> None:
+        request = as_seen(exchange, prompt, moment, rules)
+        case = self._replay.open(request, exchange.request, rules)
+        diagnosis.predicted, diagnosis.estimated = case.outcome.usage, case.estimated
+        if case.parent and case.parent.kinship is not Kinship.FORK and not diagnosis.conversation:
+            diagnosis.conversation = case.parent.request.conversation
+        request.conversation = self._name_conversation(diagnosis)
+        billed = prompt_usage(exchange, prompt, diagnosis.billed)
+        if billed is not None:
+            case.outcome = self._replay.mirror.settle(request, billed, rules)
+        case.evicted = exchange.evicted
+        loss = case.explain()
+        # A bill that sums several calls cannot be split, but one that read enough is no miss.
+        summed = diagnosis.billed if billed is None else None
+        if loss and not (summed and summed.read_tokens >= loss.readable_tokens):
+            diagnosis.miss = self._miss(exchange, loss, case.outcome.usage)
+            diagnosis.miss.outline = outline(case, loss.readable_tokens, loss.change)
+        self._replay.commit(case)
+        if billed and (exchange.conversation or prompt.dialect is Dialect.OPENAI_RESPONSES):
+            recent = self._bills.recent(request.scope, request.conversation)
+            bills.record(recent, request.model, *moment, billed, rules)
+
+    def _miss(self, exchange: Exchange, loss: Loss, usage: Usage) -> Miss:
+        miss = priced_miss(loss, usage, rates_of(exchange, usage, self._prices))
+        if not self._excerpts:
+            miss.before = miss.after = None
+        return miss
+
+    def _observe_bill(
+        self,
+        exchange: Exchange,
+        prompt: Prompt | None,
+        diagnosis: Diagnosis,
+        moment: Moment,
+        rules: Rules,
+    ) -> None:
+        """The prompt is unknown, or known only in part."""
+        read_tokens = None
+        if prompt is not None:
+            read_tokens = self._held.cache_tokens(exchange)
+            diagnosis.conversation = (
+                exchange.conversation or self._held.conversation(exchange) or ""
+            )
+        known = bool(diagnosis.conversation)
+        self._name_conversation(diagnosis)
+        if read_tokens is None and (known or prompt is not None):
+            model = undated(exchange.model)
+            recent = self._bills.recent(scope_of(exchange), diagnosis.conversation)
+            read_tokens = bills.expected_read(recent, model, moment.start_s, rules)
+            usage = prompt_usage(exchange, prompt, diagnosis.billed)
+            if usage and (loss := bills.record(recent, model, *moment, usage, rules)):
+                diagnosis.miss = self._miss(exchange, loss, usage)
+        if read_tokens is not None:
+            sent_tokens = sum(block.tokens for block in prompt.blocks) if prompt else 0
+            diagnosis.predicted = Usage(sent_tokens, read_tokens)
+
+    def _create_cache(
+        self, exchange: Exchange, prompt: Prompt | None, diagnosis: Diagnosis
+    ) -> None:
+        self._name_conversation(diagnosis)
+        if prompt is not None:
+            diagnosis.predicted = Usage(0, 0, sum(block.tokens for block in prompt.blocks))
+        usage = diagnosis.usage
+        self._held.created(exchange, usage.prompt_tokens)
+        if rates := rates_of(exchange, usage, self._prices):
+            diagnosis.cost = storage_cost(usage, stored_hours(exchange), rates)
+
+    def _moment(self, exchange: Exchange) -> Moment:
+        start_s = exchange.start_s
+        if start_s is None:
+            self._clock_s += _TICK_S
+            return Moment(self._clock_s, self._clock_s)
+        visible_s = max(start_s, exchange.first_token_s or start_s)
+        self._clock_s = max(self._clock_s, visible_s)
+        return Moment(start_s, visible_s)
+
+    def _name_conversation(self, diagnosis: Diagnosis) -> str:
+        """Name a new conversation after where or when it began."""
+        if not diagnosis.conversation:
+            self._conversations += 1
+            where = f"{diagnosis.file}:{diagnosis.line}"
+            when = f"{diagnosis.start_s or 0:.0f}-{self._conversations}"
+            diagnosis.conversation = where if diagnosis.file else when
+        return diagnosis.conversation

@@ -1,0 +1,287 @@
+"""Why a request read less than it could have.
+
+Three questions, in order. Did it change something in the request that it continues? Was there an
+entry for its exact prefix that it did not get? Did it repeat a prefix that nobody could cache?
+Each answer names the tokens that would have been read, and counts only if they exceed the read.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from warmfront.cache.entries import Entry
+from warmfront.cache.lookup import in_reach
+from warmfront.cache.rules import Rules
+from warmfront.diagnosis import fixes
+from warmfront.diagnosis.change import Change, content_change, value_change
+from warmfront.diagnosis.lineage import Kinship, Parent
+from warmfront.diagnosis.lookalikes import alike_prefixes, common_tokens
+from warmfront.diagnosis.mirror import Mirror, Outcome
+from warmfront.diagnosis.results import Cause
+from warmfront.diagnosis.seen import Seen
+from warmfront.prompt.model import Tier, dotted
+
+_WORTH_A_MARKER_TOKENS = 1024
+"""Between unrelated requests, less than this is not worth one of four markers."""
+_WORTH_A_FIX_TOKENS = 200
+
+
+class Loss(NamedTuple):
+    cause: Cause
+    readable_tokens: int
+    """What would have been read but for the cause."""
+    fix: str
+    change: Change | None = None
+    path: str | None = None
+    """Of the last readable block, where nothing changed."""
+
+
+class Neighbour(NamedTuple):
+    """An earlier request, related or not."""
+
+    request: Seen
+    shared: int
+    """Leading blocks with the same prefix keys."""
+
+
+def slack_tokens(rules: Rules) -> int:
+    """How far a bill may fall short of an entry's size and still be a hit on it."""
+    if not rules.ttl_known:
+        return _WORTH_A_MARKER_TOKENS
+    return 2 * rules.step_tokens or 4
+
+
+@dataclass(slots=True)
+class Case:
+    """A request with its outcome, against the cache as it was before."""
+
+    request: Seen
+    body: Mapping[str, Any] | None
+    outcome: Outcome
+    """Predicted, until a bill replaces it."""
+    estimated: bool
+    """Whether the predicted read rests on an estimate."""
+    parent: Parent | None
+    neighbours: Sequence[Neighbour]
+    mirror: Mirror
+    rules: Rules
+    evicted: bool = False
+
+    def explain(self) -> Loss | None:
+        block = self.mirror.last_entry(self.request)
+        unread = self._unread_entry(block)
+        changed, was_live = self._change(max(block, self.outcome.reached))
+        if changed and unread and unread.cause is Cause.EXPIRED and not was_live:
+            # The unchanged part had expired too, so undoing the change would have saved nothing.
+            return unread
+        if changed and (unread is None or changed.readable_tokens >= unread.readable_tokens):
+            return changed
+        return unread or self._repeat()
+
+    def loss_as_sequel_to(self, before: Seen) -> Loss | None:
+        """The loss to a change, if the request is meant to continue another however unlike."""
+        block, entry = self._left_by(before, None)
+        if entry is None or not self.request.prompt.markers:
+            return None
+        kept = self.request.keys[block : block + 1] == before.keys[block : block + 1]
+        return None if kept else self._loss_to_change(before, entry.tokens)
+
+    def _exceeds_read(self, tokens: int, by: int = 0) -> bool:
+        return tokens - self.outcome.usage.read_tokens > max(by - 1, slack_tokens(self.rules))
+
+    @property
+    def _floor_tokens(self) -> int:
+        return min(self.rules.min_tokens, _WORTH_A_MARKER_TOKENS)
+
+    def _at(self, block: int, cause: Cause, tokens: int, fix: str) -> Loss:
+        return Loss(cause, tokens, fix, path=dotted(self.request.prompt.blocks[block].path))
+
+    def _unread_entry(self, block: int) -> Loss | None:
+        entry = self.mirror.entry(self.request, block)
+        if entry is None or block <= self.outcome.reached:
+            return None
+        tokens = self.request.sizes.through(block)
+        if not self._exceeds_read(tokens) or (found := self._obstacle(block, entry)) is None:
+            return None
+        if found[0] is Cause.UNEXPLAINED and (change := self._suspect()):
+            return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
+        return self._at(block, found[0], tokens, found[1])
+
+    def _obstacle(self, block: int, entry: Entry) -> tuple[Cause, str] | None:
+        """What kept the request from an entry for its very prefix. None if it was no loss."""
+        request, rules = self.request, self.rules
+        markers, expired = request.prompt.markers, request.start_s >= entry.expires_s
+        if not markers or block > markers[-1].block:
+            return None if expired else (Cause.NO_MARKER, fixes.UNMARKED)
+        if expired and rules.ttl_known:
+            return Cause.EXPIRED, fixes.for_expiry(
+                request.start_s - entry.used_s, entry.ttl_s, rules
+            )
+        if request.start_s < entry.visible_s:
+            written_s = self.mirror.notes[request.keys[block]].written_s
+            # Live exchanges arrive as they end, so the other request may be the later one.
+            overlapped = written_s is not None and written_s < request.visible_s
+            return (Cause.CONCURRENT_WRITE, fixes.CONCURRENT) if overlapped else None
+        if block not in in_reach(request.prompt, rules):
+            return Cause.OUT_OF_LOOKBACK, fixes.for_lookback(rules)
+        if self.evicted:
+            return Cause.EVICTED, fixes.EVICTED
+        if not self.outcome.billed:
+            return (Cause.UNEXPLAINED, fixes.BEST_EFFORT) if expired else None
+        return Cause.UNEXPLAINED, fixes.BEST_EFFORT if rules.automatic else fixes.RULES_SAY_HIT
+
+    def _suspect(self) -> Change | None:
+        if self.parent is None:
+            return None
+        before, after = self.parent.request.suspects, self.request.suspects
+        for name in before.keys() & after.keys():
+            if before[name] != after[name]:
+                cause = Cause.MODEL_CHANGED if name == "model" else Cause.SETTINGS_CHANGED
+                return value_change(cause, 0, name, before[name], after[name])
+        return None
+
+    def _change(self, matched: int) -> tuple[Loss | None, bool]:
+        """The loss to a change, and whether the entry that it lost was still alive.
+
+        Up to the block `matched`, the request has an entry of its own, whatever the change.
+        """
+        parent = self.parent
+        if not self.request.prompt.markers or (parent and parent.is_extended):
+            return None, False
+        if parent is None:
+            losses = filter(None, (self._lookalike(each, matched) for each in self.neighbours))
+            return max(losses, key=lambda loss: loss.readable_tokens, default=None), True
+        before, edited = parent.request, parent.kinship is Kinship.EDIT
+        block, entry = self._left_by(before, None if edited else _common_end(parent))
+        own_block = block - before.first_message + self.request.first_message
+        if entry is None or block < parent.shared or (not edited and own_block <= matched):
+            return None, False
+        was_live = self.request.start_s < entry.expires_s
+        if parent.kinship is Kinship.FORK and not was_live:
+            return None, False
+        return self._loss_to_change(before, entry.tokens), was_live
+
+    def _left_by(self, before: Seen, below: int | None) -> tuple[int, Entry | None]:
+        """The longest entry of an earlier request that ends before a block."""
+        if not self.rules.step_tokens or not before.prompt.markers:
+            block = self.mirror.last_entry(before, below)
+            return block, self.mirror.entry(before, block)
+        block = (len(before.keys) if below is None else below) - 1
+        tokens, ttl_s = before.sizes.through(block), before.prompt.markers[-1].ttl_s
+        entry = Entry(tokens, ttl_s, before.start_s, before.visible_s)
+        return block, entry if tokens >= self.rules.min_tokens else None
+
+    def _loss_to_change(self, before: Seen, tokens: int) -> Loss | None:
+        request = self.request
+        tokens = min(tokens, request.sizes.through(request.prompt.markers[-1].block))
+        if not self._exceeds_read(tokens):
+            return None
+        change = self.difference(before)
+        if change is None:
+            return None
+        return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
+
+    def difference(self, before: Seen) -> Change | None:
+        if before.model != self.request.model:
+            return value_change(Cause.MODEL_CHANGED, 0, "model", before.model, self.request.model)
+        return content_change(before.prompt, self.request.prompt, self.body)
+
+    def _lookalike(self, neighbour: Neighbour, matched: int) -> Loss | None:
+        before, shared = neighbour
+        last, entry = self._left_by(before, None)
+        if entry is None or last < shared or not self._exceeds_read(entry.tokens):
+            return None
+        for block in reversed(alike_prefixes(before, self.request, shared)):
+            end, entry = self._left_by(before, block + 1)
+            if end == block and entry and self.request.start_s < entry.expires_s:
+                break
+        else:
+            return None
+        if block - before.first_message + self.request.first_message <= matched:
+            return None
+        if shared < before.first_message:
+            worth = self._exceeds_read(entry.tokens, min(self._floor_tokens, _WORTH_A_FIX_TOKENS))
+        else:
+            # A question that varies after a document wants a marker, not a different question.
+            same = self.request.sizes.through(shared - 1) + common_tokens(
+                before, self.request, shared
+            )
+            worth = entry.tokens - same >= self._floor_tokens
+        return self._loss_to_change(before, entry.tokens) if worth else None
+
+    def _repeat(self) -> Loss | None:
+        """A prefix was sent before, and no entry ends where it does."""
+        if self.rules.step_tokens:
+            return None
+        best: tuple[int, int, Neighbour] | None = None
+        for neighbour in self.neighbours:
+            before, shared = neighbour
+            if abs(self.request.start_s - before.start_s) < self._lifetime_s(before):
+                tokens = self.request.sizes.through(shared - 1)
+                partial = 0 if self.parent else common_tokens(before, self.request, shared)
+                if best is None or tokens + partial > best[0] + best[1]:
+                    best = tokens, partial, neighbour
+        if best is None or not self._exceeds_read(best[0] + best[1]):
+            return None
+        tokens, partial, neighbour = best
+        return self._marked_repeat(neighbour) or self._unmarked_repeat(neighbour, tokens, partial)
+
+    def _lifetime_s(self, before: Seen) -> int:
+        markers = before.prompt.markers
+        return markers[0].ttl_s if markers else self.rules.short_ttl_s
+
+    def _marked_repeat(self, neighbour: Neighbour) -> Loss | None:
+        """The earlier request marked it, and nothing was stored."""
+        request, rules, usage = self.request, self.rules, self.outcome.usage
+        before, shared = neighbour
+        marked = [m.block for m in before.prompt.markers if m.block < shared and m.path]
+        if not marked or not request.prompt.markers or marked[-1] <= self.outcome.reached:
+            return None
+        block, tokens = marked[-1], request.sizes.through(marked[-1])
+        if not self._exceeds_read(tokens) or self.mirror.entry(request, block):
+            return None
+        if tokens >= rules.min_tokens:
+            if self.evicted:
+                return self._at(block, Cause.EVICTED, tokens, fixes.EVICTED)
+            if before.cached or before.sizes.through(block) >= rules.min_tokens:
+                return self._at(block, Cause.UNEXPLAINED, tokens, fixes.IGNORED_MARKERS)
+        elif request.sizes.through(shared - 1) >= rules.min_tokens:
+            return None
+        if usage.written_tokens and 4 * tokens < rules.min_tokens:
+            return None
+        return self._at(block, Cause.BELOW_MINIMUM, tokens, fixes.for_minimum(rules))
+
+    def _unmarked_repeat(self, neighbour: Neighbour, tokens: int, partial: int) -> Loss | None:
+        request, (before, shared) = self.request, neighbour
+        blocks, caches = request.prompt.blocks, bool(request.prompt.markers)
+        block = shared - 1
+        # A fork repeats a reply that was never the end of a request.
+        while caches and self.parent and block >= 0 and blocks[block].role == "assistant":
+            block -= 1
+            tokens = request.sizes.through(block)
+        split = partial >= self._floor_tokens or (partial and tokens < self.rules.min_tokens)
+        tokens += partial if split else 0
+        if tokens < self.rules.min_tokens or not self._exceeds_read(tokens, self._floor_tokens):
+            return None
+        if self.mirror.last_entry(request) >= block >= 0 and not split:
+            return None
+        if split:
+            return self._unsplit(before, tokens)
+        if caches and before.cached and blocks[block].tier is Tier.TOOLS and not self.parent:
+            # Two agents may share their tools and each cache well. A third in a row is a pattern.
+            request.tool_repeats = before.tool_repeats + 1
+            if request.tool_repeats < 2:
+                return None
+        return self._at(block, Cause.NO_MARKER, tokens, fixes.UNMARKED)
+
+    def _unsplit(self, before: Seen, tokens: int) -> Loss | None:
+        """What repeats and what varies stand in one block."""
+        change = self.difference(before)
+        if change is None:
+            return None
+        in_system = change.cause is Cause.SYSTEM_CHANGED and before.cached
+        return Loss(change.cause if in_system else Cause.NO_MARKER, tokens, fixes.UNSPLIT, change)
+
+
+def _common_end(parent: Parent) -> int:
+    return parent.request.first_message + parent.common_messages

@@ -1,0 +1,63 @@
+"""What to do about a miss, in one sentence that quotes nothing from the request."""
+
+from warmfront.cache.rules import Rules
+from warmfront.diagnosis.change import Change
+from warmfront.diagnosis.results import Cause, Pattern
+
+_BY_PATTERN = {
+    Pattern.TIMESTAMP: "Move the date or time out of the cached prefix, into the newest message.",
+    Pattern.ID: "Move the per-request id out of the cached prefix, into the newest message.",
+    Pattern.REORDERED_TOOLS: "Send the tools in one fixed order, such as sorted by name.",
+    Pattern.KEY_ORDER: "Serialise JSON with its keys in the same order every time.",
+    Pattern.WHITESPACE: "Resend the text byte for byte, since even whitespace changes the prefix.",
+    Pattern.TRIMMED_HISTORY: "Leave earlier turns as they were, or trim rarely and in large steps.",
+    Pattern.MOVED_SYSTEM_MESSAGE: (
+        "Append new instructions at the end of the conversation, and leave them where they are."
+    ),
+}
+_BY_CAUSE = {
+    Cause.MODEL_CHANGED: "Keep a conversation on one model, since each has a cache of its own.",
+    Cause.TOOLS_CHANGED: "Send the same tools with every request, and defer those rarely needed.",
+    Cause.SYSTEM_CHANGED: "Keep the system prompt fixed, and put what varies after its marker.",
+    Cause.MESSAGES_CHANGED: "Resend earlier messages unchanged, and put what varies after them.",
+    Cause.SETTINGS_CHANGED: "Keep this setting the same in all requests that share a prefix.",
+}
+
+CONCURRENT = "Send one request first, and the rest once its response has begun."
+EVICTED = "Give the server more room with --cache-memory or --cache-disk."
+UNMARKED = "Put a marker on the last block that repeats, before anything that varies."
+UNSPLIT = "Split the block where it starts to vary, and put a marker on the part that repeats."
+RULES_SAY_HIT = "The rules say hit: look for a gateway that rewrites requests or switches accounts."
+BEST_EFFORT = "This provider's cache is best effort, so act only if such misses are frequent."
+IGNORED_MARKERS = "The markers cached nothing: check the model's minimum, and that they arrive."
+USAGE_ONLY = "Log the request bodies too, since usage alone cannot show what changed."
+
+
+def for_change(change: Change, rules: Rules) -> str:
+    if change.dropped_thinking and rules.strips_thinking:
+        return "This model drops earlier thinking at each user turn: use one that keeps it."
+    if change.dropped_thinking:
+        return "Send earlier thinking blocks back as they came."
+    if change.cause is Cause.SETTINGS_CHANGED and change.path == "images":
+        return "The first image loses all cached messages: send it early, and do not remove it."
+    return _BY_PATTERN[change.pattern] if change.pattern else _BY_CAUSE[change.cause]
+
+
+def for_expiry(idle_s: float, ttl_s: int, rules: Rules) -> str:
+    if rules.takes_long_ttl and ttl_s < rules.long_ttl_s and idle_s < rules.long_ttl_s:
+        return f"Use the {_duration(rules.long_ttl_s)} lifetime, or keep the entry warm with pings."
+    return (
+        f"The pause outlasted the {_duration(ttl_s)} lifetime: group such requests closer in time."
+    )
+
+
+def for_lookback(rules: Rules) -> str:
+    return f"Keep a marker within {rules.lookback - 1} blocks of where the last request ended."
+
+
+def for_minimum(rules: Rules) -> str:
+    return f"This model caches nothing under {rules.min_tokens:,} tokens: mark a longer prefix."
+
+
+def _duration(seconds: int) -> str:
+    return f"{seconds // 3600}-hour" if seconds % 3600 == 0 else f"{seconds / 60:g}-minute"

@@ -1,0 +1,145 @@
+"""Which earlier request one continues, told from content alone.
+
+Most requests append a turn to an earlier one. The others are weighed against a few candidates:
+
+- An *edit* differs from its parent somewhere, yet takes up its history again afterwards.
+- A *fork* shares a history and then goes its own way. What follows the fork is new, and no miss.
+- Anything else starts a conversation. It may still share its start with an unrelated request.
+"""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from warmfront.diagnosis.seen import Seen, common_length, shared_blocks
+from warmfront.diagnosis.texts import likeness, text_of
+from warmfront.diagnosis.threads import Thread
+from warmfront.prompt.model import Block
+
+ALIKE = 0.8
+"""From this likeness on, two texts count as versions of one."""
+_DISTINCT_TOKENS = 16
+"""Shorter texts, such as "yes" and "Understood.", turn up in unrelated conversations."""
+_CALL_IDS = ("tool_use_id", "toolUseId", "tool_call_id", "call_id")
+
+
+class Kinship(IntEnum):
+    FORK = 0
+    EDIT = 1
+    """A message changed."""
+    SEQUEL = 2
+    """All messages are there, though tools, system prompt, settings or model may have changed."""
+
+
+class Parent(NamedTuple):
+    thread: Thread
+    request: Seen
+    kinship: Kinship
+    shared: int
+    """Leading blocks with the same prefix keys."""
+    common_messages: int
+    """Leading message blocks with the same content."""
+
+    @property
+    def is_extended(self) -> bool:
+        return self.shared == len(self.request.digests)
+
+
+def appended_to(thread: Thread | None, request: Seen, shared: int | None = None) -> Parent | None:
+    """The parent, if the request adds at most one turn to the thread: no other can fit better."""
+    if thread is None or (last := thread.last) is None:
+        return None
+    shared = shared_blocks(last, request) if shared is None else shared
+    if shared < len(last.digests) or request.turns_after(shared - 1) > 1:
+        return None
+    if shared <= last.first_message < len(request.digests):
+        # A request that only warms the head is the parent of no conversation.
+        return None
+    return Parent(thread, last, Kinship.SEQUEL, shared, shared - last.first_message)
+
+
+def find_parent(request: Seen, candidates: Iterable[Thread]) -> Parent | None:
+    """Of the candidates that it is related to, the one with which it shares most history."""
+    blocks = request.prompt.blocks[request.first_message :]
+    tokens = {block.digest: block.tokens for block in blocks}
+
+    def fit(parent: Parent) -> tuple[int, bool, int, Kinship, float]:
+        history = sum(map(tokens.__getitem__, tokens.keys() & parent.request.digests))
+        return history, parent.is_extended, parent.shared, parent.kinship, parent.request.start_s
+
+    parents = [parent for thread in candidates if (parent := _relate(thread, request))]
+    return parents[0] if len(parents) == 1 else max(parents, key=fit, default=None)
+
+
+def _relate(thread: Thread, after: Seen) -> Parent | None:
+    before = thread.last
+    if before is None:
+        return None
+    old, new = before.digests[before.first_message :], after.digests[after.first_message :]
+    common, shared = common_length(old, new), shared_blocks(before, after)
+    history = after.prompt.blocks[after.first_message : after.first_message + common]
+    answered = any(block.role == "assistant" for block in history)
+    ids = (before.given_conversation, after.given_conversation)
+    if None not in ids and ids[0] != ids[1]:
+        return None
+    if old and common == len(old):
+        moved_on = after.turns_after(after.first_message + common - 1) > 0
+        if answered or moved_on or shared == len(before.digests):
+            return Parent(thread, before, Kinship.SEQUEL, shared, common)
+    elif common < min(len(old), len(new)) and _is_edit(before, after, common):
+        return Parent(thread, before, Kinship.EDIT, shared, common)
+    return Parent(thread, before, Kinship.FORK, shared, common) if answered else None
+
+
+def _is_edit(before: Seen, after: Seen, common: int) -> bool:
+    """Whether `after` goes on from the end of `before`, though they part after `common` blocks."""
+    old = before.prompt.blocks[before.first_message + common :]
+    new = after.prompt.blocks[after.first_message + common :]
+    replies = [at for at, block in enumerate(old) if block.role == "assistant"]
+    start = after.first_message + common
+    if not replies:
+        return _last_turn_was_edited(old, new, common, after.turns_after(start - 1))
+    places = {block.digest: at for at, block in enumerate(new)}
+    kept = [at for at, block in enumerate(old) if block.digest in places]
+    if not kept:
+        return False
+    # Something of the parent's last exchange must be there: a reply, or what was said after it.
+    last_turn = replies[-1]
+    while last_turn and old[last_turn - 1].role == "assistant":
+        last_turn -= 1
+    if kept[-1] < last_turn:
+        return False
+    kept_replies = [old[at] for at in kept if old[at].role == "assistant"]
+    if any(block.kind != "text" for block in kept_replies):
+        return True
+    resumes = places[old[kept[-1]].digest]
+    moved_on = after.turns_after(start + resumes) > 0
+    if not moved_on:
+        return kept[-1] == len(old) - 1 and any(map(_is_distinct, kept_replies))
+    slid = new[0].digest == old[kept[0]].digest
+    return slid or 2 * len(kept) >= len(old) > 2 or any(map(_is_distinct, kept_replies))
+
+
+def _last_turn_was_edited(
+    old: tuple[Block, ...], new: tuple[Block, ...], common: int, turns: int
+) -> bool:
+    """The two part within the parent's last message. With no reply to it, that is a new try."""
+    if turns == 0:
+        return False
+    if _same_result(old[0], new[0]) or likeness(text_of(new[0]), text_of(old[0])) >= ALIKE:
+        return True
+    if turns > 1:
+        return False
+    # The parent ended in something that is sent once and not kept, or the turn was put together
+    # anew from the same blocks.
+    kept = {block.digest for block in new}
+    return (common > 0 and new[0].role == "assistant") or old[-1].digest in kept
+
+
+def _same_result(old: Block, new: Block) -> bool:
+    ids = ((old.content.get(name), new.content.get(name)) for name in _CALL_IDS)
+    return any(before is not None and before == after for before, after in ids)
+
+
+def _is_distinct(block: Block) -> bool:
+    return block.tokens >= _DISTINCT_TOKENS

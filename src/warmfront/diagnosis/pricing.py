@@ -1,0 +1,46 @@
+"""What an exchange cost, and what its miss did."""
+
+from warmfront.cache.prices import PriceBook, Rates, billing_terms
+from warmfront.cache.usage import Usage
+from warmfront.diagnosis.explain import Loss
+from warmfront.diagnosis.results import Cost, Miss
+from warmfront.exchange import Exchange
+
+
+def rates_of(exchange: Exchange, usage: Usage, prices: PriceBook) -> Rates | None:
+    terms = billing_terms(exchange.response)
+    provider, model = exchange.provider, exchange.model
+    return prices.rates(provider, model, exchange.start_s, usage.prompt_tokens, terms)
+
+
+def cost_of(usage: Usage, rates: Rates) -> Cost:
+    return Cost(rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage))
+
+
+def storage_cost(usage: Usage, hours: float, rates: Rates) -> Cost:
+    """An explicit cache is paid once as input and then by the hour. No cache would cost nothing."""
+    storage_usd = usage.prompt_tokens * hours * (rates.storage_hour or 0.0)
+    return Cost(usage.prompt_tokens * rates.input + storage_usd, 0.0, 0.0)
+
+
+def priced_miss(loss: Loss, usage: Usage, rates: Rates | None) -> Miss:
+    lost_tokens = min(loss.readable_tokens, usage.prompt_tokens) - usage.read_tokens
+    miss = Miss(
+        cause=loss.cause,
+        lost_tokens=lost_tokens,
+        lost_usd=_lost_usd(lost_tokens, usage, rates) if rates else None,
+        fix=loss.fix,
+        path=loss.path,
+    )
+    if change := loss.change:
+        miss.path, miss.offset, miss.pattern = change.path, change.offset, change.pattern
+        miss.before, miss.after = change.before, change.after
+    return miss
+
+
+def _lost_usd(lost_tokens: int, usage: Usage, rates: Rates) -> float:
+    """What the lost tokens cost, less the read price. They are the first ones after the read."""
+    long = min(lost_tokens, usage.long_write_tokens)
+    short = min(lost_tokens - long, usage.short_write_tokens)
+    paid = Usage(lost_tokens - long - short, 0, short, long)
+    return rates.input_usd(paid) - lost_tokens * rates.read

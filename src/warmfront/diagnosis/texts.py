@@ -1,0 +1,84 @@
+"""Where two texts part, how alike they are, and what kind of thing differs."""
+
+import re
+
+from warmfront.diagnosis.results import Pattern
+from warmfront.prompt.jsontext import encode
+from warmfront.prompt.model import Block
+
+_SAMPLES = 24
+_SAMPLE_CHARS = 32
+_NEARBY_CHARS = 48
+_EXCERPT_BEFORE_CHARS = 24
+_EXCERPT_AFTER_CHARS = 48
+
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+_TIMESTAMP = re.compile(
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?(?:[T _]\d\d?[:-]\d\d(?:[:-]\d\d(?:[.,]\d+)?)?)?"
+    r"|\d\d?[/.-]\d\d?[/.-]\d{4}"
+    r"|\b\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
+    r"|\b20\d{6}T\d{6}"
+    rf"|\b{_MONTH} +\d\d?\b(?:st|nd|rd|th)?(?:,? \d{{4}})?"
+    rf"|\b\d\d?(?:st|nd|rd|th)? {_MONTH}(?:,? \d{{4}})?"
+    r"|\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day\b"
+    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?=,? \w+ \w+ \d)"
+    r"|\b(?:1[5-9]|2[01])\d{8}(?:\d{3}|\.\d+)?\b"
+)
+_ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{6,}|\b[0-9a-f]{8,}\b|\d{4,}", re.ASCII)
+
+
+def text_of(block: Block) -> str:
+    """A text block's text, and any other block's JSON."""
+    text = block.content.get("text")
+    return text if isinstance(text, str) else encode(block.content).decode()
+
+
+def common_chars(before: str, after: str) -> int:
+    """The length of the common start. Halving keeps the comparing out of Python."""
+    low, high = 0, min(len(before), len(after))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if after.startswith(before[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def likeness(before: str, after: str) -> float:
+    """Roughly the share of `before` that is found in `after`, from evenly spread samples."""
+    length = min(_SAMPLE_CHARS, len(before) // 4)
+    if length < 4:
+        return float(before == after)
+    stride = max(length, (len(before) - length) // (_SAMPLES - 1))
+    starts = range(0, len(before) - length + 1, stride)
+    return sum(before[start : start + length] in after for start in starts) / len(starts)
+
+
+def text_pattern(before: str, after: str, offset: int) -> Pattern | None:
+    """What kind of thing stands at the first difference, in both texts."""
+    if _differ_in_whitespace(before, after, offset):
+        return Pattern.WHITESPACE
+    for pattern, expression in ((Pattern.TIMESTAMP, _TIMESTAMP), (Pattern.ID, _ID)):
+        if _covers(expression, before, offset) and _covers(expression, after, offset):
+            return pattern
+    return None
+
+
+def excerpt(text: str, offset: int) -> str:
+    start, end = max(0, offset - _EXCERPT_BEFORE_CHARS), offset + _EXCERPT_AFTER_CHARS
+    shown = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    # Half a surrogate pair is legal in JSON, and no terminal or database takes it.
+    return shown.encode(errors="replace").decode()
+
+
+def _differ_in_whitespace(before: str, after: str, offset: int) -> bool:
+    if not (before[offset : offset + 1].isspace() or after[offset : offset + 1].isspace()):
+        return False
+    return "".join(before[offset:].split()) == "".join(after[offset:].split())
+
+
+def _covers(expression: re.Pattern[str], text: str, offset: int) -> bool:
+    start = max(0, offset - _NEARBY_CHARS)
+    matches = expression.finditer(text, start, offset + _NEARBY_CHARS)
+    return any(match.start() <= offset <= match.end() for match in matches)
