@@ -22,12 +22,18 @@ def can_ping(body: dict[str, Any], dialect: Dialect) -> bool:
         return False
     if dialect is not Dialect.MESSAGES:
         return dialect is Dialect.OPENAI_RESPONSES
-    return not (
-        _field(body, "thinking", "type") == "enabled"
-        or _field(body, "tool_choice", "type") in ("any", "tool")
-        or _field(body, "output_config", "format")
-        or body.get("output_format")
-    )
+    return prewarm_obstacle(body) is None
+
+
+def prewarm_obstacle(body: dict[str, Any]) -> str | None:
+    """The setting, if any, for which the Messages API refuses `max_tokens: 0`."""
+    obstacles = {
+        "thinking.type: enabled": _field(body, "thinking", "type") == "enabled",
+        "a forced tool_choice": _field(body, "tool_choice", "type") in ("any", "tool"),
+        "output_config.format": _field(body, "output_config", "format")
+        or body.get("output_format"),
+    }
+    return next((name for name, present in obstacles.items() if present), None)
 
 
 def ping_body(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from warmfront.cache.lookup import window
+from warmfront.cache.rules import Rules
 from warmfront.policy.arrival import Arrival
 from warmfront.policy.marking import MARKER_FIELDS
 from warmfront.policy.memory import Familiarity
@@ -58,9 +59,10 @@ def _candidates(
             yield block
 
 
-def with_lifetimes(arrival: Arrival, chosen: Sequence[int], ttl_s: int) -> tuple[Marker, ...]:
+def with_lifetimes(
+    prompt: Prompt, rules: Rules, chosen: Sequence[int], ttl_s: int
+) -> tuple[Marker, ...]:
     """Give each marker `ttl_s`, unless the client's markers and the order of lifetimes forbid."""
-    prompt, rules = arrival.prompt, arrival.rules
     added = []
     for block in chosen:
         at_least = [marker.ttl_s for marker in prompt.markers if marker.block > block]

@@ -188,7 +188,7 @@ class Policy:
         ttl_s = arrival.rules.short_ttl_s
         if self._keeps_warm and chosen:
             ttl_s = self._keep_warm.lifetime_s(memory, arrival, hit, now_s)
-        return with_lifetimes(arrival, chosen, ttl_s)
+        return with_lifetimes(arrival.prompt, arrival.rules, chosen, ttl_s)
 
     def _memory(self, workspace: str, new_blocks: int = 0) -> Memory:
         memories = self._memories

@@ -1,0 +1,6 @@
+"""A provider that follows the caching rules, for tests that a program's prompts cache. Offline."""
+
+from warmfront.testing.checks import assert_hit, assert_miss, assert_nothing_lost
+from warmfront.testing.provider import Call, Clock, FakeProvider
+
+__all__ = ["Call", "Clock", "FakeProvider", "assert_hit", "assert_miss", "assert_nothing_lost"]
