@@ -1,0 +1,86 @@
+"""The ledger's tables, and the migrations that bring an older file up to them."""
+
+import sqlite3
+from pathlib import Path
+
+from warmfront.errors import InputError
+
+FILE_NAME = "ledger.sqlite"
+APPLICATION_ID = int.from_bytes(b"wfLG")
+
+# Migration N takes a ledger from version N - 1 to N. A released one is never edited.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        """CREATE TABLE exchanges (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, uid INTEGER NOT NULL,
+            source TEXT NOT NULL, provider TEXT NOT NULL, model TEXT NOT NULL,
+            workspace TEXT NOT NULL, conversation TEXT NOT NULL,
+            start_s REAL NOT NULL, first_token_s REAL, status INTEGER, stop_reason TEXT,
+            markers INTEGER, rejection TEXT, ping INTEGER NOT NULL, ping_saved_usd REAL NOT NULL,
+            billed INTEGER NOT NULL,
+            uncached_tokens INTEGER NOT NULL, read_tokens INTEGER NOT NULL,
+            short_write_tokens INTEGER NOT NULL, long_write_tokens INTEGER NOT NULL,
+            output_tokens INTEGER NOT NULL,
+            predicted TEXT, estimated INTEGER NOT NULL,
+            input_usd REAL, output_usd REAL, no_cache_input_usd REAL, break_even_tokens REAL,
+            finding TEXT, cause TEXT, place TEXT, path TEXT, char_offset INTEGER, pattern TEXT,
+            lost_tokens INTEGER, lost_usd REAL, fix TEXT,
+            text_before TEXT, text_after TEXT, outline TEXT
+        )""",
+        "CREATE UNIQUE INDEX exchanges_by_time ON exchanges (start_s, uid)",
+        "CREATE INDEX exchanges_by_workspace ON exchanges (workspace, start_s, model)",
+        "CREATE INDEX exchanges_by_model ON exchanges (model, start_s)",
+        """CREATE INDEX exchanges_by_finding ON exchanges (finding, start_s, workspace, model)
+            WHERE finding IS NOT NULL""",
+        """CREATE TABLE totals (
+            step_s INTEGER, bucket INTEGER, workspace TEXT, model TEXT,
+            requests, unpriced_requests, misses,
+            uncached_tokens, read_tokens, written_tokens, output_tokens, lost_tokens,
+            cost_usd, uncached_cost_usd, lost_usd, priced_written_tokens, break_even_tokens,
+            timed_hits, hit_wait_s, timed_misses, miss_wait_s,
+            pings, missed_pings, ping_cost_usd, ping_saved_usd,
+            PRIMARY KEY (step_s, bucket, workspace, model)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE findings (
+            step_s INTEGER, bucket INTEGER, finding TEXT, workspace TEXT, model TEXT,
+            requests, lost_tokens, priced_requests, lost_usd, last_s, last_id,
+            PRIMARY KEY (step_s, bucket, finding, workspace, model)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE alerts (
+            id TEXT PRIMARY KEY, time_s REAL NOT NULL, resolved_s REAL, kind TEXT NOT NULL,
+            workspace TEXT NOT NULL, model TEXT NOT NULL, cause TEXT, path TEXT, pattern TEXT,
+            message TEXT NOT NULL
+        )""",
+        "CREATE INDEX alerts_by_time ON alerts (time_s)",
+    ),
+)
+
+
+def checked_version(db: sqlite3.Connection, file: Path) -> int:
+    """The file's schema version, or 0 while it is empty."""
+    application_id, version, tables = db.execute(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+        FROM pragma_application_id, pragma_user_version"""
+    ).fetchone()
+    if tables and application_id != APPLICATION_ID:
+        raise InputError(f"{file} is an SQLite database but not a warmfront ledger.")
+    if version > len(MIGRATIONS):
+        raise InputError(
+            f"{file} was written by a newer warmfront: its schema is version {version}, and this "
+            f"release knows up to {len(MIGRATIONS)}. Upgrade warmfront or use another state folder."
+        )
+    return int(version)
+
+
+def migrate(db: sqlite3.Connection, file: Path) -> None:
+    """Apply the missing migrations, all or none."""
+    if checked_version(db, file) == len(MIGRATIONS):
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        # Asked again under the lock, since another process may have been first.
+        for migration in MIGRATIONS[checked_version(db, file) :]:
+            for statement in migration:
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -1,0 +1,6 @@
+"""Watches live traffic: the ledger, log lines, metrics, alerts and the console's data."""
+
+from warmfront.monitor.live import CacheView, LiveEntry
+from warmfront.monitor.recorder import Monitor
+
+__all__ = ["CacheView", "LiveEntry", "Monitor"]

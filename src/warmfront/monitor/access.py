@@ -1,0 +1,46 @@
+"""Who may see the console and the metrics, and how much."""
+
+import hmac
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+
+# A reverse proxy on this machine connects from loopback on behalf of anyone.
+_FORWARDING_HEADERS = (
+    "forwarded",
+    "via",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-proto",
+    "x-real-ip",
+)
+
+
+class Caller(NamedTuple):
+    only_workspace: str | None = None
+    """None for one who may see every workspace."""
+
+
+class Access(NamedTuple):
+    admin_key: str | None
+    workspace_of: Callable[[str], str | None]
+    open_console: bool
+    open_metrics: bool
+    """Whether a direct caller with no key counts as the admin."""
+
+    def caller(self, headers: Headers, *, is_open: bool) -> Caller | None:
+        """A key that is presented decides alone: a wrong one never falls back to open access."""
+        key = _presented_key(headers)
+        if not key:
+            direct = not any(name in headers for name in _FORWARDING_HEADERS)
+            return Caller() if is_open and direct else None
+        if self.admin_key and hmac.compare_digest(key.encode(), self.admin_key.encode()):
+            return Caller()
+        workspace = self.workspace_of(key)
+        return None if workspace is None else Caller(workspace)
+
+
+def _presented_key(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()

@@ -1,0 +1,264 @@
+"""Decides when traffic is an incident, and when that is over. No I/O, and no clock but the rows'.
+
+Each workspace and model is watched alone. One fault soon trips every detector, so the first
+alert stands for all: the detectors that see only symptoms keep quiet while an incident is open.
+"""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from warmfront.diagnosis.results import Cause
+from warmfront.logs.ledger.rows import AlertRow, Row
+from warmfront.monitor.privacy import public_path
+
+STREAK_MISSES = 3
+STREAK_GAP_S = 900
+RECOVERY_HITS = 5
+QUIET_S = 3600
+SPAN_REQUESTS = 20
+PAYBACK_S = 600
+_MAX_SCOPES = 2000
+_MAX_TRACKED = 32
+
+# Healthy traffic pauses, and starts several requests at once on a cold cache.
+_BENIGN = (Cause.EXPIRED, Cause.CONCURRENT_WRITE)
+# These strike at random, so a streak of them means nothing if there were hits in between.
+_SPORADIC = (Cause.UNEXPLAINED, Cause.EVICTED)
+_ALWAYS_SERIOUS = (Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)
+
+
+class Kind(StrEnum):
+    READS_AT_ZERO = "reads_at_zero"
+    MARKERS_DO_NOTHING = "markers_do_nothing"
+    READ_RATIO_DROPPED = "read_ratio_dropped"
+    WRITES_NOT_PAYING_OFF = "writes_not_paying_off"
+
+
+class Alerts:
+    def __init__(self) -> None:
+        self._scopes: OrderedDict[tuple[str, str], _Scope] = OrderedDict()
+
+    def observe(self, row: Row) -> list[AlertRow]:
+        """The alerts that this exchange raises, and those that it resolves."""
+        if row.ping or not row.billed or not _prompt_tokens(row):
+            return []
+        key = (row.workspace, row.model)
+        scope = self._scopes[key] = self._scopes.get(key) or _Scope()
+        self._scopes.move_to_end(key)
+        if len(self._scopes) > _MAX_SCOPES:
+            self._scopes.popitem(last=False)
+        return list(scope.observe(row))
+
+
+class _Suspect(NamedTuple):
+    cause: str | None = None
+    place: str | None = None
+    pattern: str | None = None
+    fix: str = ""
+
+
+@dataclass
+class _Streak:
+    """Misses with one cause at one place. With an alert, it is an open incident."""
+
+    last_s: float = 0.0
+    misses: int = 0
+    lost_tokens: int = 0
+    conversations: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_TRACKED))
+    hits: int = 0
+    """Since the last miss, in the conversations that missed."""
+    other_hits: int = 0
+    alert: AlertRow | None = None
+
+
+@dataclass
+class _Span:
+    """Sums over consecutive requests."""
+
+    start_s: float = 0.0
+    requests: int = 0
+    writes: int = 0
+    prompt_tokens: int = 0
+    read_tokens: int = 0
+    written_tokens: int = 0
+    break_even_tokens: float = 0.0
+    lost: Counter[_Suspect] = field(default_factory=Counter)
+
+    def add(self, row: Row) -> None:
+        self.start_s = self.start_s if self.requests else row.start_s
+        self.requests += 1
+        self.writes += _written_tokens(row) > 0
+        self.prompt_tokens += _prompt_tokens(row)
+        self.read_tokens += row.read_tokens
+        self.written_tokens += _written_tokens(row)
+        self.break_even_tokens += row.break_even_tokens or 0
+        if row.cause and (len(self.lost) < _MAX_TRACKED or _suspect(row) in self.lost):
+            self.lost[_suspect(row)] += row.lost_tokens or 0
+
+
+class _Scope:
+    def __init__(self) -> None:
+        self._streaks: dict[tuple[str | None, str | None], _Streak] = {}
+        self._symptom: AlertRow | None = None
+        self._recent = _Span()
+        self._usual_ratio = 0.0
+        self._payback = _Span()
+
+    def observe(self, row: Row) -> Iterator[AlertRow]:
+        if row.cause is None and row.read_tokens:
+            yield from self._note_hit(row)
+        elif _is_serious(row):
+            yield from self._note_miss(row)
+        yield from self._watch_ratio(row)
+        yield from self._watch_payback(row)
+
+    def _note_hit(self, row: Row) -> Iterator[AlertRow]:
+        for key, streak in list(self._streaks.items()):
+            affected = row.conversation in streak.conversations or key[0] in _SPORADIC
+            streak.hits += affected
+            streak.other_hits += 1
+            quiet = row.start_s - streak.last_s > QUIET_S and streak.other_hits >= SPAN_REQUESTS
+            recovered = streak.hits >= (SPAN_REQUESTS if key[0] in _SPORADIC else RECOVERY_HITS)
+            if streak.alert is None and affected:
+                del self._streaks[key]
+            elif streak.alert is not None and (quiet or recovered):
+                del self._streaks[key]
+                # What the incident wasted has been reported, and must not raise another.
+                self._recent, self._payback = _Span(), _Span()
+                yield streak.alert._replace(resolved_s=row.start_s)
+
+    def _note_miss(self, row: Row) -> Iterator[AlertRow]:
+        streak = self._streak_of(row)
+        if streak is None:
+            return
+        # A young conversation outgrows the minimum. A fixed prefix never does.
+        growing = row.cause == Cause.BELOW_MINIMUM and (row.lost_tokens or 0) > streak.lost_tokens
+        stale = row.start_s - streak.last_s > STREAK_GAP_S
+        streak.misses = 1 if growing or stale else streak.misses + 1
+        streak.last_s, streak.lost_tokens = row.start_s, row.lost_tokens or 0
+        streak.hits = streak.other_hits = 0
+        if row.conversation not in streak.conversations:
+            streak.conversations.append(row.conversation)
+        known = self._symptom is not None and self._symptom.cause == row.cause
+        if streak.misses >= STREAK_MISSES and streak.alert is None and not known:
+            streak.alert = _streak_alert(row)
+            yield streak.alert
+
+    def _streak_of(self, row: Row) -> _Streak | None:
+        key = (row.cause, _suspect(row).place)
+        for other_key, other in list(self._streaks.items()):
+            if other.alert and row.conversation in other.conversations and other_key != key:
+                return other
+            if other.alert is None and row.start_s - other.last_s > STREAK_GAP_S:
+                del self._streaks[other_key]
+        if key not in self._streaks and len(self._streaks) >= _MAX_TRACKED:
+            return None
+        return self._streaks.setdefault(key, _Streak())
+
+    def _watch_ratio(self, row: Row) -> Iterator[AlertRow]:
+        self._recent.add(row)
+        if self._recent.requests < SPAN_REQUESTS:
+            return
+        span, self._recent, usual = self._recent, _Span(), self._usual_ratio
+        # Writes count against it, since a miss on a marked prefix is billed as one.
+        ratio = span.read_tokens / span.prompt_tokens
+        lost = Counter({who: n for who, n in span.lost.items() if who.cause not in _BENIGN})
+        # New conversations lower the ratio too, but lose nothing.
+        lost_share = lost.total() / span.prompt_tokens
+        if lost_share >= 0.25 and ratio <= usual - 0.25:
+            text = (
+                f"The share of prompt tokens read fell from {usual:.0%} to {ratio:.0%} "
+                f"over the last {span.requests} requests"
+            )
+            yield from self._raise_symptom(row, Kind.READ_RATIO_DROPPED, text, lost)
+        elif lost_share < 0.1:
+            self._usual_ratio = (usual + ratio) / 2 if usual else ratio
+            yield from self._resolve_symptom(row, Kind.READ_RATIO_DROPPED)
+
+    def _watch_payback(self, row: Row) -> Iterator[AlertRow]:
+        span = self._payback
+        span.add(row)
+        # A write has not failed to pay until there has been time to read it.
+        if span.requests < SPAN_REQUESTS or row.start_s - span.start_s < PAYBACK_S:
+            return
+        if span.read_tokens >= 2 * span.break_even_tokens and span.read_tokens:
+            self._payback = _Span()
+            yield from self._resolve_symptom(row, Kind.WRITES_NOT_PAYING_OFF)
+        elif span.writes >= SPAN_REQUESTS and span.read_tokens < span.break_even_tokens:
+            self._payback = _Span()
+            text = (
+                f"Writes are not paying off: {span.written_tokens:,} tokens were written and "
+                f"{span.read_tokens:,} read, where {span.break_even_tokens:,.0f} would break even"
+            )
+            yield from self._raise_symptom(row, Kind.WRITES_NOT_PAYING_OFF, text, span.lost)
+
+    def _raise_symptom(
+        self, row: Row, kind: Kind, text: str, lost: Counter[_Suspect]
+    ) -> Iterator[AlertRow]:
+        if self._symptom or any(streak.alert for streak in self._streaks.values()):
+            return
+        never_repeats = _Suspect(fix="These prompts do not repeat: mark only what they share.")
+        suspect = lost.most_common(1)[0][0] if lost else never_repeats
+        self._symptom = _alert(row, kind, text, suspect)
+        yield self._symptom
+
+    def _resolve_symptom(self, row: Row, kind: Kind) -> Iterator[AlertRow]:
+        if self._symptom and self._symptom.kind == kind:
+            yield self._symptom._replace(resolved_s=row.start_s)
+            self._symptom = None
+
+
+def _is_serious(row: Row) -> bool:
+    if row.cause is None or row.cause in _BENIGN:
+        return False
+    large = (row.lost_tokens or 0) >= _prompt_tokens(row) / 10
+    return large or not row.read_tokens or row.cause in _ALWAYS_SERIOUS
+
+
+def _streak_alert(row: Row) -> AlertRow:
+    suspect = _suspect(row)._replace(place=row.path and public_path(row.path))
+    untouched = not row.read_tokens and not _written_tokens(row)
+    lost = f"{row.lost_tokens or 0:,} tokens"
+    if row.markers and (untouched or row.cause in (Cause.NO_MARKER, Cause.BELOW_MINIMUM)):
+        text = f"Markers do nothing for a repeated prefix of {lost}"
+        return _alert(row, Kind.MARKERS_DO_NOTHING, text, suspect)
+    text = (
+        f"Reads stop short of a repeated prefix, by {lost} a request"
+        if row.read_tokens
+        else f"Reads stay at zero on a repeated prefix of {lost}"
+    )
+    return _alert(row, Kind.READS_AT_ZERO, text, suspect)
+
+
+def _alert(row: Row, kind: Kind, text: str, suspect: _Suspect) -> AlertRow:
+    cause, place, pattern, fix = suspect
+    text += f": {cause}" if cause else ""
+    text += f" at {place}" if place else ""
+    text += f" ({pattern})" if pattern else ""
+    return AlertRow(
+        f"{row.uid:016x}",
+        row.start_s,
+        None,
+        kind.value,
+        row.workspace,
+        row.model,
+        cause,
+        place,
+        pattern,
+        f"{text}. {fix}".strip(),
+    )
+
+
+def _suspect(row: Row) -> _Suspect:
+    return _Suspect(row.cause, row.place and public_path(row.place), row.pattern, row.fix or "")
+
+
+def _written_tokens(row: Row) -> int:
+    return row.short_write_tokens + row.long_write_tokens
+
+
+def _prompt_tokens(row: Row) -> int:
+    return row.uncached_tokens + row.read_tokens + _written_tokens(row)

@@ -1,0 +1,263 @@
+"""The console's answers, over a live ledger or over logs. Nothing here knows HTTP."""
+
+import heapq
+import math
+import sqlite3
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from warmfront.cache.prices import PriceBook
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.errors import InputError
+from warmfront.logs.ledger.reader import connect_read_only
+from warmfront.logs.ledger.rollups import WINDOWS, Window
+from warmfront.logs.ledger.rows import insert, to_row
+from warmfront.logs.ledger.schema import MIGRATIONS, checked_version, migrate
+from warmfront.monitor import queries
+from warmfront.monitor.queries import Object, Selection
+from warmfront.monitor.recorder import Monitor
+
+MAX_ENTRIES = 200
+_BUCKETS = 60
+_STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400)
+_ROWS_AT_ONCE = 10_000
+
+
+class Query(NamedTuple):
+    window: str | None = None
+    model: str | None = None
+    workspace: str | None = None
+    only_workspace: str | None = None
+    """The one workspace that the caller may see, whatever it asks for. None for an admin."""
+
+
+class Console(ABC):
+    windows: Mapping[str, Window]
+    default_window: str
+
+    def overview(self, query: Query) -> Object:
+        selection = self._select(query)
+        everything = selection._replace(model=None, workspace=query.only_workspace)
+        with self._connect() as db:
+            return {
+                "windows": list(self.windows),
+                "window": query.window or self.default_window,
+                "now_s": selection.now_s,
+                "start_s": selection.start_s,
+                "step_s": selection.window.step_s,
+                "empty": not queries.has_rows(db, query.only_workspace),
+                "only_workspace": query.only_workspace,
+                **queries.choices(db, everything),
+                **queries.figures(db, selection),
+                **queries.findings(db, selection),
+                "alerts": queries.alerts(db, selection, self._open_since_s()),
+                "recent": [self._exchange(each) for each in queries.recent(db, selection)],
+                **self._state(selection),
+            }
+
+    def misses(self, query: Query, finding: str) -> Object:
+        with self._connect() as db:
+            found = queries.misses(db, self._select(query), finding)
+        return {
+            "misses": [
+                self._exchange(each)
+                | asdict(replace(each.miss, outline=()))
+                | {"outline": [stretch._asdict() for stretch in each.miss.outline]}
+                for each in found
+                if each.miss
+            ]
+        }
+
+    def _select(self, query: Query) -> Selection:
+        window = self.windows.get(query.window or self.default_window)
+        if window is None:
+            raise InputError(f"window must be one of: {', '.join(self.windows)}.")
+        workspace = query.workspace if query.only_workspace is None else query.only_workspace
+        return Selection(window, self._now_s(), query.model, workspace)
+
+    def _exchange(self, stored: Diagnosis) -> Object:
+        diagnosis = self._original(stored)
+        start_s, first_token_s = diagnosis.start_s, diagnosis.first_token_s
+        wait_s = None if start_s is None or first_token_s is None else first_token_s - start_s
+        return {
+            "time_s": start_s,
+            "file": diagnosis.file,
+            "line": diagnosis.line,
+            "model": diagnosis.model,
+            "workspace": diagnosis.workspace,
+            "status": diagnosis.status,
+            "ping": diagnosis.ping,
+            "usage": queries.usage_object(diagnosis.usage),
+            "first_token_s": wait_s,
+            "cause": diagnosis.miss and diagnosis.miss.cause,
+        }
+
+    @abstractmethod
+    def _connect(self) -> AbstractContextManager[sqlite3.Connection]: ...
+
+    @abstractmethod
+    def _now_s(self) -> float: ...
+
+    @abstractmethod
+    def _open_since_s(self) -> float:
+        """An older alert that is not resolved was left so by a process that has ended."""
+
+    @abstractmethod
+    def _state(self, selection: Selection) -> Object:
+        """The fields that do not come from the tables."""
+
+    @abstractmethod
+    def _original(self, stored: Diagnosis) -> Diagnosis:
+        """The exchange behind a row, with its own file, line and time."""
+
+
+class LiveConsole(Console):
+    def __init__(self, monitor: Monitor) -> None:
+        self.windows, self.default_window = WINDOWS, "hour"
+        self._monitor = monitor
+        self._started_s = time.time()
+
+    def workspace_of(self, credential: str) -> str | None:
+        """The workspace of a provider's key, once the provider has accepted that key."""
+        workspace = self._monitor.workspace_id(credential)
+        with self._connect() as db:
+            return workspace if queries.has_rows(db, workspace, billed=True) else None
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        file = self._monitor.ledger
+        if file.exists():
+            with closing(connect_read_only(file)) as db:
+                # One snapshot, so that the figures of an answer agree with each other.
+                db.execute("BEGIN")
+                if checked_version(db, file) == len(MIGRATIONS):
+                    yield db
+                    return
+        with closing(_empty_ledger()) as db:
+            yield db
+
+    def _now_s(self) -> float:
+        return time.time()
+
+    def _open_since_s(self) -> float:
+        return self._started_s
+
+    def _original(self, stored: Diagnosis) -> Diagnosis:
+        return stored
+
+    def _state(self, selection: Selection) -> Object:
+        return {
+            "source": self._monitor.source,
+            "timed": True,
+            "problem": self._monitor.problem,
+            "excerpts": self._monitor.store_excerpts,
+            "cache": self._cache(selection),
+        }
+
+    def _cache(self, selection: Selection) -> Object:
+        view = self._monitor.cache()
+        entries = [
+            entry
+            for entry in view.entries
+            if selection.workspace in (None, entry.workspace)
+            and selection.model in (None, entry.model)
+        ]
+        # The cache's size would tell one workspace how much the others hold.
+        whole = selection.workspace is None
+        return {
+            "count": len(entries),
+            "tokens": sum(entry.tokens for entry in entries),
+            "memory_bytes": view.memory_bytes if whole else None,
+            "disk_bytes": view.disk_bytes if whole else None,
+            "entries": [
+                {
+                    "id": self._monitor.digest(entry.key.hex())[:8],
+                    "workspace": entry.workspace,
+                    "model": entry.model,
+                    "tokens": entry.tokens,
+                    "size_bytes": entry.size_bytes,
+                    "reads": entry.reads,
+                    "ttl_s": entry.ttl_s,
+                    "left_s": max(0, entry.expires_s - selection.now_s),
+                    "tier": entry.tier,
+                }
+                for entry in heapq.nlargest(MAX_ENTRIES, entries, key=lambda each: each.tokens)
+            ],
+        }
+
+
+class LogConsole(Console):
+    """Logs in a ledger of their own, in memory. Its windows end where the logs do."""
+
+    def __init__(self, diagnoses: Iterable[Diagnosis], prices: PriceBook) -> None:
+        self._diagnoses = list(diagnoses)
+        times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
+        self._timed = len(times_s) == len(self._diagnoses)
+        if not self._timed:
+            times_s = [float(count) for count in range(1, len(self._diagnoses) + 1)]
+        self._end_s = max(times_s, default=time.time())
+        whole = _covering(min(times_s, default=self._end_s), self._end_s)
+        self.windows = {**(WINDOWS if self._timed else {}), "all": whole}
+        self.default_window = "all"
+        self._excerpts = any(each.miss and each.miss.before is not None for each in self._diagnoses)
+        self._db, self._using = _empty_ledger(), threading.Lock()
+        self._load(times_s, prices)
+
+    def _load(self, times_s: list[float], prices: PriceBook) -> None:
+        steps_s = {window.step_s for window in self.windows.values()}
+        for start in range(0, len(times_s), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            rows = [
+                to_row(each if self._timed else _moved(each, time_s), "logs", time_s, prices)
+                for each, time_s in zip(self._diagnoses[some], times_s[some], strict=True)
+            ]
+            insert(self._db, rows, steps_s)
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        with self._using:
+            yield self._db
+
+    def _now_s(self) -> float:
+        return self._end_s
+
+    def _open_since_s(self) -> float:
+        return self._end_s
+
+    def _original(self, stored: Diagnosis) -> Diagnosis:
+        return self._diagnoses[stored.line - 1]
+
+    def _state(self, selection: Selection) -> Object:
+        return {
+            "source": "logs",
+            "timed": self._timed,
+            "problem": None,
+            "excerpts": self._excerpts,
+            "cache": None,
+        }
+
+
+def _moved(diagnosis: Diagnosis, start_s: float) -> Diagnosis:
+    """With its first token as long after `start_s` as it was after its own start."""
+    if diagnosis.start_s is None or diagnosis.first_token_s is None:
+        return replace(diagnosis, first_token_s=None)
+    return replace(diagnosis, first_token_s=start_s + diagnosis.first_token_s - diagnosis.start_s)
+
+
+def _covering(start_s: float, end_s: float) -> Window:
+    least_s = (end_s - start_s) / _BUCKETS
+    whole_days_s = math.ceil(least_s / _STEPS_S[-1]) * _STEPS_S[-1]
+    step_s = next((step_s for step_s in _STEPS_S if step_s >= least_s), whole_days_s)
+    return Window(step_s, int(end_s // step_s - start_s // step_s))
+
+
+def _empty_ledger() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    migrate(db, Path(":memory:"))
+    return db

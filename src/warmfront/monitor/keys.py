@@ -1,0 +1,52 @@
+"""The two keys of a state folder: the secret behind digests, and the admin key."""
+
+import logging
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from warmfront.errors import InputError
+
+SECRET_VARIABLE = "WARMFRONT_SECRET"
+ADMIN_KEY_VARIABLE = "WARMFRONT_ADMIN_KEY"
+_MIN_LENGTH = 16
+
+_log = logging.getLogger(__name__)
+
+
+def from_environment(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if key and not (len(key) >= _MIN_LENGTH and key.isascii() and key.isprintable()):
+        raise InputError(
+            f"{variable} must be at least {_MIN_LENGTH} ASCII characters. "
+            "`openssl rand -hex 32` makes one."
+        )
+    return key or None
+
+
+def from_file(file: Path) -> str:
+    """The key in a private file, which is made on first use. Failing that, a key for this run."""
+    fresh = secrets.token_hex(32)
+    try:
+        if not file.exists():
+            _create(file, fresh)
+        key = file.read_text("utf-8-sig").strip()
+        if len(key) < _MIN_LENGTH:
+            raise ValueError(f"it holds fewer than {_MIN_LENGTH} characters")
+    except (OSError, ValueError) as error:
+        _log.warning("Cannot use %s (%s), so a random key stands in for this run.", file, error)
+        return fresh
+    return key
+
+
+def _create(file: Path, key: str) -> None:
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with NamedTemporaryFile("w", dir=file.parent, prefix=f".{file.name}-") as draft:
+        draft.write(f"{key}\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        # A link appears whole and replaces nothing, so processes that start together agree.
+        with suppress(FileExistsError):
+            os.link(draft.name, file)

@@ -1,0 +1,46 @@
+"""What a cache holds at this moment, as its owner tells the console and the metrics."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_CHEAP_S = 0.005
+_CPU_SHARE = 0.005
+
+
+class LiveEntry(NamedTuple):
+    key: bytes
+    workspace: str
+    model: str
+    tokens: int
+    reads: int
+    ttl_s: int
+    expires_s: float
+    """Seconds since the epoch."""
+    size_bytes: int | None = None
+    tier: str = "memory"
+    """`memory`, `disk`, or `provider` for an entry that the rules say a provider holds."""
+
+
+class CacheView(NamedTuple):
+    entries: Sequence[LiveEntry]
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+
+
+class Snapshots:
+    """Lists a large cache less often, so that watching it takes little time from requests."""
+
+    def __init__(self, take: Callable[[], CacheView]) -> None:
+        self._take = take
+        self._view = CacheView([])
+        self._stale_s = 0.0
+
+    def latest(self) -> CacheView:
+        if time.monotonic() >= self._stale_s:
+            began_s = time.thread_time()
+            view, now_s = self._take(), time.time()
+            self._view = view._replace(entries=[e for e in view.entries if e.expires_s > now_s])
+            if (cost_s := time.thread_time() - began_s) > _CHEAP_S:
+                self._stale_s = time.monotonic() + cost_s / _CPU_SHARE
+        return self._view

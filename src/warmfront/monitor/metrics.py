@@ -1,0 +1,135 @@
+"""Prometheus metrics. No label names a workspace, and none can grow with what clients send."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from warmfront.diagnosis.results import Cause
+from warmfront.logs.ledger.rows import Row
+from warmfront.monitor.alerts import Kind
+from warmfront.monitor.live import CacheView
+
+MAX_MODELS = 32
+_FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+_TOKEN_KINDS = ("uncached", "read", "short_write", "long_write", "output")
+_RESULTS = ("hit", "miss", "write", "uncached", "error")
+
+
+class Metrics:
+    def __init__(self, cache: Callable[[], CacheView]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_CacheCollector(cache))
+        ProcessCollector(registry=self.registry)
+        self._seen: set[tuple[str, str]] = set()
+        self._models: set[str] = set()
+        self._requests = self._by_model("requests", "Requests, by what the cache did.", "result")
+        self._tokens = self._by_model("tokens", "Tokens of requests, by how they billed.", "kind")
+        self._misses = self._by_model("misses", "Requests that lost reusable tokens.", "cause")
+        self._lost_tokens = self._by_model("lost_tokens", "Reusable tokens not read.", "cause")
+        self._lost_usd = self._by_model("lost_usd", "What the misses cost.", "cause")
+        self._cost = self._by_model("cost_usd", "Cost of requests and pings.")
+        self._uncached_cost = self._by_model("uncached_cost_usd", "The cost without caching.")
+        self._break_even = self._by_model(
+            "break_even_tokens", "Tokens that must be read to repay the premium on writes."
+        )
+        self._pings = self._by_model("pings", "Keep-warm pings.")
+        self._ping_cost = self._by_model("ping_cost_usd", "Cost of keep-warm pings.")
+        self._ping_saved = self._by_model("ping_saved_usd", "Rewrites that pings avoided.")
+        self._first_token = Histogram(
+            "warmfront_first_token_seconds",
+            "Time from a request's start to its first token.",
+            ("model", "origin", "result"),
+            buckets=_FIRST_TOKEN_BUCKETS_S,
+            registry=self.registry,
+        )
+        self.alerts = self._counter("alerts", "Alerts raised.", "kind")
+        self.dropped = self._counter("ledger_dropped", "Exchanges that the ledger never got.")
+        self.undiagnosed = self._counter("undiagnosed", "Exchanges recorded as figures only.")
+        self.ledger_up = Gauge(
+            "warmfront_ledger_up", "Whether the last write succeeded.", registry=self.registry
+        )
+        for kind in Kind:
+            self.alerts.labels(kind.value)
+
+    def count(self, row: Row, origin: str) -> None:
+        """`origin` is `local`, or `peer` for a row that another replica shared."""
+        labels = self._labels(row.model, origin)
+        cost_usd = (row.input_usd or 0) + (row.output_usd or 0)
+        _add(self._cost, cost_usd, *labels)
+        if row.ping:
+            _add(self._pings, 1, *labels)
+            _add(self._ping_cost, cost_usd, *labels)
+            return
+        result = result_of(row)
+        _add(self._requests, 1, *labels, result)
+        for kind in _TOKEN_KINDS:
+            _add(self._tokens, getattr(row, f"{kind}_tokens"), *labels, kind)
+        _add(self._uncached_cost, (row.no_cache_input_usd or 0) + (row.output_usd or 0), *labels)
+        _add(self._break_even, row.break_even_tokens, *labels)
+        _add(self._ping_saved, row.ping_saved_usd, *labels)
+        if row.cause is not None:
+            _add(self._misses, 1, *labels, row.cause)
+            _add(self._lost_tokens, row.lost_tokens, *labels, row.cause)
+            _add(self._lost_usd, row.lost_usd, *labels, row.cause)
+        if row.first_token_s is not None and result != "error":
+            self._first_token.labels(*labels, result).observe(row.first_token_s - row.start_s)
+
+    def _labels(self, model: str, origin: str) -> tuple[str, str]:
+        if len(self._models) < MAX_MODELS:
+            self._models.add(model)
+        labels = (model if model in self._models else "other", origin)
+        if labels not in self._seen:
+            self._seen.add(labels)
+            # `rate` misses the first step of a series that does not start at zero.
+            for counter, values in (
+                (self._requests, _RESULTS),
+                (self._tokens, _TOKEN_KINDS),
+                (self._misses, tuple(Cause)),
+                (self._lost_tokens, tuple(Cause)),
+            ):
+                for value in values:
+                    counter.labels(*labels, value)
+        return labels
+
+    def _by_model(self, name: str, meaning: str, *labels: str) -> Counter:
+        return self._counter(name, meaning, "model", "origin", *labels)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"warmfront_{name}", meaning, labels, registry=self.registry)
+
+
+def result_of(row: Row) -> str:
+    if row.status is not None and row.status >= 400:
+        return "error"
+    if row.cause is not None:
+        return "miss"
+    if row.read_tokens:
+        return "hit"
+    return "write" if row.short_write_tokens or row.long_write_tokens else "uncached"
+
+
+def _add(counter: Counter, amount: float | None, *labels: str) -> None:
+    if amount is not None and amount > 0:
+        counter.labels(*labels).inc(amount)
+
+
+class _CacheCollector(Collector):
+    def __init__(self, cache: Callable[[], CacheView]) -> None:
+        self._cache = cache
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        view = self._cache()
+        yield GaugeMetricFamily("warmfront_cache_entries", "Live entries.", len(view.entries))
+        yield GaugeMetricFamily(
+            "warmfront_cache_tokens",
+            "Tokens in live entries. Entries that share a prefix each count it.",
+            sum(entry.tokens for entry in view.entries),
+        )
+        size = GaugeMetricFamily("warmfront_cache_bytes", "Size of the cache.", labels=["tier"])
+        for tier, size_bytes in (("memory", view.memory_bytes), ("disk", view.disk_bytes)):
+            if size_bytes is not None:
+                size.add_metric([tier], size_bytes)
+        if size.samples:
+            yield size

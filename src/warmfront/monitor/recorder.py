@@ -1,0 +1,223 @@
+"""The one object that `serve`, `proxy` and the transports hand their exchanges to."""
+
+import atexit
+import hmac
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from warmfront.cache.prices import PriceBook
+from warmfront.cache.rules import RuleBook, Rules
+from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.exchange import Exchange
+from warmfront.logs.ledger.rows import AlertRow, Row, to_row
+from warmfront.logs.ledger.schema import FILE_NAME
+from warmfront.logs.ledger.writer import Retention
+from warmfront.monitor import keys, lines, peers
+from warmfront.monitor.alerts import Alerts
+from warmfront.monitor.live import CacheView, LiveEntry, Snapshots
+from warmfront.monitor.metrics import Metrics
+from warmfront.monitor.privacy import scrub
+from warmfront.monitor.store import Store
+from warmfront.monitor.webhook import Webhook
+from warmfront.monitor.worker import Worker, log_fault
+from warmfront.prompt.jsontext import encode
+
+QUEUE_BYTES = 48 * 2**20
+_ITEM_BYTES = 1000
+_BATCH_DELAY_S = 0.25
+_RETRY_S = 2.0
+_CLOSE_TIMEOUT_S = 10.0
+_DEFAULT_RETENTION = Retention()
+
+_log = logging.getLogger(__name__)
+
+
+class _Seen(NamedTuple):
+    exchange: Exchange
+    ping: bool
+    ping_saved_usd: float
+
+
+_Item = _Seen | Diagnosis | bytes
+
+
+class Monitor:
+    """Diagnoses, records, logs, counts and alerts on a thread of its own.
+
+    `observe`, `record` and `adopt_row` return at once and may be called from any thread.
+    """
+
+    def __init__(
+        self,
+        state_dir: Path | str,
+        source: str,
+        *,
+        store_excerpts: bool = False,
+        rules: RuleBook | Rules | None = None,
+        prices: PriceBook | None = None,
+        retention: Retention = _DEFAULT_RETENTION,
+        webhook_url: str | None = None,
+    ) -> None:
+        """`source` is `serve`, `proxy` or `transport`."""
+        self.state_dir = Path(state_dir).expanduser().absolute()
+        self.ledger = self.state_dir / FILE_NAME
+        self.source = source
+        self.store_excerpts = store_excerpts
+        self._store = Store(self.ledger, retention)
+        secret = keys.from_environment(keys.SECRET_VARIABLE)
+        self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
+        self._webhook = Webhook(webhook_url) if webhook_url else None
+        self._prices = prices or PriceBook()
+        self._analyser = Analyser(
+            rules=rules or RuleBook(), prices=self._prices, excerpts=store_excerpts
+        )
+        self._analysing = threading.Lock()
+        self._alerts = Alerts()
+        self._snapshots = Snapshots(self._predicted_entries)
+        self._share: Callable[[bytes], None] | None = None
+        self.metrics = Metrics(self.cache)
+        self.metrics.ledger_up.set_function(lambda: self.problem is None)
+        self._worker: Worker[_Item] = Worker(
+            self._handle,
+            name="warmfront-monitor",
+            limit_bytes=QUEUE_BYTES,
+            delay_s=_BATCH_DELAY_S,
+            idle_s=_RETRY_S,
+        )
+        atexit.register(self.close)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the ledger cannot be written, while it cannot."""
+        return self._store.problem
+
+    def digest(self, text: str) -> str:
+        """A name for `text` that tells nothing to anyone without the secret."""
+        return hmac.digest(self._secret, text.encode(errors="surrogatepass"), "sha256")[:12].hex()
+
+    def workspace_id(self, credential: str) -> str:
+        return self.digest(f"workspace {credential}")[:16]
+
+    def observe(
+        self,
+        exchange: Exchange,
+        *,
+        ping: bool = False,
+        ping_saved_usd: float = 0.0,
+        size_bytes: int | None = None,
+    ) -> None:
+        """Take an exchange that has ended, and that the caller will not change again.
+
+        `size_bytes` is the length of its request's body, which is otherwise measured here.
+        """
+        if size_bytes is None:
+            size_bytes = len(encode(exchange.request))
+        seen = _Seen(exchange, ping, ping_saved_usd)
+        if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
+            return
+        # Under overload the bill matters more than the cause.
+        figures = replace(exchange, request=None, prompt=None, response=None)
+        self.metrics.undiagnosed.inc()
+        self._put(seen._replace(exchange=figures), _ITEM_BYTES)
+
+    def record(self, diagnosis: Diagnosis) -> None:
+        """Take an exchange that the caller has diagnosed itself."""
+        self._put(diagnosis, _ITEM_BYTES * (8 if diagnosis.miss else 1))
+
+    def share_rows(self, callback: Callable[[bytes], None]) -> None:
+        """Call back with each of this process's rows, without excerpts, for `adopt_row`."""
+        self._share = callback
+
+    def adopt_row(self, row: bytes) -> None:
+        """Take another replica's row into the ledger and the metrics. It logs no line or alert."""
+        self._put(row, _ITEM_BYTES + len(row))
+
+    def watch_entries(self, callback: Callable[[], CacheView]) -> None:
+        """Show these entries, not those that the rules predict. Any thread may call back."""
+        self._snapshots = Snapshots(callback)
+
+    def cache(self) -> CacheView:
+        return self._snapshots.latest()
+
+    def flush(self, timeout_s: float = 30.0) -> bool:
+        """Wait until all that was handed in is dealt with, and say whether it is."""
+        return self._worker.flush(timeout_s)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._worker.close(_CLOSE_TIMEOUT_S):
+            self._store.close()
+        else:
+            _log.warning("Stopping before every exchange is recorded.")
+        if self._webhook:
+            self._webhook.close()
+
+    def _put(self, item: _Item, size_bytes: int) -> None:
+        if not self._worker.put(item, size_bytes):
+            self.metrics.dropped.inc()
+
+    def _handle(self, batch: list[_Item]) -> None:
+        rows: list[Row] = []
+        alerts: list[AlertRow] = []
+        batch.sort(key=_start_s, reverse=True)
+        while batch:
+            try:
+                self._handle_item(batch.pop(), rows, alerts)
+            except Exception as error:
+                log_fault("Recording an exchange", error)
+            # Hands the interpreter to a waiting request, which would otherwise wait 5 ms for it.
+            time.sleep(0)
+        self.metrics.dropped.inc(self._store.write(rows, alerts))
+
+    def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
+        if isinstance(item, bytes):
+            rows.append(row := peers.decode(item, self._prices))
+            self.metrics.count(row, "peer")
+            return
+        diagnosis = self._diagnose(item) if isinstance(item, _Seen) else item
+        diagnosis = scrub(diagnosis, self.digest, excerpts=self.store_excerpts)
+        start_s = time.time() if diagnosis.start_s is None else diagnosis.start_s
+        rows.append(row := to_row(diagnosis, self.source, start_s, self._prices))
+        self.metrics.count(row, "local")
+        lines.log_exchange(row)
+        for alert in self._alerts.observe(row):
+            alerts.append(alert)
+            self._announce(alert)
+        if self._share:
+            self._share(peers.encode(row, diagnosis, self._prices))
+
+    def _diagnose(self, seen: _Seen) -> Diagnosis:
+        with self._analysing:
+            try:
+                diagnosis = self._analyser.observe(seen.exchange)
+            except Exception as error:
+                log_fault("Diagnosis", error)
+                self.metrics.undiagnosed.inc()
+                figures = replace(seen.exchange, request=None, prompt=None)
+                diagnosis = self._analyser.observe(figures)
+        diagnosis.ping, diagnosis.ping_saved_usd = seen.ping, seen.ping_saved_usd
+        return diagnosis
+
+    def _announce(self, alert: AlertRow) -> None:
+        lines.log_alert(alert)
+        if alert.resolved_s is None:
+            self.metrics.alerts.labels(alert.kind).inc()
+            if self._webhook:
+                self._webhook.send(alert)
+
+    def _predicted_entries(self) -> CacheView:
+        with self._analysing:
+            live = self._analyser.live_entries(time.time())
+            return CacheView([LiveEntry(*entry, tier="provider") for entry in live])
+
+
+def _start_s(item: _Item) -> float:
+    if isinstance(item, bytes):
+        return 0.0
+    return (item.exchange if isinstance(item, _Seen) else item).start_s or 0.0
