@@ -1,0 +1,44 @@
+"""The playground's two HTTP routes. Whoever mounts them decides who may call them."""
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from warmfront.errors import InputError
+from warmfront.prompt.jsontext import encode
+from warmfront.views.playground.outcome import play
+from warmfront.views.playground.presets import presets
+from warmfront.views.playground.scenario import MAX_SCENARIO_BYTES, read_scenario
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/console/api/presets", _presets),
+        Route("/console/api/playground", _playground, methods=["POST"]),
+    ]
+
+
+async def _presets(request: Request) -> Response:
+    listing = {"presets": [preset._asdict() for preset in presets()]}
+    return Response(msgspec.json.encode(listing), media_type="application/json")
+
+
+async def _playground(request: Request) -> Response:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_SCENARIO_BYTES:
+            limit = f"{MAX_SCENARIO_BYTES // 10**6} MB"
+            return _error(413, f"The playground takes {limit}. Use `warmfront diff` for more.")
+    try:
+        # Off the event loop, which may be carrying live traffic.
+        outcome = await run_in_threadpool(play, read_scenario(bytes(body)))
+    except InputError as error:
+        return _error(400, str(error))
+    return Response(encode(outcome), media_type="application/json")
+
+
+def _error(status: int, message: str) -> Response:
+    return JSONResponse({"error": {"message": message}}, status)

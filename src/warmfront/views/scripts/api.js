@@ -1,0 +1,27 @@
+// Calls to the server that sent the console, with the admin key once the user has given one.
+
+import { update } from "./state.js";
+
+// Session storage ends with the tab, and unlike a cookie is never sent on another site's behalf.
+const KEY_ITEM = "warmfront-admin-key";
+
+export const hasKey = () => sessionStorage.getItem(KEY_ITEM) != null;
+export const rememberKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+
+/** The answer's JSON. Throws an Error whose message can be shown, with `status` if one came. */
+export async function call(route, { query = {}, body } = {}) {
+  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY_ITEM)}` } : {};
+  const post = body && {
+    method: "POST",
+    headers: { ...headers, "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  };
+  const response = await fetch(`/console/api/${route}?${new URLSearchParams(query)}`, { headers, ...post }).catch(() => {
+    throw new Error("The server does not answer. Is warmfront still running?");
+  });
+  if (response.ok) return response.json();
+  const answer = await response.json().catch(() => null);
+  const message = answer?.error?.message ?? `The server answered ${response.status}.`;
+  if (response.status === 401) update({ keyRequest: message });
+  throw Object.assign(new Error(message), { status: response.status });
+}

@@ -1,0 +1,99 @@
+// The HTML report.
+
+import { conversationsCard, showRequest } from "./conversations.js";
+import { h } from "./dom.js";
+import { causesCard, findingsCard } from "./findings.js";
+import { count, fullDate, percent, plural, times, usd } from "./format.js";
+import { headline, tiles } from "./headline.js";
+import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
+import { topBar } from "./shell.js";
+import { embedded, mount } from "./state.js";
+import { costCard } from "./timeline.js";
+import { unpack } from "./unpack.js";
+
+const SECTIONS = { findings: "Findings", timeline: "Timeline", conversations: "Conversations", models: "Models" };
+
+const report = embedded();
+const { conversations, missesByFinding } = unpack(report.packed);
+const missSource = {
+  misses: (finding) => missesByFinding.get(finding.id),
+  extra: (miss) => h("p", button("Show in its conversation", () => showRequest(miss))),
+};
+
+function reportPage() {
+  const links = Object.entries(SECTIONS).map(([id, text]) => h("a", { href: `#${id}` }, text));
+  return [
+    topBar("report", h("nav", links)),
+    h(
+      "main",
+      h("div.lede", headline(report.totals), h("p.muted", scope())),
+      tiles(report.totals),
+      report.notes.map((note) => h("p.notice.alarm", prose(note))),
+      caveats().map((caveat) => h("p.notice", caveat)),
+      findingsCard(report.findings, missSource),
+      h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
+      conversationsCard(conversations),
+      modelsCard(),
+      problemsCard(),
+      h("footer", agreementLine(), "This page may quote short excerpts of prompts: look before you share it."),
+    ),
+  ];
+}
+
+function scope() {
+  const { totals, files, file_count: fileCount, timed, first_s: first, last_s: last } = report;
+  return [
+    plural(totals.requests, "request"),
+    plural(conversations.first.length, "conversation"),
+    timed && `${fullDate(first)} to ${fullDate(last)}`,
+    fileCount > files.length ? plural(fileCount, "file") : files.join(", "),
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+/** What the figures rest on, where that is less than a full log. */
+function caveats() {
+  const { unbilled_requests: unbilled, untimed_requests: untimed, problem_count: problems } = report;
+  const unpriced = report.models.filter((model) => model.unpriced_requests > 0).map(({ model }) => model || "an unnamed model");
+  const some = unpriced.length > 3 ? [...unpriced.slice(0, 3), `${count(unpriced.length - 3)} more`] : unpriced;
+  return [
+    unpriced.length > 0 && [`No price is known for ${some.join(", ")}. Tokens are counted, dollars are not. `, prose("Give prices with `--models`.")],
+    unbilled > 0 && `Usage is predicted from the rules, not billed, for ${plural(unbilled, "request")}.`,
+    untimed > 0 && `The timeline leaves out ${plural(untimed, "request")} with no time.`,
+    problems > 0 && ["Not all of the input could be read: ", h("a", { href: "#problems" }, plural(problems, "problem")), "."],
+  ].filter(Boolean);
+}
+
+function modelsCard() {
+  const number = (title, cell) => ({ title, class: "number", cell });
+  const columns = [
+    { title: "Model", cell: (row) => row.model },
+    { title: "Prompt tokens", class: "gauge", cell: (row) => usageBar(row) },
+    number("Requests", (row) => count(row.requests)),
+    number("Misses", (row) => count(row.misses)),
+    number("Read ratio", (row) => percent(row.read_ratio)),
+    number("Amortisation", (row) => times(row.write_amortization)),
+    number("Cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.cost_usd))),
+    number("With no caching", (row) => usd(row.uncached_cost_usd)),
+    number("Lost", (row) => usd(row.lost_usd)),
+  ];
+  return card("models", "Models", legend(TOKEN_KINDS), table("Models", columns, report.models));
+}
+
+function problemsCard() {
+  const { problems, problem_count: total } = report;
+  const columns = [
+    { title: "Where", cell: ({ file, line }) => (line ? `${file}:${line}` : file) },
+    { title: "Problem", cell: ({ message }) => message },
+  ];
+  const aside = problems.length < total && h("span.muted", `The first ${problems.length} of ${count(total)}`);
+  return total > 0 && card("problems", "Not read", aside, table("Not read", columns, problems));
+}
+
+function agreementLine() {
+  const { compared, agreed } = report;
+  return compared > 0 && `The rules predicted the billed read for ${count(agreed)} of ${plural(compared, "request")} (${percent(agreed / compared)}). `;
+}
+
+mount(reportPage);

@@ -1,0 +1,99 @@
+// Charts over time. `period` is `{totals, series, step_s, timed}`, with one item a bucket.
+
+import { chart } from "./chart.js";
+import { h } from "./dom.js";
+import { compact, count, day, dayAndMinute, duration, minute, moment, percent, second, shortUsd, times, usd } from "./format.js";
+import { isPriced } from "./headline.js";
+import { TOKEN_KINDS, card, choice, legend } from "./parts.js";
+import { state, update } from "./state.js";
+
+const DAY_S = 86400;
+
+export function costCard(period) {
+  const priced = isPriced(period.totals);
+  const unit = priced ? (state.timelineUnit ?? "cost") : "tokens";
+  const title = `${unit === "cost" ? "Cost" : "Tokens"} ${period.timed ? "over time" : "in the log's order"}`;
+  const units = { cost: "Cost", tokens: "Tokens" };
+  return timeCard(
+    "timeline",
+    title,
+    period,
+    unit === "cost" ? costSeries(period.series) : tokenSeries(period.series),
+    priced && choice("Unit", units, unit, (timelineUnit) => update({ timelineUnit })),
+  );
+}
+
+export function readRatioCard(period) {
+  const lines = [{ name: "Read ratio", fill: "disc", values: column(period.series, "read_ratio") }];
+  return timeCard("read-ratio", "Read ratio", period, { lines, format: percent, tick: percent });
+}
+
+export function amortisationCard(period) {
+  const lines = [
+    { name: "Read per token written", fill: "disc", values: column(period.series, "write_amortization") },
+    { name: "Break-even", fill: "baseline", values: period.series.map((bucket) => bucket.break_even ?? period.totals.break_even) },
+  ];
+  return timeCard("amortisation", "Write amortisation", period, { lines, format: times, tick: (value) => `${compact(value)}×` });
+}
+
+export function firstTokenCard(period) {
+  const lines = [
+    { name: "Hits", fill: "disc", values: column(period.series, "hit_first_token_s") },
+    { name: "Misses", fill: "wedge", values: column(period.series, "miss_first_token_s") },
+  ];
+  return timeCard("first-token", "Time to first token", period, { lines, format: duration, tick: duration });
+}
+
+const column = (series, field) => series.map((bucket) => bucket[field]);
+
+function costSeries(series) {
+  const lost = series.map((bucket) => bucket.lost_usd ?? 0);
+  return {
+    bars: [
+      { name: "Needed", fill: "paid", values: series.map((b, i) => Math.max(0, (b.cost_usd ?? 0) - lost[i])) },
+      { name: "Lost to misses", fill: "lost", values: lost },
+    ],
+    lines: [{ name: "With no caching", fill: "baseline", values: series.map((b) => (b.requests ? b.uncached_cost_usd : null)) }],
+    format: usd,
+    tick: shortUsd,
+  };
+}
+
+export function tokenSeries(usages) {
+  const bars = TOKEN_KINDS.map((kind) => ({ ...kind, values: column(usages, kind.field) }));
+  return { bars, format: count, tick: compact };
+}
+
+function timeCard(id, title, period, drawn, control) {
+  const all = [...(drawn.bars ?? []), ...(drawn.lines ?? [])];
+  const hasValues = all.some(({ values }) => values.some((value) => value != null));
+  return card(
+    id,
+    title,
+    h("div.together", hasValues && all.length > 1 && legend(all), control),
+    hasValues
+      ? chart({ id, label: title, ...drawn, ...(period.timed ? timeAxis(period) : orderAxis(period)) })
+      : h("p.nothing", "Nothing to show for this period."),
+  );
+}
+
+function timeAxis({ series, step_s: step }) {
+  const span = step * series.length;
+  const brief = span > 6 * DAY_S ? day : span > 1.5 * DAY_S ? dayAndMinute : step < 60 ? second : minute;
+  const full = step < 60 ? moment : dayAndMinute;
+  return {
+    title: (index) => `${duration(step)} from ${full(series[index].start_s)}`,
+    xLabel: (index) => brief(series[index].start_s),
+  };
+}
+
+/** Without times, a bucket's start counts the requests before it. */
+function orderAxis({ series }) {
+  return {
+    title: (index) => {
+      const { start_s: before, requests } = series[index];
+      return requests > 1 ? `Requests ${count(before + 1)} to ${count(before + requests)}` : `Request ${count(before + 1)}`;
+    },
+    xLabel: (index) => count(series[index].start_s + 1),
+  };
+}

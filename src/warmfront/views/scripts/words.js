@@ -1,0 +1,21 @@
+// Headings for the names that the data uses. A name without one is spelled out as it is.
+
+const CAUSES = {
+  model_changed: "The model changed",
+  tools_changed: "The tools changed",
+  system_changed: "The system prompt changed",
+  messages_changed: "Earlier messages changed",
+  settings_changed: "A setting changed",
+  expired: "The entry expired",
+  out_of_lookback: "The entry was out of lookback",
+  concurrent_write: "The first write was still under way",
+  below_minimum: "The prefix is too short to cache",
+  no_marker: "No marker ends the repeated prefix",
+  evicted: "The entry was evicted",
+  unexplained: "Unexplained",
+};
+
+export const spelled = (name) => name.replaceAll("_", " ");
+export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const causeTitle = (cause) => CAUSES[cause] ?? capitalised(spelled(cause));
+export const lifetime = (ttlS) => (ttlS % 3600 ? `${ttlS / 60}m` : `${ttlS / 3600}h`);
