@@ -13,6 +13,8 @@ from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import Dialect, Feature, Prompt
 from warmfront.prompt.parts import Memo
 
+_HIDDEN_TOKENS = 2500
+"""Room for the instructions that a provider adds for its own tools."""
 _SPLIT_FIELDS = ("cache_creation", "cacheDetails")
 
 
@@ -97,7 +99,9 @@ def _suspects(exchange: Exchange) -> dict[str, Json]:
 
 
 def _is_inflated(billed: Usage, prompt: Prompt | None) -> bool:
-    return prompt is not None and billed.prompt_tokens > 2 * sum(b.tokens for b in prompt.blocks)
+    if prompt is None:
+        return False
+    return billed.prompt_tokens > 2 * sum(b.tokens for b in prompt.blocks) + _HIDDEN_TOKENS
 
 
 def _raw_usage(exchange: Exchange) -> Mapping[str, Any]:

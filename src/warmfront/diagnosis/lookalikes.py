@@ -45,9 +45,9 @@ def common_tokens(before: Seen, after: Seen, shared: int) -> int:
         return 0
     if setting is not None and setting.tier <= new.tier:
         return 0
-    text = text_of(new)
-    tokens = after.sizes.through(shared) - after.sizes.through(shared - 1)
-    return tokens * common_chars(text_of(old), text) // max(1, len(text))
+    text = text_of(old)
+    tokens = before.sizes.through(shared) - before.sizes.through(shared - 1)
+    return tokens * common_chars(text, text_of(new)) // max(1, len(text))
 
 
 def _comparable(before: Seen, after: Seen) -> bool:

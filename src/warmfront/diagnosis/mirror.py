@@ -88,6 +88,9 @@ class Mirror:
         if rules.step_tokens:
             sizes.pin(sizes.end - 1, billed.prompt_tokens)
             return Outcome(billed, sizes.within(billed.read_tokens), billed=True)
+        if markers and self._has_size(request, markers[-1].block, billed.read_tokens):
+            # A few tokens may be billed as written though the last marker was read.
+            return Outcome(billed, markers[-1].block, billed=True)
         if billed.written_tokens and markers:
             sizes.pin(markers[-1].block, billed.read_tokens + billed.written_tokens)
             long = [marker.block for marker in markers[:-1] if marker.ttl_s > rules.short_ttl_s]
@@ -174,13 +177,12 @@ class Mirror:
         unsure, block = [], below
         for _ in range(_MOST_READ_CANDIDATES):
             block = self.last_entry(request, block)
-            if (entry := self.entry(request, block)) is None:
+            if block < 0:
                 break
-            note = self.notes[request.keys[block]]
-            if note.measured and entry.tokens == read:
+            if self._has_size(request, block, read):
                 sizes.pin(block, read)
                 return block
-            if not note.certain:
+            if not self._is_certain(request, block):
                 unsure.append(block)
         nearest = min(sizes.nearest(read), below - 1)
         if markers and not billed.written_tokens and not sizes.is_pinned(markers[-1].block):
@@ -194,6 +196,12 @@ class Mirror:
             return nearest
         sizes.pin(best, read)
         return best
+
+    def _has_size(self, request: Seen, block: int, tokens: int) -> bool:
+        entry = self.entry(request, block)
+        return (
+            entry is not None and entry.tokens == tokens and self.is_measured(request.keys[block])
+        )
 
     def _is_certain(self, request: Seen, block: int) -> bool:
         note = self.notes.get(request.keys[block])

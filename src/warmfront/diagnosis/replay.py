@@ -15,6 +15,8 @@ from warmfront.diagnosis.threads import Threads
 from warmfront.prompt.keys import prefix_keys
 
 _THREADS_BYTES = 96 << 20
+_COMPUTED_TOKENS = 32
+"""In public recordings, even an exact repeat does not read about this many of its last tokens."""
 
 
 class Replay:
@@ -38,7 +40,7 @@ class Replay:
         usage = planned.usage
         if rules.step_tokens:
             read_tokens = _longest_start(request, neighbours)
-            estimated |= read_tokens > usage.read_tokens
+            estimated |= read_tokens > usage.read_tokens or not rules.ttl_known
             usage = _in_steps(max(read_tokens, usage.read_tokens), request.sizes.total, rules)
         outcome = Outcome(usage, hit.block if hit else -1, billed=False)
         estimated &= usage.read_tokens > 0
@@ -95,7 +97,10 @@ def _longest_start(request: Seen, neighbours: list[Neighbour]) -> int:
 
 def _in_steps(shared_tokens: int, prompt_tokens: int, rules: Rules) -> Usage:
     prompt_tokens = max(prompt_tokens, shared_tokens)
-    # The last token is always computed.
-    read = min(shared_tokens, prompt_tokens - 1) // rules.step_tokens * rules.step_tokens
+    read = (
+        min(shared_tokens, prompt_tokens - _COMPUTED_TOKENS)
+        // rules.step_tokens
+        * rules.step_tokens
+    )
     read = read if read >= rules.min_tokens else 0
     return Usage(prompt_tokens - read, read)
