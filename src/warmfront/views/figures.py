@@ -1,24 +1,15 @@
-"""Usage, totals and time buckets, spelled as the pages' scripts read them."""
+"""Totals and time buckets, spelled as the pages' scripts read them."""
 
 import math
 from typing import Any
 
-from warmfront.cache.usage import Usage
 from warmfront.diagnosis.summary import Summary
+from warmfront.logs.report import usage_json
 
 Object = dict[str, Any]
 
 _BUCKETS = 60
 _STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400)
-
-
-def usage_object(usage: Usage) -> Object:
-    return {
-        "input_tokens": usage.uncached_tokens,
-        "cache_read_input_tokens": usage.read_tokens,
-        "cache_creation_input_tokens": usage.written_tokens,
-        "output_tokens": usage.output_tokens,
-    }
 
 
 def totals_object(summary: Summary) -> Object:
@@ -30,7 +21,7 @@ def totals_object(summary: Summary) -> Object:
         "unpriced_requests": sum(summary.unpriced.values()),
         "misses": totals.missed_requests,
         "lost_tokens": totals.lost_tokens,
-        **usage_object(totals.usage),
+        **usage_json(totals.usage),
         "cost_usd": totals.cost_usd if priced else None,
         "uncached_cost_usd": totals.uncached_cost_usd if priced else None,
         "lost_usd": totals.lost_usd if priced else None,

@@ -1,7 +1,7 @@
 """Sends a scenario's requests through the analyser, and describes the result for the page."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 
 from warmfront.cache.lookup import in_reach
@@ -13,10 +13,11 @@ from warmfront.diagnosis.results import Diagnosis
 from warmfront.diagnosis.seen import common_length
 from warmfront.diagnosis.summary import summarize
 from warmfront.exchange import Exchange, Provider
+from warmfront.logs.report import miss_json, usage_json
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import Block, Prompt, dotted, estimate_tokens
-from warmfront.views.figures import Object, usage_object
+from warmfront.views.figures import Object
 from warmfront.views.playground.editing import Draft, cycle_marker, read_draft
 from warmfront.views.playground.scenario import Scenario
 
@@ -42,11 +43,11 @@ def play(scenario: Scenario) -> Object:
         "requests": [_request(d, send.usage) for d, send in zip(drafts, sends, strict=False)],
         "shared_blocks": shared,
         "shared_tokens": sum(block.tokens for block in second.blocks[:shared]),
-        "miss": miss and asdict(replace(miss, outline=())),
+        "miss": miss and miss_json(miss),
         "sends": [
             {
                 "start_s": count * scenario.gap_s,
-                "usage": usage_object(send.usage),
+                "usage": usage_json(send.usage),
                 "cause": send.miss and send.miss.cause,
             }
             for count, send in enumerate(sends)

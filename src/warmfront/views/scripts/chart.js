@@ -8,7 +8,8 @@ import { swatch } from "./parts.js";
 import { state, update } from "./state.js";
 
 const FEWEST_SLOTS = 12;
-const X_LABELS = 5;
+export const MOST_X_LABELS = 7;
+const COUNT_STEPS = [2, 5, 10, 20, 50];
 const KEY_STEPS = {
   ArrowLeft: -1,
   ArrowDown: -1,
@@ -23,6 +24,7 @@ const KEY_STEPS = {
 /**
  * `bars` and `lines` are lists of `{name, fill, values}`, and `flags` the indexes to mark.
  * `format` writes a value, `tick` an axis value, `title(i)` names a column, `xLabel(i)` briefly.
+ * `isLabelled(i)` chooses the columns that get a label, where round counts will not do.
  * With `selected` and `select`, the caller keeps the cursor, and keys may step past either end.
  */
 export function chart(spec) {
@@ -161,9 +163,9 @@ function tip(spec, index, slots) {
 }
 
 function xAxis(spec, length, slots) {
-  const step = Math.ceil(slots / (slots > FEWEST_SLOTS ? X_LABELS + 1 : FEWEST_SLOTS));
-  const first = Math.floor((step - 1) / 2);
-  const indexes = Array.from({ length }, (_, index) => index).filter((i) => i % step === first);
+  const step = slots > FEWEST_SLOTS ? COUNT_STEPS.find((each) => slots / each <= MOST_X_LABELS) : 1;
+  const isLabelled = spec.isLabelled ?? ((index) => (index + 1) % step === 0);
+  const indexes = Array.from({ length }, (_, index) => index).filter(isLabelled);
   return h(
     "div.x-axis",
     { "aria-hidden": true },

@@ -7,7 +7,7 @@ import { bar, button, card, facts, pager, verdict } from "./parts.js";
 import { state, update } from "./state.js";
 import { causeTitle, spelled } from "./words.js";
 
-const FINDINGS_A_PAGE = 6;
+const FINDINGS_A_PAGE = 8;
 
 /**
  * `source.misses(finding)` lists an open finding's misses, or is null while they load.

@@ -16,7 +16,7 @@ export const times = known((value) => `${value.toFixed(value < 100 ? 2 : 0)}×`)
 export const usd = known((value) =>
   value !== 0 && Math.abs(value) < 0.095 ? FRACTIONS(value) : CENTS(value),
 );
-export const shortUsd = known((value) => (value >= 1 ? `$${COMPACT(value)}` : usd(value)));
+export const shortUsd = known((value) => (value > 0 && value < 1 ? usd(value) : `$${COMPACT(value)}`));
 
 export const percent = known((share) => {
   // Rounding must not turn "nearly all" into all, nor "a little" into none.

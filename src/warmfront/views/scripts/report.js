@@ -11,7 +11,7 @@ import { embedded, mount } from "./state.js";
 import { costCard } from "./timeline.js";
 import { unpack } from "./unpack.js";
 
-const SECTIONS = { findings: "Findings", timeline: "Timeline", conversations: "Conversations", models: "Models" };
+const SECTIONS = { timeline: "Timeline", findings: "Findings", conversations: "Conversations", models: "Models" };
 
 const report = embedded();
 const { conversations, missesByFinding } = unpack(report.packed);
@@ -30,8 +30,8 @@ function reportPage() {
       tiles(report.totals),
       report.notes.map((note) => h("p.notice.alarm", prose(note))),
       caveats().map((caveat) => h("p.notice", caveat)),
-      findingsCard(report.findings, missSource),
       h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
+      findingsCard(report.findings, missSource),
       conversationsCard(conversations),
       modelsCard(),
       problemsCard(),

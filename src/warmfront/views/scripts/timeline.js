@@ -1,6 +1,6 @@
 // Charts over time. `period` is `{totals, series, step_s, timed}`, with one item a bucket.
 
-import { chart } from "./chart.js";
+import { MOST_X_LABELS, chart } from "./chart.js";
 import { h } from "./dom.js";
 import { compact, count, day, dayAndMinute, duration, minute, moment, percent, second, shortUsd, times, usd } from "./format.js";
 import { isPriced } from "./headline.js";
@@ -8,6 +8,7 @@ import { TOKEN_KINDS, card, choice, legend } from "./parts.js";
 import { state, update } from "./state.js";
 
 const DAY_S = 86400;
+const LABEL_STEPS_S = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400, 21600, 43200, DAY_S, 2 * DAY_S, 7 * DAY_S];
 
 export function costCard(period) {
   const priced = isPriced(period.totals);
@@ -78,12 +79,16 @@ function timeCard(id, title, period, drawn, control) {
 }
 
 function timeAxis({ series, step_s: step }) {
-  const span = step * series.length;
-  const brief = span > 6 * DAY_S ? day : span > 1.5 * DAY_S ? dayAndMinute : step < 60 ? second : minute;
+  const least = (step * series.length) / MOST_X_LABELS;
+  const every = LABEL_STEPS_S.find((each) => each >= Math.max(least, step)) ?? least;
+  const brief = every >= DAY_S ? day : every > DAY_S / 4 ? dayAndMinute : every < 60 ? second : minute;
+  const zone = 60 * new Date(series[0].start_s * 1000).getTimezoneOffset();
   const full = step < 60 ? moment : dayAndMinute;
   return {
     title: (index) => `${duration(step)} from ${full(series[index].start_s)}`,
     xLabel: (index) => brief(series[index].start_s),
+    // The first bucket after each round time of the viewer's own day.
+    isLabelled: (index) => (series[index].start_s - zone + DAY_S) % every < step,
   };
 }
 

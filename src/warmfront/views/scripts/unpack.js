@@ -19,7 +19,9 @@ export function unpack({ conversations: rows, pool }) {
 }
 
 function unpackConversation(name, rows, position, pool) {
-  const conversation = { name, position };
+  // One that is named after its first line needs no folders, which would crowd out the line.
+  const isPlace = name.startsWith(`${pool[rows[0][0]]}:`);
+  const conversation = { name: isPlace ? name.split(/[\\/]/).at(-1) : name, position };
   const requests = rows.map((row, index) => unpackRequest(row, conversation, index, pool));
   const misses = requests.flatMap(({ miss }) => miss ?? []);
   return Object.assign(conversation, {
