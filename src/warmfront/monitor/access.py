@@ -29,16 +29,26 @@ class Access(NamedTuple):
     open_metrics: bool
     """Whether a direct caller with no key counts as the admin."""
 
-    def caller(self, headers: Headers, *, is_open: bool) -> Caller | None:
+    def console_caller(self, headers: Headers) -> Caller | None:
         """A key that is presented decides alone: a wrong one never falls back to open access."""
-        key = _presented_key(headers)
-        if not key:
-            direct = not any(name in headers for name in _FORWARDING_HEADERS)
-            return Caller() if is_open and direct else None
+        if key := _presented_key(headers):
+            return self._holder_of(key)
+        return Caller() if self.open_console and _is_direct(headers) else None
+
+    def metrics_caller(self, headers: Headers) -> Caller | None:
+        if self.open_metrics and _is_direct(headers):
+            return Caller()
+        return self._holder_of(key) if (key := _presented_key(headers)) else None
+
+    def _holder_of(self, key: str) -> Caller | None:
         if self.admin_key and hmac.compare_digest(key.encode(), self.admin_key.encode()):
             return Caller()
         workspace = self.workspace_of(key)
         return None if workspace is None else Caller(workspace)
+
+
+def _is_direct(headers: Headers) -> bool:
+    return not any(name in headers for name in _FORWARDING_HEADERS)
 
 
 def _presented_key(headers: Headers) -> str:

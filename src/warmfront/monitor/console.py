@@ -1,14 +1,13 @@
 """The console's answers, over a live ledger or over logs. Nothing here knows HTTP."""
 
 import heapq
-import math
 import sqlite3
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,15 +16,15 @@ from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.logs.ledger.reader import connect_read_only
 from warmfront.logs.ledger.rollups import WINDOWS, Window
-from warmfront.logs.ledger.rows import insert, to_row
+from warmfront.logs.ledger.rows import Row, insert, to_diagnosis, to_miss, to_row
 from warmfront.logs.ledger.schema import MIGRATIONS, checked_version, migrate
+from warmfront.logs.report import miss_json, usage_json
 from warmfront.monitor import queries
 from warmfront.monitor.queries import Object, Selection
 from warmfront.monitor.recorder import Monitor
+from warmfront.views.figures import step_s_for
 
 MAX_ENTRIES = 200
-_BUCKETS = 60
-_STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400)
 _ROWS_AT_ONCE = 10_000
 
 
@@ -57,22 +56,14 @@ class Console(ABC):
                 **queries.figures(db, selection),
                 **queries.findings(db, selection),
                 "alerts": queries.alerts(db, selection, self._open_since_s()),
-                "recent": [self._exchange(each) for each in queries.recent(db, selection)],
+                "recent": [self._exchange(*each) for each in queries.recent(db, selection)],
                 **self._state(selection),
             }
 
     def misses(self, query: Query, finding: str) -> Object:
         with self._connect() as db:
             found = queries.misses(db, self._select(query), finding)
-        return {
-            "misses": [
-                self._exchange(each)
-                | asdict(replace(each.miss, outline=()))
-                | {"outline": [stretch._asdict() for stretch in each.miss.outline]}
-                for each in found
-                if each.miss
-            ]
-        }
+        return {"misses": [self._exchange(*each) | _miss_object(each[1]) for each in found]}
 
     def _select(self, query: Query) -> Selection:
         window = self.windows.get(query.window or self.default_window)
@@ -81,11 +72,12 @@ class Console(ABC):
         workspace = query.workspace if query.only_workspace is None else query.only_workspace
         return Selection(window, self._now_s(), query.model, workspace)
 
-    def _exchange(self, stored: Diagnosis) -> Object:
-        diagnosis = self._original(stored)
+    def _exchange(self, row_id: int, row: Row) -> Object:
+        diagnosis = self._original(row_id, row)
         start_s, first_token_s = diagnosis.start_s, diagnosis.first_token_s
         wait_s = None if start_s is None or first_token_s is None else first_token_s - start_s
         return {
+            "id": f"{row.uid:016x}",
             "time_s": start_s,
             "file": diagnosis.file,
             "line": diagnosis.line,
@@ -93,7 +85,7 @@ class Console(ABC):
             "workspace": diagnosis.workspace,
             "status": diagnosis.status,
             "ping": diagnosis.ping,
-            "usage": queries.usage_object(diagnosis.usage),
+            "usage": usage_json(diagnosis.usage),
             "first_token_s": wait_s,
             "cause": diagnosis.miss and diagnosis.miss.cause,
         }
@@ -113,7 +105,7 @@ class Console(ABC):
         """The fields that do not come from the tables."""
 
     @abstractmethod
-    def _original(self, stored: Diagnosis) -> Diagnosis:
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
         """The exchange behind a row, with its own file, line and time."""
 
 
@@ -148,8 +140,9 @@ class LiveConsole(Console):
     def _open_since_s(self) -> float:
         return self._started_s
 
-    def _original(self, stored: Diagnosis) -> Diagnosis:
-        return stored
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
+        # Row ids would tell one workspace how busy the others are.
+        return to_diagnosis(row, "", 0)
 
     def _state(self, selection: Selection) -> Object:
         return {
@@ -230,8 +223,8 @@ class LogConsole(Console):
     def _open_since_s(self) -> float:
         return self._end_s
 
-    def _original(self, stored: Diagnosis) -> Diagnosis:
-        return self._diagnoses[stored.line - 1]
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
+        return self._diagnoses[row_id - 1]
 
     def _state(self, selection: Selection) -> Object:
         return {
@@ -243,6 +236,11 @@ class LogConsole(Console):
         }
 
 
+def _miss_object(row: Row) -> Object:
+    miss = to_miss(row)
+    return miss_json(miss) | {"outline": [each._asdict() for each in miss.outline]} if miss else {}
+
+
 def _moved(diagnosis: Diagnosis, start_s: float) -> Diagnosis:
     """With its first token as long after `start_s` as it was after its own start."""
     if diagnosis.start_s is None or diagnosis.first_token_s is None:
@@ -251,9 +249,7 @@ def _moved(diagnosis: Diagnosis, start_s: float) -> Diagnosis:
 
 
 def _covering(start_s: float, end_s: float) -> Window:
-    least_s = (end_s - start_s) / _BUCKETS
-    whole_days_s = math.ceil(least_s / _STEPS_S[-1]) * _STEPS_S[-1]
-    step_s = next((step_s for step_s in _STEPS_S if step_s >= least_s), whole_days_s)
+    step_s = step_s_for(end_s - start_s)
     return Window(step_s, int(end_s // step_s - start_s // step_s))
 
 

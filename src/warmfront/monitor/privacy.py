@@ -29,7 +29,7 @@ _API_WORDS = re.findall(
     server_tool_use service_tier signature source speed status strict summary system
     system_instruction text thinking thought_signature title tool tool_call_id tool_calls
     tool_choice tool_config tool_result tool_spec tool_use tool_use_id tools type url user
-    verbosity web_search_tool_result
+    verbosity web_fetch_tool_result web_search_tool_result
     """,
 )
 _KNOWN = frozenset(word.replace("_", "") for word in _API_WORDS)

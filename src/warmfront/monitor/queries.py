@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Diagnosis
 from warmfront.logs.ledger.rollups import TOTALS, Window
-from warmfront.logs.ledger.rows import COLUMNS, AlertRow, Row, to_diagnosis
+from warmfront.logs.ledger.rows import COLUMNS, AlertRow, Row
+from warmfront.logs.report import usage_json
 
 Object = dict[str, Any]
 
@@ -132,13 +132,13 @@ def alerts(db: sqlite3.Connection, selection: Selection, open_since_s: float) ->
     return [AlertRow._make(values)._asdict() for values in found]
 
 
-def recent(db: sqlite3.Connection, selection: Selection) -> list[Diagnosis]:
+def recent(db: sqlite3.Connection, selection: Selection) -> list[tuple[int, Row]]:
     index = "time" if selection.model is None else "model"
     index = index if selection.workspace is None else "workspace"
     return _newest(db, selection, index, "", {}, MAX_RECENT)
 
 
-def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[Diagnosis]:
+def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[tuple[int, Row]]:
     condition = "AND finding = :finding AND NOT ping"
     return _newest(db, selection, "finding", condition, {"finding": finding}, MAX_MISSES)
 
@@ -150,25 +150,16 @@ def has_rows(db: sqlite3.Connection, workspace: str | None, *, billed: bool = Fa
     return bool(found.fetchall())
 
 
-def usage_object(usage: Usage) -> Object:
-    return {
-        "input_tokens": usage.uncached_tokens,
-        "cache_read_input_tokens": usage.read_tokens,
-        "cache_creation_input_tokens": usage.written_tokens,
-        "output_tokens": usage.output_tokens,
-    }
-
-
 def _newest(
     db: sqlite3.Connection, selection: Selection, index: str, condition: str, more: Object, n: int
-) -> list[Diagnosis]:
-    """`line` is the row's id."""
+) -> list[tuple[int, Row]]:
+    """Rows with their ids."""
     found = db.execute(
         f"""SELECT {COLUMNS}, id FROM exchanges INDEXED BY exchanges_by_{index}
         WHERE start_s >= :start_s {condition}{selection.filters} ORDER BY start_s DESC LIMIT {n}""",
         selection.parameters | more,
     )
-    return [to_diagnosis(Row._make(values), "", row_id) for *values, row_id in found]
+    return [(row_id, Row._make(values)) for *values, row_id in found]
 
 
 def _figures(sums: Mapping[str, float], priced: bool) -> Object:
@@ -182,7 +173,7 @@ def _figures(sums: Mapping[str, float], priced: bool) -> Object:
     }
     return {
         **{n: int(sums[n]) for n in ("requests", "unpriced_requests", "misses", "lost_tokens")},
-        **usage_object(usage),
+        **usage_json(usage),
         **(money if priced else dict.fromkeys(money)),
         "read_ratio": _ratio(read, read + usage.uncached_tokens),
         "write_amortization": _ratio(read, written),

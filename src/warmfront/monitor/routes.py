@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
@@ -77,8 +78,10 @@ def routes(
         body = await run_in_threadpool(generate_latest, monitor.metrics.registry)
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    guarded = _guard(metrics, access, is_open=access.open_metrics)
-    return [Route("/metrics", guarded), *_console_routes(console, access)]
+    return [
+        Route("/metrics", _guard(metrics, access.metrics_caller)),
+        *_console_routes(console, access),
+    ]
 
 
 def log_routes(
@@ -86,24 +89,25 @@ def log_routes(
     *,
     bound_host: str = "127.0.0.1",
     prices: PriceBook | None = None,
+    extra: Iterable[Route] = (),
 ) -> list[Route]:
-    """The console over logs that have been diagnosed."""
+    """The console over logs that have been diagnosed. `extra` routes get the same key check."""
     key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
     local = is_loopback(bound_host)
     if key is None and not local:
         raise InputError(f"off loopback the console needs a key: set {keys.ADMIN_KEY_VARIABLE}.")
     access = Access(key, lambda _: None, open_console=key is None, open_metrics=False)
-    return _console_routes(LogConsole(diagnoses, prices or PriceBook()), access)
+    return _console_routes(LogConsole(diagnoses, prices or PriceBook()), access, extra)
 
 
-def _console_routes(console: Console, access: Access) -> list[Route]:
+def _console_routes(console: Console, access: Access, extra: Iterable[Route] = ()) -> list[Route]:
     html, page_headers = console_page()
     headers = _PRIVATE | {name.lower(): value for name, value in page_headers.items()}
 
     async def page(request: Request) -> Response:
         # The page holds no data, and is what asks for the key.
         try:
-            caller = await _identify(request, access, access.open_console)
+            caller = await run_in_threadpool(access.console_caller, request.headers)
         except (sqlite3.Error, InputError):
             caller = None
         if caller is None:
@@ -121,26 +125,26 @@ def _console_routes(console: Console, access: Access) -> list[Route]:
         return _error(404, "The console has no such route.")
 
     def route(path: str, handler: _Handler, methods: Iterable[str] = ("GET",)) -> Route:
-        guarded = _guard(handler, access, is_open=access.open_console)
-        return Route(path, guarded, methods=list(methods))
+        return Route(path, _guard(handler, access.console_caller), methods=list(methods))
 
+    others = [*playground_routes(), *extra]
     return [
         Route("/console", page),
         Route("/console/", page),
         route("/console/api/overview", overview),
         route("/console/api/misses", misses),
-        *(route(each.path, _plain(each), each.methods or ()) for each in playground_routes()),
+        *(route(each.path, _plain(each), each.methods or ()) for each in others),
         # Left to a proxy's catch-all, a slip in a path would carry the admin key upstream.
         route("/console/{rest:path}", not_found, _METHODS),
     ]
 
 
 def _guard(
-    handler: _Handler, access: Access, *, is_open: bool
+    handler: _Handler, identify: Callable[[Headers], Caller | None]
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            caller = await _identify(request, access, is_open)
+            caller = await run_in_threadpool(identify, request.headers)
             response = _refusal() if caller is None else await handler(request, caller)
         except InputError as error:
             response = _error(400, str(error))
@@ -150,10 +154,6 @@ def _guard(
         return response
 
     return endpoint
-
-
-async def _identify(request: Request, access: Access, is_open: bool) -> Caller | None:
-    return await run_in_threadpool(access.caller, request.headers, is_open=is_open)
 
 
 def _plain(route: Route) -> _Handler:

@@ -1,6 +1,7 @@
 """Sums by time bucket, workspace and model, kept beside the rows so that views scan no rows."""
 
 import sqlite3
+from itertools import product
 from typing import NamedTuple
 
 
@@ -15,6 +16,7 @@ class Window(NamedTuple):
 
 WINDOWS = {"hour": Window(60, 60), "day": Window(1800, 48), "week": Window(10800, 56)}
 
+_TABLES = ("totals", "findings")
 _WRITTEN = "(short_write_tokens + long_write_tokens)"
 _WAIT = "(first_token_s - start_s)"
 _HIT = "NOT ping AND cause IS NULL AND read_tokens > 0"
@@ -76,11 +78,19 @@ def add(db: sqlite3.Connection, step_s: int, after_id: int) -> None:
         db.execute(statement, {"step_s": step_s, "after_id": after_id})
 
 
-def prune(db: sqlite3.Connection, now_s: float, oldest_s: float) -> None:
-    """Drop the buckets that have left their window, or that end before the oldest kept row."""
-    for window in WINDOWS.values():
-        first = max(window.first_bucket(now_s), int(oldest_s // window.step_s))
-        for table in ("totals", "findings"):
-            db.execute(
-                f"DELETE FROM {table} WHERE step_s = ? AND bucket < ?", (window.step_s, first)
-            )
+def drop_past(db: sqlite3.Connection, now_s: float) -> None:
+    """Drop the buckets that have left their window."""
+    for window, table in product(WINDOWS.values(), _TABLES):
+        db.execute(
+            f"DELETE FROM {table} WHERE step_s = ? AND bucket < ?",
+            (window.step_s, window.first_bucket(now_s)),
+        )
+
+
+def drop_orphans(db: sqlite3.Connection) -> None:
+    """Drop the buckets that end before their workspace's oldest remaining row."""
+    for table in _TABLES:
+        db.execute(
+            f"""DELETE FROM {table} WHERE NOT EXISTS (SELECT 1 FROM exchanges
+            WHERE workspace = {table}.workspace AND start_s < (bucket + 1) * step_s)"""
+        )

@@ -128,7 +128,7 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook)
         fix=miss.fix,
         text_before=miss.before and _storable(miss.before),
         text_after=miss.after and _storable(miss.after),
-        outline=_json([tuple(stretch) for stretch in miss.outline]),
+        outline=_json([tuple(s._replace(tokens=min(s.tokens, _MAX_TOKENS))) for s in miss.outline]),
     )
 
 
@@ -160,7 +160,7 @@ def to_diagnosis(row: Row, file: str, line: int) -> Diagnosis:
         predicted=Usage(*orjson.loads(row.predicted)) if row.predicted else None,
         estimated=bool(row.estimated),
         cost=cost,
-        miss=_to_miss(row),
+        miss=to_miss(row),
         ping=bool(row.ping),
         ping_saved_usd=row.ping_saved_usd,
     )
@@ -195,7 +195,7 @@ def _break_even_tokens(diagnosis: Diagnosis, prices: PriceBook) -> float | None:
     return tokens if math.isfinite(tokens) else None
 
 
-def _to_miss(row: Row) -> Miss | None:
+def to_miss(row: Row) -> Miss | None:
     if row.cause is None:
         return None
     return Miss(

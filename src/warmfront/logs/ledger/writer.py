@@ -61,11 +61,14 @@ class LedgerWriter:
                 (SELECT id FROM exchanges WHERE start_s < ? ORDER BY start_s LIMIT ?)""",
                 (cutoff_s, _MOST_ROWS_PRUNED),
             ).rowcount or self._shrink(db)
-            (oldest_s,) = db.execute(
-                "SELECT coalesce(min(start_s), ?) FROM exchanges", (now_s,)
-            ).fetchone()
-            db.execute("DELETE FROM alerts WHERE time_s < ?", (oldest_s,))
-            rollups.prune(db, now_s, oldest_s)
+            db.execute(
+                """DELETE FROM alerts
+                WHERE time_s < (SELECT coalesce(min(start_s), ?) FROM exchanges)""",
+                (now_s,),
+            )
+            rollups.drop_past(db, now_s)
+            if deleted:
+                rollups.drop_orphans(db)
         if deleted:
             # The pragma frees one page a step, and only a script is stepped to its end.
             db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE)")
