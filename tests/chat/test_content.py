@@ -12,6 +12,20 @@ PDF = {"type": "document", "source": {"type": "base64", "media_type": "applicati
 SEARCH = {"type": "search_result", "title": "Tides", "source": "atlas", "content": [text("High.")]}
 
 
+FOUND = result([{"type": "tool_reference", "tool_name": "weather"}])
+
+
+def test_a_deferred_tool_is_shown_and_callable_once_a_result_refers_to_it():
+    model, tools = chat(NO_TOOLS), [CLOCK, WEATHER | {"defer_loading": True}]
+    before, after = ask("A", tools=tools), ask("A", [call("clock")], [FOUND], tools=tools)
+    said = '<tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+
+    assert WEATHER["description"] not in model.text(before)
+    assert WEATHER["description"] in model.spans(after)[-2]
+    assert model.say(before, said)[0] == [("text", said)]
+    assert model.say(after, said)[0] == [("weather", {})]
+
+
 def document(source, **fields):
     return {"type": "document", "source": source, **fields}
 
@@ -71,6 +85,7 @@ def test_what_a_text_model_cannot_do_is_refused_by_name(body, message):
             ask("A", [call() | {"input": "{}"}]),
             "messages.1.content.0.tool_use.input: Input should be a valid dictionary",
         ),
+        (ask([FOUND]), "messages.0.content.0.content.0: Tool reference 'weather' not found"),
         (ask([call()]), "messages.0.content.0: `tool_use` blocks can only be in `assistant`"),
         (ask("A", system=[result("B")]), "system.0: `tool_result` blocks can only be in `user`"),
         (ask([{"type": "tool_result"}]), "messages.0.content.0.tool_result.tool_use_id: Field req"),

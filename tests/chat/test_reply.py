@@ -146,6 +146,11 @@ def test_a_string_cut_short_is_closed_and_the_stop_reason_says_so():
     assert stop == Stop("max_tokens")
 
 
+@pytest.mark.parametrize("afterwards", ["\n<tool_response>", "\nSo it is warm."])
+def test_prose_after_a_forced_call_is_not_bent_into_another_call(afterwards):
+    assert PLAIN.say(BODY, OSLO + afterwards, tool_choice="any") == ([OSLO_CALL], Stop("tool_use"))
+
+
 def test_a_second_call_cut_short_is_dropped():
     found = QWEN.say(BODY, f"{OSLO}\n{OSLO}", len(QWEN.ids(OSLO)) + 20, tool_choice="any")
 
@@ -237,6 +242,12 @@ def test_an_answer_with_a_schema_may_follow_a_thought():
     found = QWEN.say(ask("Go."), said, thinking=True, output_schema=required(warm={}))
 
     assert found == ([("thinking", "Hm."), ("text", '{"warm": true}')], Stop("end_turn"))
+
+
+def test_no_thought_is_forced_on_a_model_that_starts_with_its_answer():
+    found = QWEN.say(ask("Go."), '{"warm": 1}', thinking=True, output_schema=required(warm={}))
+
+    assert found == ([("text", '{"warm": 1}')], Stop("end_turn"))
 
 
 def test_a_reply_sent_back_is_written_as_the_model_wrote_it_and_stays_so():

@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from warmfront.prompt.jsontext import Json
-from warmfront.prompt.model import Block, JsonPath, Prompt, PromptError, dotted
+from warmfront.prompt.model import Block, JsonPath, Prompt, PromptError, Tier, dotted
 from warmfront.server.chat.base import UnsupportedError
+from warmfront.server.chat.syntax import PLAIN_TOOLS
+
+Tools = dict[str, dict[str, Any]]
+"""Definitions by name."""
 
 _TOOL_NAME = "^[a-zA-Z0-9_-]{1,128}$"
 _TYPE_NAMES = {str: "string", dict: "dictionary", list: "list", bool: "boolean"}
@@ -20,28 +25,49 @@ _ONLY_ROLES = {
 }
 
 
-def read_tools(prompt: Prompt) -> dict[str, dict[str, Any]]:
-    """The tools that the prompt defines, by name."""
-    tools = {}
-    for block in prompt.blocks:
-        if block.kind != "tool" or block.role != "tools":
-            break
-        tool, path = block.content, (*block.path, "custom")
-        if "type" in tool:
-            raise UnsupportedError(
-                f"{dotted(block.path)}: the built-in tool {tool['type']!r} is not supported. "
-                "This server runs no tools; define yours with a name and an input_schema."
-            )
-        name = _field(tool, "name", str, path)
-        if not re.fullmatch(_TOOL_NAME, name):
-            raise PromptError(f"{dotted(path)}.name: String should match pattern '{_TOOL_NAME}'")
-        if name in tools:
-            raise PromptError("tools: Tool names must be unique.")
-        _field(tool, "description", str, path, default="")
-        if _field(tool, "input_schema", dict, path).get("type", "object") != "object":
-            raise PromptError(f"{dotted(path)}.input_schema.type: Input should be 'object'")
-        tools[name] = tool
+def read_tools(prompt: Prompt) -> Tools:
+    """The tools that stand at the head of the prompt."""
+    tools: Tools = {}
+    for block in takewhile(lambda block: block.tier == Tier.TOOLS, prompt.blocks):
+        _add_tool(tools, block.content, block.path)
     return tools
+
+
+def read_all_tools(prompt: Prompt) -> Tools:
+    """The same, and the deferred tools, which the model sees only once a result refers to them."""
+    tools = read_tools(prompt)
+    for tool in prompt.deferred_tools:
+        _add_tool(tools, tool, ("tools",))
+    return tools
+
+
+def read_shown_tools(prompt: Prompt) -> Tools:
+    """The tools whose definitions the model has been shown."""
+    shown = read_tools(prompt)
+    if prompt.deferred_tools:
+        results = (block.content for block in prompt.blocks if block.kind == "tool_result")
+        children = [child for result in results for child in result["content"]]
+        names = {str(child.get("tool_name")) for child in children}
+        shown |= {name: tool for name, tool in read_all_tools(prompt).items() if name in names}
+    return shown
+
+
+def _add_tool(tools: Tools, tool: dict[str, Any], path: JsonPath) -> None:
+    if tool.get("type", "custom") != "custom":
+        raise UnsupportedError(
+            f"{dotted(path)}: the built-in tool {tool['type']!r} is not supported. "
+            "This server runs no tools; define yours with a name and an input_schema."
+        )
+    path = (*path, "custom")
+    name = _field(tool, "name", str, path)
+    if not re.fullmatch(_TOOL_NAME, name):
+        raise PromptError(f"{dotted(path)}.name: String should match pattern '{_TOOL_NAME}'")
+    if name in tools:
+        raise PromptError("tools: Tool names must be unique.")
+    _field(tool, "description", str, path, default="")
+    if _field(tool, "input_schema", dict, path).get("type", "object") != "object":
+        raise PromptError(f"{dotted(path)}.input_schema.type: Input should be 'object'")
+    tools[name] = tool
 
 
 def check_role(block: Block) -> None:
@@ -65,10 +91,10 @@ def read_thought(block: Block) -> str:
     return str(_field(block.content, "thinking", str, (*block.path, "thinking"))).strip("\n")
 
 
-def read_result(block: Block) -> str:
+def read_result(block: Block, tools: Tools) -> str:
     path = (*block.path, "tool_result")
     _field(block.content, "tool_use_id", str, path)
-    text = _children(block.content.get("content", []), (*block.path, "content"), nested=True)
+    text = _children(block.content.get("content", []), (*block.path, "content"), tools)
     return f"Error: {text}" if _field(block.content, "is_error", bool, path, False) else text
 
 
@@ -104,8 +130,8 @@ def _document(content: Mapping[str, Any], path: JsonPath) -> str:
     return _tagged("document", fields, text)
 
 
-def _children(children: Json, path: JsonPath, *, nested: bool = False) -> str:
-    """Only a tool's result may hold blocks that hold blocks, which bounds the depth."""
+def _children(children: Json, path: JsonPath, tools: Tools | None = None) -> str:
+    """Only a result, which comes with `tools`, may hold more than text. That bounds the depth."""
     if isinstance(children, str):
         return children
     if not isinstance(children, list):
@@ -114,10 +140,20 @@ def _children(children: Json, path: JsonPath, *, nested: bool = False) -> str:
     for index, child in enumerate(children):
         if not isinstance(child, dict):
             raise PromptError(f"{dotted(path)}.{index}: Input should be a valid dictionary")
-        if not nested and child.get("type") in ("document", "search_result"):
+        if tools is None and child.get("type") in ("document", "search_result"):
             raise PromptError(f"{dotted(path)}.{index}.type: Input should be 'text'")
-        texts.append(read_text(child, (*path, index)))
+        if tools is not None and child.get("type") == "tool_reference":
+            texts.append(_referred_tool(child, (*path, index), tools))
+        else:
+            texts.append(read_text(child, (*path, index)))
     return "\n".join(texts)
+
+
+def _referred_tool(reference: Mapping[str, Any], path: JsonPath, tools: Tools) -> str:
+    name = _field(reference, "tool_name", str, (*path, "tool_reference"))
+    if name not in tools:
+        raise PromptError(f"{dotted(path)}: Tool reference {name!r} not found in available tools")
+    return f"You can now call this tool: {PLAIN_TOOLS.spell(tools[name])}"
 
 
 def _tagged(tag: str, fields: Mapping[str, str], text: str) -> str:

@@ -30,7 +30,7 @@ def calls_grammar(
     opener, closer = (_literal(vocabulary.parse(tag)) for tag in (syntax.opener, syntax.closer))
     tools = (f"{json.dumps(syntax.start(name))} input{at}" for at, name in enumerate(inputs))
     rules = [
-        'start: call ("\\n" call)*' if parallel else "start: call",
+        "start: call (/\\n\\n?|; ?/ call)*" if parallel else "start: call",
         f'call: {opener} ({" | ".join(tools)}) "}}" {closer}',
         *(f"input{at}: {_input_rule(schema)}" for at, schema in enumerate(inputs.values())),
     ]

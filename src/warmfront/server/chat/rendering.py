@@ -46,13 +46,14 @@ class Spans:
 
 
 def render(prompt: Prompt, layout: Layout, *, thinking: bool) -> Spans:
-    tools = list(content.read_tools(prompt).values())
+    tools = content.read_tools(prompt)
+    referable = content.read_all_tools(prompt) if prompt.deferred_tools else tools
     blocks = prompt.blocks[len(tools) :]
     system = [_system_text(block) for block in takewhile(_is_system, blocks)]
     writer = _Writer(layout, layout.gaps(tools=bool(tools), system=any(system)))
     syntax = layout.own_tools.definitions if layout.own_tools else PLAIN_TOOLS
-    spans = writer.head([syntax.spell(tool) for tool in tools], system)
-    turns = [writer.block(block) for block in blocks[len(system) :]]
+    spans = writer.head([syntax.spell(tool) for tool in tools.values()], system)
+    turns = [writer.block(block, referable) for block in blocks[len(system) :]]
     if not any(turns):
         raise PromptError("messages: at least one message with content is required")
     return Spans([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
@@ -109,7 +110,7 @@ class _Writer:
             ]
         return spans + [self._text(host, text) for text in system]
 
-    def block(self, block: Block) -> Span:
+    def block(self, block: Block, tools: content.Tools) -> Span:
         kind = self._layout.hosts[_KINDS[block.role]]
         if block.kind == "text":
             return self._text(kind, block.content["text"])
@@ -119,7 +120,7 @@ class _Writer:
             call = self._layout.calls.spell(*content.read_call(block))
             return self._framed(kind, [*opener, call, *closer])
         if block.kind == "tool_result":
-            return self._result(content.read_result(block))
+            return self._result(content.read_result(block, tools))
         if block.kind in _THOUGHTS:
             return self._thought(content.read_thought(block))
         return self._text(kind, content.read_text(block.content, block.path))

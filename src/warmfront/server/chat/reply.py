@@ -12,7 +12,7 @@ from warmfront.engine.base import Logits
 from warmfront.prompt.model import Prompt, PromptError
 from warmfront.server.chat.base import Event, ReplyOptions, Stop, UnsupportedError
 from warmfront.server.chat.constraint import Constraint, Guide
-from warmfront.server.chat.content import read_tools
+from warmfront.server.chat.content import read_shown_tools
 from warmfront.server.chat.grammar import Schema, answer_grammar, calls_grammar, input_grammar
 from warmfront.server.chat.layout import Layout
 from warmfront.server.chat.parsing import ReplyParser, Thinking
@@ -56,8 +56,7 @@ class SampledReply:
         thinking: Thinking = "never"
         if will_think(layout, options) and not prefill:
             thinking = "begun" if layout.opens_thought else "maybe"
-        if thinking == "maybe" and self._constraint:
-            self._write(THINK_OPEN)
+        self._may_open_thought = thinking == "maybe" and self._constraint is not None
         self._parser = ReplyParser(
             layout.calls,
             tools,
@@ -74,8 +73,13 @@ class SampledReply:
         )
 
     def step(self, logits: Logits, *, last: bool) -> tuple[int, list[Event]]:
-        token_id = self._choose(logits[: self._vocabulary.size])
-        if token_id in self._vocabulary.stop_ids:
+        logits = logits[: self._vocabulary.size]
+        if self._constraint and self._parser.call_count and self._parser.partial_call is None:
+            # A model that wants to write anything but another call has made its calls.
+            token_id = self._sampler.choose(logits)
+            if token_id in self._vocabulary.stop_ids or not self._constraint.advance(token_id):
+                return token_id, [*self._parser.finish(keep_held=False), Stop("tool_use")]
+        elif (token_id := self._choose(logits)) in self._vocabulary.stop_ids:
             return token_id, self._finish(complete=True)
         events = self._read(token_id)
         if self._parser.stop or (self._constraint and self._constraint.exhausted):
@@ -87,6 +91,12 @@ class SampledReply:
         return token_id, events
 
     def _choose(self, logits: Logits) -> int:
+        if self._may_open_thought:
+            # A grammar would rule a thought out, so ask the model first whether it wants one.
+            self._may_open_thought = False
+            self._write(THINK_OPEN)
+            if logits.argmax() != self._script[0]:
+                self._script.clear()
         if self._parser.in_thought and not self._script:
             if (token_id := self._think(logits)) is not None:
                 return token_id
@@ -171,7 +181,7 @@ def _controls(pieces: list[str | int]) -> list[int]:
 
 
 def _callable_tools(prompt: Prompt, options: ReplyOptions) -> dict[str, Schema]:
-    tools = {} if options.tool_choice == "none" else read_tools(prompt)
+    tools = {} if options.tool_choice == "none" else read_shown_tools(prompt)
     if options.tool_choice == "tool":
         if options.tool_name not in tools:
             raise PromptError(f"tool_choice.name: Tool {options.tool_name!r} not found in tools")
