@@ -47,7 +47,6 @@ class EngineInfo:
     """The most tokens that one `run` may hold, summed over its feeds."""
     max_running: int
     """The most states that may be writable at once."""
-    max_snapshots: int
     split_sensitive: bool
     """Whether logits depend on where prefill was cut into feeds."""
 

@@ -75,7 +75,6 @@ class LlamaEngine(PagedEngine):
             page_bytes=self._page_bytes,
             chunk_tokens=1 << (longest.bit_length() - 1),
             max_running=count,
-            max_snapshots=1 << 20,
             split_sensitive=True,
         )
 

@@ -28,7 +28,10 @@ class OpenVinoEngine(PagedEngine):
         ]
         heads = PlaneShape(lanes=layout.num_key_value_heads, token_bytes=2 * layout.head_dim)
         super().__init__([heads] * len(caches), pool_bytes)
-        compiled, arithmetic = _compile(model, checkpoint)
+        core = ov.Core()
+        has_bf16 = _has_bf16(core)
+        compiled = _compile(core, model, checkpoint, has_bf16)
+        arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
             pages = plane.pages.view(np.uint16).reshape(
@@ -43,9 +46,14 @@ class OpenVinoEngine(PagedEngine):
             page_bytes=self._page_bytes,
             chunk_tokens=512,
             max_running=64,
-            max_snapshots=1 << 20,
-            split_sensitive=False,
+            # In 32 bits, the order of a matrix product's sums depends on its number of rows.
+            split_sensitive=not has_bf16,
         )
+        if self.total_pages:
+            # The first pass repacks the weights, and should not fall to a request.
+            state = self.open()
+            self.run([Feed(state, [0], decoding=False, want_logits=False)])
+            self.close(state)
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
         starts = [feed.state.length for feed in feeds]
@@ -91,18 +99,13 @@ class OpenVinoEngine(PagedEngine):
         }
 
 
-def _compile(model: Model, checkpoint: Checkpoint) -> tuple[Any, str]:
-    """The compiled graph, and a name for the arithmetic that it uses."""
-
+def _compile(core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool) -> Any:
     def convert(folder: Path) -> None:
         with progress(f"Converting {model.name} for OpenVINO (only this once)"):
             write_graph(checkpoint, folder / "model.xml")
 
     key = digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION)
     folder = build_once(f"openvino/{key[:32]}", convert)
-    core = ov.Core()
-    has_bf16 = _has_bf16(core)
-    processor = core.get_property("CPU", "FULL_DEVICE_NAME")
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
         "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",
@@ -111,9 +114,8 @@ def _compile(model: Model, checkpoint: Checkpoint) -> tuple[Any, str]:
     }
     with progress(f"Loading {model.name}"):
         graph = read_graph(core, checkpoint.layout, folder / "model.xml")
-        compiled = core.compile_model(graph, "CPU", settings)
-    return compiled, f"{processor} {settings}"
+        return core.compile_model(graph, "CPU", settings)
 
 
 def _has_bf16(core: Any) -> bool:
-    return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16)

@@ -28,9 +28,12 @@ def write_graph(checkpoint: Checkpoint, path: Path) -> None:
 def read_graph(core: Any, layout: Layout, path: Path) -> Any:
     """`core` must have loaded its CPU plugin, which is what defines paged attention."""
     graph = core.read_model(path)
-    # Paged attention needs these notes, and the file format drops them.
+    # The file format drops these notes.
     for node in graph.get_ops():
-        if node.get_type_name() == "PagedAttentionExtension":
+        if node.get_type_name() == "Convert":
+            # Without it, every weight would be copied to 32 bits.
+            node.get_rt_info()["decompression_0"] = ""
+        elif node.get_type_name() == "PagedAttentionExtension":
             for side in "kv":
                 node.get_rt_info()[f"num_{side}_heads"] = layout.num_key_value_heads
                 node.get_rt_info()[f"{side}_head_size"] = layout.head_dim
@@ -133,11 +136,7 @@ def _constant(weights: Tensor) -> Node:
     tensor = ov.Tensor(_TYPES[weights.dtype.name], weights.shape)
     np.copyto(tensor.data.view(np.uint8), weights.view(np.uint8))
     constant = ops.constant(tensor, shared_memory=True)
-    if weights.dtype == np.float32:
-        return constant
-    widened = ops.convert(constant, ov.Type.f32)
-    widened.get_rt_info()["decompression_0"] = ""
-    return widened
+    return constant if weights.dtype == np.float32 else ops.convert(constant, ov.Type.f32)
 
 
 def _switched_off(*signatures: str) -> list[Node]:
