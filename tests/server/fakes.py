@@ -2,12 +2,12 @@
 
 import zlib
 from hashlib import sha256
+from types import SimpleNamespace
 
 import numpy as np
 
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
-from warmfront.engine.base import EngineInfo
 from warmfront.engine.pages import PagePool
 from warmfront.server.chat.base import BlockStart, BlockStop, Delta, Stop
 from warmfront.server.disk import Disk
@@ -33,7 +33,14 @@ def cold_answer(ids, count):
 
 class FakeEngine:
     def __init__(self, total_pages, fingerprint="fake", split_sensitive=False):
-        self.info = EngineInfo(fingerprint, PAGE_TOKENS, PAGE_BYTES, 512, 9, 1000, split_sensitive)
+        self.info = SimpleNamespace(
+            fingerprint=fingerprint,
+            page_tokens=PAGE_TOKENS,
+            page_bytes=PAGE_BYTES,
+            chunk_tokens=512,
+            max_running=8,
+            split_sensitive=split_sensitive,
+        )
         self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
         self.pool = PagePool(total_pages, PAGE_TOKENS, self._copy_page)
         self.total_pages = total_pages
@@ -143,7 +150,7 @@ class Rig:
         self.now_s = now_s
         self.engine = FakeEngine(memory + working, **engine)
         self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
-        self.store = Store(self.engine, memory * PAGE_BYTES, 900, self.disk)
+        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk)
         self.store.recover(now_s)
         self.scheduler = Scheduler(self.engine, self.store, Rules(), lambda: self.now_s)
 

@@ -42,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except InputError as error:
-        print(f"warmfront: {error}", file=sys.stderr)
+        from warmfront.views.terminal_text import plain
+
+        print(f"warmfront: {plain(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

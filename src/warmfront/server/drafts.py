@@ -26,7 +26,7 @@ class _Draft:
 
 
 class Drafts:
-    """Drafts by the key of the entry that they continue. At most one has a writable state."""
+    """Drafts by the key of the entry that they continue."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
         self._engine = engine
@@ -80,13 +80,16 @@ class Drafts:
 
     def _advance(self, draft: _Draft, entry: State) -> None:
         engine, ids = self._engine, draft.tokens.ids
-        if draft.state is None:
-            draft.state = engine.open(entry)
-        position = draft.state.length
+        start = draft.state or entry
         budget = engine.info.chunk_tokens if engine.info.split_sensitive else _PASS_TOKENS
-        most = min(budget, engine.info.chunk_tokens, len(ids) - position)
-        stop = position + feed_size(draft.tokens, position, most, engine.info)
-        engine.run([Feed(draft.state, ids[position:stop].tolist(), False, False)])
-        if stop == len(ids):
-            writable, draft.state = draft.state, engine.snapshot(draft.state, stop)
-            engine.close(writable)
+        most = min(budget, engine.info.chunk_tokens, len(ids) - start.length)
+        stop = start.length + feed_size(draft.tokens, start.length, most, engine.info)
+        # Between passes a draft is a snapshot, since writable states may be scarce.
+        state = engine.open(start)
+        try:
+            engine.run([Feed(state, ids[start.length : stop].tolist(), False, False)])
+            draft.state = engine.snapshot(state, stop)
+        finally:
+            engine.close(state)
+        if start is not entry:
+            engine.close(start)

@@ -70,8 +70,7 @@ class Scheduler:
         self._rules = rules
         self._clock = clock
         self._batcher = Batcher(engine.info.chunk_tokens)
-        # One writable state is kept for the draft in progress.
-        self._max_running = max(1, engine.info.max_running - 1)
+        self._max_running = engine.info.max_running
         self._waiting: list[Job] = []
         self._running: dict[Job, _Task] = {}
         self._promised: Counter[bytes] = Counter()
@@ -201,9 +200,7 @@ class Scheduler:
         return reserved + needed <= self._engine.free_pages
 
     def _pages_at_most(self, job: Job) -> int:
-        # A restore may run on to the end of its segment, and cutting back copies a page.
-        tokens = len(job.tokens.ids) + max(job.max_tokens, SEGMENT_TOKENS)
-        return tokens // self._engine.info.page_tokens + 3
+        return pages_at_most(len(job.tokens.ids), job.max_tokens, self._engine.info)
 
     def _open(self, source: State | None, length: int) -> State:
         if source is None or length == 0:
@@ -304,6 +301,11 @@ class Scheduler:
         self._promised -= Counter(task.promised)
         self._worth_admitting = True
         self._engine.close(task.state)
+
+
+def pages_at_most(prompt_tokens: int, max_tokens: int, info: EngineInfo) -> int:
+    """A restore may run on to the end of its segment, and cutting it back copies a page."""
+    return (prompt_tokens + max(max_tokens, SEGMENT_TOKENS)) // info.page_tokens + 3
 
 
 def _resume_at(job: Job, reusable_tokens: int) -> int:

@@ -23,16 +23,14 @@ _ALWAYS = -math.inf
 class Store:
     """Only the scheduler's thread may change it. `tokens_of` and `listing` are safe from any."""
 
-    def __init__(
-        self, engine: Engine, memory_bytes: int, max_in_memory: int, disk: Disk | None = None
-    ) -> None:
+    def __init__(self, engine: Engine, memory_bytes: int, disk: Disk | None = None) -> None:
         self._lifetimes = Entries()
         self._lost = Entries()
         # The least recently used comes first.
         self._stored: dict[bytes, Stored] = {}
         self._aliases: dict[bytes, Stored] = {}
         self._engine = engine
-        self._memory = MemoryTier(engine, memory_bytes, max_in_memory)
+        self._memory = MemoryTier(engine, memory_bytes)
         self._disk = disk and DiskTier(engine, disk, self._lifetimes)
 
     @property
@@ -161,8 +159,6 @@ class Store:
             in_memory = [other for other in self._stored.values() if other.state]
             if not _claim(self.memory, units, stored, in_memory, self._leave_memory):
                 return self._claim_disk(stored, state)
-            if not self._memory.fits(units):
-                return False
         self._memory.hold(stored, state)
         return True
 
@@ -177,14 +173,14 @@ class Store:
 
     def _make_room(self, units: Units) -> bool:
         """Move the least recently used entries to disk until some pages fit in memory."""
-        if self._memory.fits(units):
+        if self.memory.fits(units):
             return True
         if self._disk is None or sum(units.values()) > self.memory.capacity_bytes:
             return False
         for stored in self._stored.values():
             if stored.state and self._disk.save_now(stored, stored.state):
                 self._memory.release(stored)
-                if self._memory.fits(units):
+                if self.memory.fits(units):
                     return True
         return False
 

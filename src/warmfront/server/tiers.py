@@ -28,20 +28,15 @@ class Stored:
 
 
 class MemoryTier:
-    """Snapshots, within a budget of bytes and of count."""
+    """Snapshots, within a budget of bytes."""
 
-    def __init__(self, engine: Engine, capacity_bytes: int, max_entries: int) -> None:
+    def __init__(self, engine: Engine, capacity_bytes: int) -> None:
         self.holdings = Holdings(capacity_bytes)
         self._engine = engine
-        self._max_entries = max_entries
-        self._count = 0
 
     def units_of(self, state: State, length: int) -> Units:
         info = self._engine.info
         return dict.fromkeys(state.pages[: -(-length // info.page_tokens)], info.page_bytes)
-
-    def fits(self, units: Units) -> bool:
-        return self._count < self._max_entries and self.holdings.fits(units)
 
     def hold(self, stored: Stored, source: State) -> None:
         """Keep the entry in the first pages of `source`, in place of any that it has."""
@@ -49,14 +44,12 @@ class MemoryTier:
         self.holdings.hold(stored.workspace, self.units_of(snapshot, stored.length))
         self.release(stored)
         stored.state = snapshot
-        self._count += 1
 
     def release(self, stored: Stored) -> None:
         if stored.state is not None:
             self.holdings.release(stored.workspace, self.units_of(stored.state, stored.length))
             self._engine.close(stored.state)
             stored.state = None
-            self._count -= 1
 
 
 class DiskTier:

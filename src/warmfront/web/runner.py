@@ -1,6 +1,7 @@
 """Runs an ASGI application on a socket."""
 
 import logging
+import signal
 import socket
 import threading
 import time
@@ -42,8 +43,15 @@ def log_to_stderr() -> None:
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:
-    """Serve until interrupted."""
-    _server(app).run([listener])
+    """Serve until SIGINT or SIGTERM, then return, so that the caller can save what it holds."""
+    # Uvicorn raises the signal again once it has stopped, which would end the process on the spot.
+    signals = (signal.SIGINT, signal.SIGTERM)
+    previous = {number: signal.signal(number, lambda *_: None) for number in signals}
+    try:
+        _server(app).run([listener])
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -1,0 +1,120 @@
+"""`warmfront serve`."""
+
+import argparse
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import get_args
+
+from warmfront.cli import monitoring
+from warmfront.cli.options import add_address, add_state_dir, positive_int, size_bytes
+from warmfront.engine.loader import EngineKind
+from warmfront.errors import InputError
+from warmfront.server.app import create_app
+from warmfront.server.service import Settings, open_service
+from warmfront.server.workspaces import read_keys
+from warmfront.web import runner
+from warmfront.web.guard import is_loopback
+
+logger = logging.getLogger(__name__)
+
+_DEFAULTS = Settings(state_dir=Path())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=_DEFAULTS.model,
+        metavar="MODEL",
+        help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)",
+    )
+    add_address(parser, default_port=8480)
+    add_state_dir(parser, "serve")
+    parser.add_argument(
+        "--keys",
+        type=Path,
+        metavar="FILE",
+        help="allow only these API keys: one a line, as KEY or KEY WORKSPACE",
+    )
+    parser.add_argument(
+        "--engine",
+        choices=get_args(EngineKind),
+        default=_DEFAULTS.engine,
+        help="the inference back end (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--context",
+        type=positive_int,
+        metavar="N",
+        help="tokens of prompt and reply together (default: all that the model takes)",
+    )
+    parser.add_argument(
+        "--max-queue",
+        type=positive_int,
+        default=_DEFAULTS.max_queue,
+        metavar="N",
+        help="requests running or waiting, beyond which the answer is 529 (default: %(default)s)",
+    )
+    _add_cache_arguments(parser)
+    monitoring.add_arguments(parser)
+
+
+def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("cache")
+    group.add_argument(
+        "--min-tokens",
+        type=positive_int,
+        default=_DEFAULTS.min_tokens,
+        metavar="N",
+        help="the shortest prefix that is cached (default: %(default)s)",
+    )
+    group.add_argument(
+        "--auto-cache", action="store_true", help="place markers on requests that have none"
+    )
+    for flag, default, purpose in (
+        ("--cache-memory", _DEFAULTS.cache_memory_bytes, "memory for cache entries"),
+        ("--working-memory", _DEFAULTS.working_memory_bytes, "memory for running requests"),
+        ("--cache-disk", 0, "disk for entries, which then survive restarts and reveal prompts"),
+    ):
+        shown = f"{default >> 30}GiB" if default else "off"
+        group.add_argument(
+            flag,
+            type=size_bytes,
+            default=default,
+            metavar="SIZE",
+            help=f"{purpose} (default: {shown})",
+        )
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    if arguments.keys is None and not is_loopback(arguments.host):
+        raise InputError(f"{arguments.host} can be reached from other machines: give --keys FILE.")
+    return Settings(
+        state_dir=arguments.state_dir.expanduser(),
+        model=arguments.model,
+        engine=arguments.engine,
+        host=arguments.host,
+        keys=read_keys(arguments.keys) if arguments.keys else None,
+        context_tokens=arguments.context,
+        min_tokens=arguments.min_tokens,
+        cache_memory_bytes=arguments.cache_memory,
+        working_memory_bytes=arguments.working_memory,
+        cache_disk_bytes=arguments.cache_disk,
+        max_queue=arguments.max_queue,
+        auto_cache=arguments.auto_cache,
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    runner.log_to_stderr()
+    with (
+        runner.bind(arguments.host, arguments.port) as listener,
+        closing(monitoring.open_monitor(arguments, "serve")) as monitor,
+        open_service(settings) as service,
+    ):
+        app, url = create_app(service, monitor), runner.url_of(listener)
+        logger.info("Serving %s on %s (console: %s/console)", service.model_name, url, url)
+        runner.serve(app, listener)
+    return 0

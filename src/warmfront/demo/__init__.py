@@ -1,0 +1,1 @@
+"""A first look at prompt caching, on the real server."""

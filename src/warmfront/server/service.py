@@ -1,0 +1,138 @@
+"""Puts a server together: model, engine, store, scheduler and the thread that runs them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from warmfront.cache.rules import RuleBook, Rules
+from warmfront.engine.base import Engine, Feed
+from warmfront.engine.loader import EngineKind, load_engine
+from warmfront.engine.models import load_model
+from warmfront.errors import InputError
+from warmfront.exchange import Provider
+from warmfront.monitor import CacheView, LiveEntry
+from warmfront.server.chat.formats import load_chat_format
+from warmfront.server.disk import Disk, delete_abandoned
+from warmfront.server.planning import Planner
+from warmfront.server.scheduler import Scheduler, pages_at_most
+from warmfront.server.store import Store
+from warmfront.server.worker import Worker
+from warmfront.server.workspaces import KeyGroups
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Its rules are the automatic caching that OpenAI clients expect.
+_AUTOMATIC_MODEL = "gpt-4o"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `warmfront serve`."""
+
+    state_dir: Path
+    model: str = DEFAULT_MODEL
+    engine: EngineKind = "openvino"
+    host: str = "127.0.0.1"
+    keys: KeyGroups | None = None
+    context_tokens: int | None = None
+    min_tokens: int = Rules().min_tokens
+    cache_memory_bytes: int = 2 * 2**30
+    working_memory_bytes: int = 4 * 2**30
+    cache_disk_bytes: int = 0
+    max_queue: int = 256
+    auto_cache: bool = False
+    clock: Callable[[], float] = time.time
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    model_name: str
+    context_tokens: int
+    rules: dict[Provider, Rules]
+    planner: Planner
+    worker: Worker
+    store: Store
+    engine: Engine
+
+    def cache_view(self) -> CacheView:
+        info = self.engine.info
+        entries = [
+            LiveEntry(
+                stored.key,
+                stored.workspace,
+                self.model_name,
+                stored.length,
+                stored.reads,
+                entry.ttl_s,
+                entry.expires_s,
+                stored.length * info.page_bytes // info.page_tokens,
+                "memory" if stored.state else "disk",
+            )
+            for stored, entry in self.store.listing()
+        ]
+        disk = self.store.disk
+        return CacheView(entries, self.store.memory.used_bytes, disk.used_bytes if disk else None)
+
+
+@contextmanager
+def open_service(settings: Settings) -> Iterator[Service]:
+    model = load_model(settings.model)
+    chat = load_chat_format(model)
+    context_tokens = settings.context_tokens or model.context_tokens
+    if context_tokens > model.context_tokens:
+        raise InputError(f"--context: {model.name} takes at most {model.context_tokens} tokens.")
+    pool_bytes = settings.cache_memory_bytes + settings.working_memory_bytes
+    engine = load_engine(model, settings.engine, pool_bytes, context_tokens)
+    context_tokens = _context_that_fits(engine, settings, context_tokens)
+    _warm_up(engine)
+    book = RuleBook()
+    rules = {
+        Provider.ANTHROPIC: Rules(min_tokens=settings.min_tokens),
+        Provider.OPENAI: replace(
+            book.rules_for(Provider.OPENAI, _AUTOMATIC_MODEL),
+            min_tokens=settings.min_tokens,
+            short_ttl_s=Rules().short_ttl_s,
+            ttl_known=True,
+        ),
+    }
+    with ExitStack() as stack:
+        folder, disk = settings.state_dir / "kv", None
+        delete_abandoned(folder, used_before_s=time.time() - Rules().long_ttl_s)
+        # With the tier switched off, opening it with no room deletes what an earlier run left.
+        if settings.cache_disk_bytes or folder.is_dir():
+            disk = Disk(folder, settings.cache_disk_bytes, engine.info)
+            stack.callback(disk.close)
+        store = Store(engine, settings.cache_memory_bytes, disk)
+        store.recover(settings.clock())
+        worker = Worker(Scheduler(engine, store, rules[Provider.ANTHROPIC], settings.clock), store)
+        stack.callback(worker.close)
+        planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of)
+        yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
+
+
+def _context_that_fits(engine: Engine, settings: Settings, wanted_tokens: int) -> int:
+    """The longest request that can run while the cache is full."""
+    info = engine.info
+    pages = engine.total_pages - settings.cache_memory_bytes // info.page_bytes
+    tokens = (pages - pages_at_most(1, 1, info)) * info.page_tokens
+    if tokens >= wanted_tokens:
+        return wanted_tokens
+    needed_gib = pages_at_most(wanted_tokens, 1, info) * info.page_bytes / 2**30 + 0.1
+    advice = f"{wanted_tokens} tokens of context need --working-memory {needed_gib:.1f}GiB"
+    if settings.context_tokens or tokens <= 0:
+        raise InputError(f"{advice}.")
+    logger.warning("The context is cut to %d tokens: %s.", tokens, advice)
+    return tokens
+
+
+def _warm_up(engine: Engine) -> None:
+    """The first passes set up kernels and read the weights in. No request should pay for that."""
+    state = engine.open()
+    engine.run([Feed(state, [0] * 8, decoding=False, want_logits=True)])
+    engine.run([Feed(state, [0], decoding=True, want_logits=True)])
+    engine.close(state)

@@ -1,0 +1,31 @@
+import os
+import secrets
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_accounts(tmp_path_factory):
+    """No test may pick up the developer's keys, base URLs or state folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        prefixes = ("ANTHROPIC_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_", "WARMFRONT_")
+        for name in list(os.environ):
+            if name.startswith(prefixes) and name != "WARMFRONT_CACHE_DIR":
+                patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    """The real model, with a minimum of 64 tokens so that prompts can be short."""
+    from tests.server.harness import server
+
+    with server(tmp_path_factory.mktemp("served"), min_tokens=64) as running:
+        yield running
+
+
+@pytest.fixture
+def key():
+    """An API key, and so a workspace, that no other test has used."""
+    return f"dummy-{secrets.token_hex(6)}"
