@@ -25,6 +25,7 @@ from warmfront.logs.values import (
 )
 
 _PHASES_BEFORE_RESPONSE = ("blocked", "dns", "connect", "send", "wait")
+_OTHER_METHODS = ("GET", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE")
 _COMPRESSED = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -77,7 +78,7 @@ def exchange_from_interaction(interaction: Fields) -> Exchange | None:
 
 def _is_model_call(request: Fields, url: str) -> bool:
     method = text_at(request, "method").strip().upper()
-    return "POST" in (method or "POST") and endpoint_provider(url) is not None
+    return method not in _OTHER_METHODS and endpoint_provider(url) is not None
 
 
 def _exchange(record: Fields, sent: bytes, answered: bytes, encoding: str) -> Exchange | None:

@@ -161,6 +161,7 @@ def _betas(headers: Any) -> tuple[str, ...]:
 def _status(value: Any) -> int | None:
     try:
         # Browsers record 0 for a request that got no answer.
-        return None if value is None else int(value) or _FAILED
+        return int(value) or _FAILED
     except (TypeError, ValueError, OverflowError):
-        raise RecordError(f"the status {value!r:.40} is not an HTTP status") from None
+        # A word such as "ok". The usage, or the error, tells as much.
+        return None

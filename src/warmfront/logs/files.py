@@ -39,13 +39,7 @@ class Found:
 
     def find_body(self, s3_path: str) -> bytes | None:
         path = self.bodies.get(s3_path.rpartition("/")[2].removesuffix(".gz"))
-        if path is None:
-            return None
-        try:
-            with open_log(path) as (stream, _):
-                return read_whole(stream)
-        except READ_ERRORS as error:
-            raise RecordError(f"{path}: {describe_read_error(error)}") from None
+        return None if path is None else read_file(path)
 
 
 def find_files(paths: Iterable[PathName]) -> Found:
@@ -126,6 +120,14 @@ class _Filling(RawIOBase):
         if self._error and not filled:
             raise self._error
         return filled
+
+
+def read_file(name: str) -> bytes:
+    try:
+        with open_log(name) as (stream, _):
+            return read_whole(stream)
+    except READ_ERRORS as error:
+        raise RecordError(f"{name}: {describe_read_error(error)}") from None
 
 
 def read_whole(stream: BufferedReader) -> bytes:

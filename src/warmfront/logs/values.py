@@ -40,11 +40,14 @@ def describe_json_error(error: ValueError | RecursionError) -> str:
         return f"not UTF-8 text (byte {error.start + 1})"
     if not isinstance(error, json.JSONDecodeError):
         return "a number with too many digits"
+    if not error.doc.strip():
+        return "it is empty"
     if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
         return "JSON that is cut off before its end"
     if error.msg == "Extra data" and error.doc[error.pos - 1 : error.pos + 1] == "\r{":
         return "lines end in a carriage return alone; save the file with LF or CRLF line ends"
-    return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    line = f"line {error.lineno}, " if error.lineno > 1 else ""
+    return f"not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}"
 
 
 def parse_time_s(value: Any) -> float | None:

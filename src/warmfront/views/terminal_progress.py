@@ -1,4 +1,4 @@
-"""A progress bar that short logs never pay for."""
+"""What reading logs says on standard error: a progress bar, and the lines it could not use."""
 
 import sys
 import time
@@ -6,18 +6,31 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from warmfront.logs.reader import Progress
+from warmfront.logs.reader import Problem, Progress
+from warmfront.views.terminal_text import counted, plain
 
 if TYPE_CHECKING:
     import rich.progress
 
 _FIRST_DRAW_S = 0.7
 _REDRAW_S = 0.15
+_PROBLEMS = 8
+
+
+def print_problems(problems: list[Problem], *, everything: bool = False) -> None:
+    """Bad lines come first: a folder often holds files that were never meant as logs."""
+    lines = [str(problem) for problem in problems if not problem.skipped_file]
+    lines += [f"skipped {problem}" for problem in problems if problem.skipped_file]
+    if not everything and len(lines) > _PROBLEMS:
+        more = counted(len(lines) - _PROBLEMS + 1, "more problem")
+        lines[_PROBLEMS - 1 :] = [f"{more}, which `warmfront report --all` lists"]
+    for line in lines:
+        print(f"warmfront: {plain(line)}", file=sys.stderr)
 
 
 @contextmanager
 def progress_bar(clock: Callable[[], float] = time.monotonic) -> Iterator[Progress | None]:
-    """Draws on standard error, if that is a terminal, and leaves nothing behind."""
+    """Appears only on a terminal and only when reading takes a while, and leaves nothing behind."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -1,5 +1,10 @@
 """Words and figures for a terminal. A log's text is shown, never obeyed."""
 
+import json
+from contextlib import suppress
+
+import orjson
+
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
@@ -30,3 +35,12 @@ def tokens(count: int) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def json_text(value: object, *, indent: bool = False) -> str:
+    """JSON in ASCII, which any locale can print and in which no terminal finds a command."""
+    with suppress(orjson.JSONEncodeError):
+        data = orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0)
+        if data.isascii():
+            return data.decode()
+    return json.dumps(value, indent=2 if indent else None)

@@ -1,0 +1,98 @@
+"""`warmfront report`: explain and price every cache miss in logs."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from warmfront.analysis import analyze
+from warmfront.errors import InputError
+from warmfront.logs.report import Report
+from warmfront.views.terminal_progress import print_problems, progress_bar
+from warmfront.views.terminal_text import json_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a log, a folder of logs, a state folder or -"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every request")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page, which quotes prompt excerpts"
+    )
+    parser.add_argument(
+        "--max-lost",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with 1 if misses are more than this share of the input cost",
+    )
+    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
+    parser.add_argument(
+        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
+    )
+    parser.add_argument("--all", action="store_true", help="show every finding and problem in full")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.html:
+        _check_page_path(arguments.html)
+    with progress_bar() as progress:
+        report = analyze(
+            arguments.paths, separate=arguments.separate, models=arguments.models, progress=progress
+        )
+    print_problems(report.problems, everything=arguments.all)
+    if arguments.html:
+        _write_page(report, arguments.html)
+    if arguments.json:
+        _print_json(report)
+    else:
+        # Rich is slow to import, and scripts do not need it.
+        from warmfront.views.terminal import print_report
+
+        print_report(report, everything=arguments.all)
+    if arguments.max_lost is None or report.lost_percent <= arguments.max_lost:
+        return 0
+    print(
+        f"warmfront: misses are {report.lost_percent:.3g}% of the input, "
+        f"over the limit of {arguments.max_lost:g}%",
+        file=sys.stderr,
+    )
+    return 1
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 to 100")
+    return percent
+
+
+def _check_page_path(path: Path) -> None:
+    """`report --html *.jsonl` would otherwise put the page in place of the first log."""
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}")
+    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
+        raise InputError(f"{path} exists and is not an .html file. Give the page another name.")
+
+
+def _write_page(report: Report, path: Path) -> None:
+    from warmfront.views.html import render_report
+
+    page = render_report(report)
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _print_json(report: Report) -> None:
+    """A request a line, so that a long report is never held twice."""
+    write = sys.stdout.write
+    write(json_text(report.overview_json(), indent=True).removesuffix("\n}"))
+    write(',\n  "requests": [')
+    for index, request in enumerate(report.requests_json()):
+        write(f"{',' if index else ''}\n    {json_text(request)}")
+    write("\n  ]\n}\n")
