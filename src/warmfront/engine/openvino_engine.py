@@ -30,8 +30,8 @@ class OpenVinoEngine(PagedEngine):
         super().__init__([heads] * len(caches), pool_bytes)
         core = ov.Core()
         has_bf16 = _has_bf16(core)
-        compiled = _compile(core, model, checkpoint, has_bf16)
         arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
+        compiled = _compile(core, model, checkpoint, has_bf16)
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
             pages = plane.pages.view(np.uint16).reshape(
