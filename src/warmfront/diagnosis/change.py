@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from warmfront.diagnosis.results import Cause, Pattern
 from warmfront.diagnosis.seen import changed_setting, common_length
-from warmfront.diagnosis.texts import common_chars, excerpt, text_of, text_pattern
+from warmfront.diagnosis.texts import common_chars, excerpt, is_dated_line, text_of, text_pattern
 from warmfront.prompt.jsontext import Json, encode
 from warmfront.prompt.model import Block, JsonPath, Prompt, Tier, dotted
 
@@ -80,10 +80,12 @@ def _block_change(
         spot = _descend(old.content, new.content) or _Spot((), old.role, new.role)
         change = _describe(cause, at, _in_body(new.path, spot.path, body), spot)
     pattern = _structural_pattern(before, after, at, tier) or change.pattern
-    if pattern is None and _is_cut(old, new, spot):
+    if pattern is None and tier is Tier.SYSTEM:
+        pattern = _system_pattern(
+            _added(spot.before, spot.after), _added(spot.after, spot.before), after
+        )
+    elif pattern is None and _is_cut(old, new, spot):
         pattern = Pattern.TRIMMED_HISTORY
-    elif pattern is None and tier is Tier.SYSTEM and _is_insertion(spot) and _has_reply(after):
-        pattern = Pattern.MOVED_SYSTEM_MESSAGE
     if pattern is Pattern.REORDERED_TOOLS:
         names = _shown(tool_name(old)), _shown(tool_name(new))
         return Change(cause, at, dotted(new.path), None, pattern, *names)
@@ -156,8 +158,9 @@ def _structural_pattern(before: Prompt, after: Prompt, at: int, tier: Tier) -> P
         return Pattern.REORDERED_TOOLS if reordered else None
     old_digests, new_digests = ({block.digest for block in each} for each in (old, new))
     if tier is Tier.SYSTEM:
-        gained = old_digests < new_digests and _has_reply(after)
-        return Pattern.MOVED_SYSTEM_MESSAGE if gained else None
+        added = "".join(text_of(block) for block in new if block.digest not in old_digests)
+        removed = "".join(text_of(block) for block in old if block.digest not in new_digests)
+        return None if added and removed else _system_pattern(added, removed, after)
     if old[0].role == "system" and new[0].role != "system" and old[0].digest in new_digests:
         return Pattern.MOVED_SYSTEM_MESSAGE
     dropped = old[0].digest not in new_digests and new[0].digest in old_digests
@@ -183,13 +186,21 @@ def _is_cut(old: Block, new: Block, spot: _Spot) -> bool:
     return texts and 2 * common_chars(spot.before, spot.after) > len(spot.after)
 
 
-def _is_insertion(spot: _Spot) -> bool:
-    """Whether a sentence was put at the start or the end of a text."""
-    before, after = spot.before, spot.after
-    if not (isinstance(before, str) and isinstance(after, str)):
-        return False
-    longer = len(after) >= len(before) + _SHORTEST_NOTE_CHARS
-    return longer and (after.startswith(before) or after.endswith(before))
+def _added(before: Json, after: Json) -> str:
+    """The text that was put at the start or the end of another, if that is all that happened."""
+    if not (isinstance(before, str) and isinstance(after, str)) or len(after) <= len(before):
+        return ""
+    if after.startswith(before):
+        return after[len(before) :]
+    return after[: len(after) - len(before)] if after.endswith(before) else ""
+
+
+def _system_pattern(added: str, removed: str, after: Prompt) -> Pattern | None:
+    """The pattern of text that the system prompt gained or lost."""
+    if is_dated_line(added) or is_dated_line(removed):
+        return Pattern.TIMESTAMP
+    noted = len(added) >= _SHORTEST_NOTE_CHARS and _has_reply(after)
+    return Pattern.MOVED_SYSTEM_MESSAGE if noted else None
 
 
 def _has_reply(prompt: Prompt) -> bool:

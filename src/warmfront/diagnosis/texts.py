@@ -65,6 +65,11 @@ def text_pattern(before: str, after: str, offset: int) -> Pattern | None:
     return None
 
 
+def is_dated_line(text: str) -> bool:
+    """Whether a text that came or went is little more than a timestamp."""
+    return len(text) <= 2 * _NEARBY_CHARS and _TIMESTAMP.search(text) is not None
+
+
 def excerpt(text: str, offset: int) -> str:
     start, end = max(0, offset - _EXCERPT_BEFORE_CHARS), offset + _EXCERPT_AFTER_CHARS
     shown = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))

@@ -48,10 +48,10 @@ def parse_messages(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:
     """Read a request. A wrong shape raises `PromptError`; a wrong marker is listed in `faults`."""
     parts = read_parts(memo, _read_tools, [body.get("tools")])
     parts += _read_system(body.get("system"), memo)
-    parts += read_parts(memo, _read_message, required_list(body, "messages"))
-    whole = join(parts)
+    messages = required_list(body, "messages")
+    whole = join(parts + read_parts(memo, _read_message, messages))
     if Feature.TRANSIENT in whole.features:
-        whole = join(_without_cleared(parts))
+        whole = join(parts + _without_cleared(read_parts(None, _read_message, messages)))
     if Feature.CODE_CALL in whole.features:
         _unmark_code_results(whole)
     if body.get("thread") is not None:
@@ -93,7 +93,7 @@ def _read_system(value: Json, memo: Memo | None) -> list[Part]:
         return read_parts(memo, _read_system_string, [value])
     first = value[0].get("text") if value and isinstance(value[0], dict) else None
     start = int(isinstance(first, str) and first.startswith(ATTRIBUTION_PREFIX))
-    skipped = [_slots_only(_read_system_block(raw, 0)) for raw in value[:start]]
+    skipped = [_slots_only(_read_system_block(b, 0)) for b in value[:start] if "cache_control" in b]
     return skipped + read_parts(memo, _read_system_block, value[start:], start)
 
 

@@ -118,7 +118,7 @@ def make_block(
     tier: Tier, role: str, kind: str, path: JsonPath, content: dict[str, Any], *, markable: bool
 ) -> Block:
     """A block whose digest covers all but its path, since the model never sees that."""
-    encoded = encode([tier.value, role, content])
+    encoded = encode([int(tier), role, content])
     digest, size = sha256(encoded).digest(), len(encoded)
     tokens = estimate_block(kind, content, size)
     return Block(tier, role, kind, path, content, digest, size, markable, tokens)

@@ -5,7 +5,7 @@ its JSON, so reading a request costs one encoding, and its blocks are the earlie
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, compress, count
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -29,8 +29,12 @@ from warmfront.prompt.model import (
 BLOCK_OVERHEAD_BYTES = 700
 """Roughly what Python spends on a block besides its text."""
 
-_blocks_of = attrgetter("blocks")
-_is_special = attrgetter("special")
+_RUN_ITEMS = 8
+"""Older messages are looked up this many at a time."""
+_UNSETTLED_ITEMS = 3
+"""The newest messages will change once more, when their markers move on."""
+
+_size_of = attrgetter("size_bytes")
 
 
 class Part:
@@ -46,6 +50,7 @@ class Part:
         self.features: frozenset[Feature] = _NO_FEATURES
         self.slots = 0
         self.special = False
+        """Whether it has anything but blocks."""
 
     def add(
         self,
@@ -74,6 +79,9 @@ class Part:
         self.special = True
 
     def prompt(self, dialect: Dialect, model: Json, settings: Iterable[Setting]) -> Prompt:
+        if self.markers and self.markers[0].block < 0:
+            self.fault(f"{dotted(self.markers[0].path)}: there is nothing before it to cache")
+            self.markers = self.markers[1:]
         return Prompt(
             dialect,
             str(model or ""),
@@ -95,57 +103,66 @@ Read = Callable[[Json, int], Part]
 class Memo:
     """The parts read lately, in about `limit_bytes` of memory. It holds prompt text."""
 
-    def __init__(self, limit_bytes: int = 48 << 20) -> None:
+    def __init__(self, limit_bytes: int = 64 << 20) -> None:
         self._limit_bytes = limit_bytes
         self._recent_bytes = 0
-        self._recent: dict[Read, dict[tuple[int, int], Part]] = {}
-        self._older: dict[Read, dict[tuple[int, int], Part]] = {}
+        self._recent: dict[tuple[Read, int, int], Part] = {}
+        self._older: dict[tuple[Read, int, int], Part] = {}
 
     def parts(self, read: Read, items: Sequence[Json], start: int) -> list[Part]:
+        """Parts that cover the items in order. One may stand for a whole run of them."""
+        settled = max(0, len(items) - _UNSETTLED_ITEMS) // _RUN_ITEMS * _RUN_ITEMS
+        runs = range(0, settled, _RUN_ITEMS)
         try:
-            # Python's hash of bytes is 64-bit SipHash with a random key: no input can aim at it.
-            keys = list(enumerate(map(hash, map(orjson.dumps, items)), start))
+            return [
+                *(self._part(read, items[at : at + _RUN_ITEMS], start + at) for at in runs),
+                *(self._part(read, [items[at]], start + at) for at in range(settled, len(items))),
+            ]
         except orjson.JSONEncodeError:
             return list(map(read, items, count(start)))
-        recent = self._recent.setdefault(read, {})
-        parts: list[Any] = list(map(recent.get, keys))
-        older = self._older.get(read, {})
-        for at in [at for at, part in enumerate(parts) if part is None]:
-            key = keys[at]
-            part = parts[at] = recent[key] = older.get(key) or read(items[at], start + at)
-            self._recent_bytes += BLOCK_OVERHEAD_BYTES
-            for block in part.blocks:
-                self._recent_bytes += block.size_bytes + BLOCK_OVERHEAD_BYTES
+
+    def _part(self, read: Read, run: Sequence[Json], start: int) -> Part:
+        # Python's hash of bytes is 64-bit SipHash with a random key: no input can aim at it.
+        key = (read, start, hash(orjson.dumps(run)))
+        if (part := self._recent.get(key)) is not None:
+            return part
+        part = self._older.get(key)
+        if part is None and len(run) == 1:
+            part = read(run[0], start)
+        elif part is None:
+            part = join([self._part(read, [item], at) for at, item in enumerate(run, start)])
+        self._recent[key] = part
+        self._recent_bytes += sum(map(_size_of, part.blocks))
+        self._recent_bytes += BLOCK_OVERHEAD_BYTES * (len(part.blocks) + 1)
         if 2 * self._recent_bytes > self._limit_bytes:
             self._older, self._recent, self._recent_bytes = self._recent, {}, 0
-        return parts
+        return part
 
 
 def read_parts(memo: Memo | None, read: Read, items: Sequence[Json], start: int = 0) -> list[Part]:
-    """One part for each item. `start` is the first item's index in the request."""
+    """`start` is the first item's index in the request. Without a memo, each item is one part."""
     if memo is None:
         return list(map(read, items, count(start)))
     return memo.parts(read, items, start)
 
 
-def join(parts: Sequence[Part]) -> Part:
+def join(parts: Iterable[Part]) -> Part:
     """All parts as one, with at most one marker on each block."""
     whole = Part()
-    lists = list(map(_blocks_of, parts))
-    whole.blocks = list(chain.from_iterable(lists))
-    starts = accumulate(map(len, lists), initial=0)
-    markers: dict[int, Marker] = {}
+    blocks = whole.blocks
+    markers: list[Marker] = []
     faults: list[str] = []
-    for start, part in compress(zip(starts, parts, strict=False), map(_is_special, parts)):
-        for block, ttl_s, path in part.markers:
-            if start + block < 0:
-                faults.append(f"{dotted(path)}: there is nothing before this marker to cache")
-            else:
-                markers.setdefault(start + block, Marker(start + block, ttl_s, path))
-        faults += part.faults
-        whole.features |= part.features
-        whole.slots += part.slots
-    whole.markers, whole.faults = tuple(markers.values()), tuple(faults)
+    for part in parts:
+        if part.special:
+            for block, ttl_s, path in part.markers:
+                if not markers or markers[-1].block != len(blocks) + block:
+                    markers.append(Marker(len(blocks) + block, ttl_s, path))
+            faults += part.faults
+            whole.features |= part.features
+            whole.slots += part.slots
+            whole.special = True
+        blocks += part.blocks
+    whole.markers, whole.faults = tuple(markers), tuple(faults)
     return whole
 
 
