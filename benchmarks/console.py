@@ -165,7 +165,7 @@ def load(page: Page, port: int) -> float:
     """Seconds from navigating until the findings are on the screen."""
     start_s = time.perf_counter()
     page.goto(f"http://127.0.0.1:{port}/console", wait_until="commit")
-    page.wait_for_function("document.body?.textContent.includes('system.0.text')")
+    page.wait_for_function("document.querySelector('.finding')")
     page.evaluate(PAINTED)
     return time.perf_counter() - start_s
 

@@ -10,11 +10,11 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from warmfront.cache.rules import RuleBook
-from warmfront.cache.validation import rejections
+from warmfront.cache.validation import prewarm_clash, rejections
 from warmfront.errors import InputError
 from warmfront.exchange import Provider
 from warmfront.policy.marking import add_markers
-from warmfront.policy.pings import ping_body, prewarm_obstacle
+from warmfront.policy.pings import ping_body
 from warmfront.policy.placement import with_lifetimes
 from warmfront.policy.planner import Policy
 from warmfront.prompt.control import TTLS_S
@@ -121,7 +121,11 @@ def fork(
     prompt = _checked(parent)
     request = {key: value for key, value in parent.items() if key != "cache_control"}
     # A top-level marker would move to the new end, and pay for a write that nobody reads.
-    moved = [marker for marker in prompt.markers if marker.path == ("cache_control",)]
+    moved = [
+        marker._replace(path=(*prompt.blocks[marker.block].path, *marker.path))
+        for marker in prompt.markers
+        if marker.path == ("cache_control",)
+    ]
     request = add_markers(request, prompt, moved)
     message = {"role": "user", "content": content if isinstance(content, str) else list(content)}
     request["messages"] = [*request["messages"], message]
@@ -130,14 +134,15 @@ def fork(
 
 def prewarm(request: Mapping[str, Any]) -> Request:
     """A request that writes the marked prefixes and generates nothing."""
-    if obstacle := prewarm_obstacle(dict(request)):
+    warming = ping_body(dict(request), Dialect.MESSAGES)
+    if clash := prewarm_clash(warming):
         raise InputError(
-            f"A request with {obstacle} cannot be pre-warmed with max_tokens: 0. "
+            f"This request's {clash} cannot go with max_tokens: 0. "
             "Send one real request first instead."
         )
     if not _checked(request).markers:
         raise InputError("The request has no marker, so nothing would be cached. Use mark().")
-    return ping_body(dict(request), Dialect.MESSAGES)
+    return warming
 
 
 def _checked(request: Mapping[str, Any]) -> Prompt:

@@ -13,7 +13,7 @@ NO_BACKGROUND_NETWORK = [
     "--disable-component-update",
     "--disable-sync",
 ]
-PATIENCE_MS = 60_000
+PATIENCE_MS = int(os.environ.get("P", 60_000))
 
 
 # Not for longer: while Playwright runs, its event loop stops other tests from running theirs.

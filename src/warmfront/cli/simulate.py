@@ -17,6 +17,7 @@ from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
 from warmfront.policy.simulation.compare import Comparison, simulate
+from warmfront.views.terminal_text import counted, plain
 
 _POLICIES = {
     "as_sent": "the log as it is",
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     caches = read_exchanges(
         arguments.paths,
         separate=arguments.separate,
-        on_problem=lambda problem: print(f"warmfront: {str(problem)!r:.400}", file=sys.stderr),
+        on_problem=lambda problem: print(f"warmfront: {plain(str(problem))}", file=sys.stderr),
     )
     result = simulate(caches, models.rules, PriceBook(models.prices))
     if not result.requests and result.unpriced:
@@ -88,18 +89,18 @@ def _advice(result: Comparison) -> str:
 
 def _notes(result: Comparison) -> list[str]:
     notes = {
-        "have usage but no body, so only lifetimes and pings are compared for them, and the "
-        "gateway is taken to choose every marker": result.without_body,
-        "have no time, so nothing expires and nothing is pinged": result.without_time,
+        "came with usage but no body, so only lifetimes and pings are compared, and the "
+        "gateway is taken to choose every 5-minute marker": result.without_body,
+        "had no time, so nothing expires and nothing is pinged": result.without_time,
         "went to a model that takes no markers, and cost the same under every policy but "
         "no_cache": result.without_markers,
-        f"are left out, since no price is known for {_names(result)}": result.unpriced.total(),
+        f"left out, since no price is known for {_names(result)}": result.unpriced.total(),
     }
-    return [f"{count:,} of the requests {text}." for text, count in notes.items() if count]
+    return [f"{counted(count, 'request')} {text}." for text, count in notes.items() if count]
 
 
 def _names(result: Comparison) -> str:
-    return ", ".join(f"{model!r:.80}" for model, _ in result.unpriced.most_common(5))
+    return ", ".join(plain(model[:80]) for model, _ in result.unpriced.most_common(5))
 
 
 def _as_json(result: Comparison) -> dict[str, Any]:

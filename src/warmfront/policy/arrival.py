@@ -1,6 +1,6 @@
 """A request as the policy sees it, and what is decided about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmfront.cache.lookup import Plan
 from warmfront.cache.prices import Rates
@@ -53,3 +53,11 @@ class Decision:
     """An unanswered request that is writing what this one could read."""
     sent_s: float = 0.0
     answered_s: float | None = None
+
+    def drop_text(self) -> None:
+        """Let go of the prompt's blocks. Only `decide` needs them, and a response can take long."""
+        arrival = self.arrival
+        arrival.sent, arrival.prompt, self.prompt, self.cached = (
+            replace(prompt, blocks=())
+            for prompt in (arrival.sent, arrival.prompt, self.prompt, self.cached)
+        )

@@ -7,7 +7,7 @@ from typing import Any
 from warmfront.cache.usage import Usage
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.memory import Memory
-from warmfront.policy.pauses import Stakes
+from warmfront.policy.pauses import Kind, Stakes
 from warmfront.policy.pings import Ping, PingAccount, Watchlist
 from warmfront.prompt.model import Prompt, Tier
 
@@ -92,12 +92,13 @@ class KeepWarm:
         if arrival.conversation:
             memory.paused_keys.put([arrival.conversation], key)
         shared = arrival.familiarity.shared
-        seen = (
-            0 if shared is None else arrival.tokens[shared] / max(1, arrival.tokens[marker.block])
-        )
-        ends_turn, start_s = stop_reason not in _TOOL_STOP_REASONS, decision.sent_s
-        fresh_tokens = round(tokens * max(0, 1 - seen))
-        memory.pauses.begin(key, tokens, fresh_tokens, ends_turn=ends_turn, start_s=start_s)
+        seen_tokens = 0 if shared is None else arrival.tokens[min(shared, marker.block)]
+        fresh_tokens = round(tokens * (1 - seen_tokens / max(1, arrival.tokens[marker.block])))
+        kind = Kind.TOOL_CALL if stop_reason in _TOOL_STOP_REASONS else Kind.END_OF_TURN
+        if fresh_tokens and not arrival.familiarity.continues:
+            kind = Kind.OPENING
+        start_s = decision.sent_s
+        memory.pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s)
         if rates is None or payload is None or not arrival.pingable:
             return
         entry, short_ttl_s = memory.entries.get(key), arrival.rules.short_ttl_s
@@ -114,7 +115,7 @@ class KeepWarm:
                 write_usd=rates.long_write if ttl_s > short_ttl_s else rates.short_write,
                 reserve_usd=usage.prompt_tokens
                 * (rates.long_write if has_long else rates.short_write),
-                ends_turn=ends_turn,
+                kind=kind,
                 request_s=start_s,
                 used_s=start_s,
                 payload=payload,
@@ -125,7 +126,7 @@ class KeepWarm:
     def approve(self, memory: Memory, ping: Ping, now_s: float) -> bool:
         """Whether a due ping is expected to pay. If not, its payload is let go."""
         outlook = memory.pauses.outlook(
-            ping.stakes, ping.ttl_s, ends_turn=ping.ends_turn, sent=ping.sent, now_s=now_s
+            ping.stakes, ping.ttl_s, kind=ping.kind, sent=ping.sent, now_s=now_s
         )
         expires_s = ping.used_s + ping.ttl_s
         approved = outlook.pings > 0 and now_s < expires_s and ping.payload is not None

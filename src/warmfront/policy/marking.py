@@ -39,7 +39,7 @@ def add_markers(body: dict[str, Any], prompt: Prompt, added: Sequence[Marker]) -
     """A body that shares every untouched part with `body`, which `prompt` was parsed from."""
     # From the last to the first, since a Converse marker moves the blocks after it.
     for marker in sorted(added, key=lambda marker: marker.block, reverse=True):
-        body = _add(body, prompt.dialect, prompt.blocks[marker.block].path, marker.ttl_s)
+        body = _add(body, prompt.dialect, marker.path[:-1], marker.ttl_s)
     return body
 
 

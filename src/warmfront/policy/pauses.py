@@ -7,6 +7,7 @@ of further pings is expected to pay.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from warmfront.prompt.model import FIVE_MINUTES_S
@@ -19,6 +20,19 @@ _MAX_PAUSES = 2_000
 _RECOUNT_S = 60
 _PAUSES_COUNTED_PER_USE = 50
 _PRIOR_PAUSES = 4
+
+
+class Kind(Enum):
+    """What came before a pause. Each kind is learned apart."""
+
+    OPENING = auto()
+    """A prompt whose end was new and that continued nothing."""
+    TOOL_CALL = auto()
+    END_OF_TURN = auto()
+
+
+# Until traffic says otherwise, this share of the pauses past five minutes ends, mostly soon.
+_PRIOR_RETURNS = {Kind.OPENING: 0.1, Kind.TOOL_CALL: 0.5, Kind.END_OF_TURN: 0.5}
 
 
 class Stakes(NamedTuple):
@@ -39,8 +53,7 @@ class Outlook(NamedTuple):
 class Pause:
     start_s: float
     tokens: int
-    ends_turn: bool
-    """The model is waiting for a person, rather than for a tool."""
+    kind: Kind
     fresh_tokens_before: int
     length_s: float | None = None
     returned: bool = False
@@ -63,14 +76,14 @@ class Pauses:
         self._open: dict[bytes, Pause] = {}
         self._keys: dict[Pause, bytes] = {}
         self._fresh_tokens = self._forgotten_fresh_tokens = 0
-        self._curves: dict[tuple[bool, int], _Curve] = {}
+        self._curves: dict[tuple[Kind, int], _Curve] = {}
         self._counted_s, self._uses = 0.0, 0
 
     def __len__(self) -> int:
         return len(self._pauses)
 
     def begin(
-        self, key: bytes, tokens: int, fresh_tokens: int, *, ends_turn: bool, start_s: float
+        self, key: bytes, tokens: int, fresh_tokens: int, *, kind: Kind, start_s: float
     ) -> None:
         if key in self._open:
             return
@@ -83,7 +96,7 @@ class Pauses:
             del self._pauses[oldest]
             if oldest in self._keys:
                 del self._open[self._keys.pop(oldest)]
-        pause = Pause(start_s, tokens, ends_turn, self._fresh_tokens)
+        pause = Pause(start_s, tokens, kind, self._fresh_tokens)
         self._fresh_tokens += fresh_tokens
         self._pauses[pause], self._open[key], self._keys[pause] = None, pause, key
 
@@ -97,27 +110,27 @@ class Pauses:
                 del self._pauses[pause]
 
     def outlook(
-        self, stakes: Stakes, ttl_s: int, *, ends_turn: bool, sent: int, now_s: float
+        self, stakes: Stakes, ttl_s: int, *, kind: Kind, sent: int, now_s: float
     ) -> Outlook:
         """The best number of further pings, for a pause that has had `sent` of them."""
-        return best_pings(self._curve(ends_turn, ttl_s, now_s).hazards[sent:], stakes)
+        return best_pings(self._curve(kind, ttl_s, now_s).hazards[sent:], stakes)
 
     def cost_of_pauses(self, per_token: Stakes, ttl_s: int, now_s: float) -> float:
         """What pauses cost at this lifetime, for each new token that the workspace writes."""
-        curves = [self._curve(ends_turn, ttl_s, now_s) for ends_turn in (False, True)]
+        curves = [self._curve(kind, ttl_s, now_s) for kind in Kind]
         total = sum(curve.tokens * best_pings(curve.hazards, per_token).cost for curve in curves)
         return total / max(1, self._fresh_tokens - self._forgotten_fresh_tokens)
 
-    def _curve(self, ends_turn: bool, ttl_s: int, now_s: float) -> _Curve:
+    def _curve(self, kind: Kind, ttl_s: int, now_s: float) -> _Curve:
         self._uses += 1
         stale = abs(now_s - self._counted_s) >= _RECOUNT_S
         if stale and self._uses * _PAUSES_COUNTED_PER_USE >= len(self._pauses):
             self._curves.clear()
             self._counted_s, self._uses = now_s, 0
-        if (ends_turn, ttl_s) not in self._curves:
-            pauses = [pause for pause in self._pauses if pause.ends_turn == ends_turn]
-            self._curves[ends_turn, ttl_s] = _count(pauses, ttl_s, now_s)
-        return self._curves[ends_turn, ttl_s]
+        if (kind, ttl_s) not in self._curves:
+            pauses = [pause for pause in self._pauses if pause.kind == kind]
+            self._curves[kind, ttl_s] = _count(pauses, _PRIOR_RETURNS[kind], ttl_s, now_s)
+        return self._curves[kind, ttl_s]
 
 
 def best_pings(hazards: list[float], stakes: Stakes) -> Outlook:
@@ -130,7 +143,7 @@ def best_pings(hazards: list[float], stakes: Stakes) -> Outlook:
     return Outlook(pings, cost)
 
 
-def _count(pauses: list[Pause], ttl_s: int, now_s: float) -> _Curve:
+def _count(pauses: list[Pause], prior_returns: float, ttl_s: int, now_s: float) -> _Curve:
     """Pauses weigh by their prompts' sizes, as their costs do."""
     interval_s = ping_interval_s(ttl_s)
     stretches = _HORIZON_S // interval_s
@@ -154,12 +167,11 @@ def _count(pauses: list[Pause], ttl_s: int, now_s: float) -> _Curve:
     for stretch in range(stretches):
         lasting -= going[stretch]
         from_s = ttl_s + stretch * interval_s
-        prior = 1 - _prior_survival(from_s + interval_s) / _prior_survival(from_s)
+        prior = 1 - _survival(prior_returns, from_s + interval_s) / _survival(prior_returns, from_s)
         hazards.append((ended[stretch] + prior * prior_tokens) / (lasting + prior_tokens))
         lasting -= ended[stretch]
     return _Curve(hazards, tokens)
 
 
-def _prior_survival(length_s: float) -> float:
-    """Until traffic says otherwise: half of the pauses past five minutes end, most of them soon."""
-    return 0.5 + 0.5 * min(1.0, FIVE_MINUTES_S / length_s)
+def _survival(returns: float, length_s: float) -> float:
+    return 1 - returns * (1 - min(1.0, FIVE_MINUTES_S / length_s))

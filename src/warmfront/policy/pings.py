@@ -7,7 +7,8 @@ from typing import Any
 
 from warmfront.cache.prices import Rates
 from warmfront.cache.usage import Usage
-from warmfront.policy.pauses import Stakes, ping_interval_s
+from warmfront.cache.validation import prewarm_clash
+from warmfront.policy.pauses import Kind, Stakes, ping_interval_s
 from warmfront.prompt.model import Dialect
 
 MAX_HELD_BYTES = 64_000_000
@@ -22,18 +23,8 @@ def can_ping(body: dict[str, Any], dialect: Dialect) -> bool:
         return False
     if dialect is not Dialect.MESSAGES:
         return dialect is Dialect.OPENAI_RESPONSES
-    return prewarm_obstacle(body) is None
-
-
-def prewarm_obstacle(body: dict[str, Any]) -> str | None:
-    """The setting, if any, for which the Messages API refuses `max_tokens: 0`."""
-    obstacles = {
-        "thinking.type: enabled": _field(body, "thinking", "type") == "enabled",
-        "a forced tool_choice": _field(body, "tool_choice", "type") in ("any", "tool"),
-        "output_config.format": _field(body, "output_config", "format")
-        or body.get("output_format"),
-    }
-    return next((name for name, present in obstacles.items() if present), None)
+    # `output_format` is the older spelling of `output_config.format`.
+    return not (prewarm_clash(ping_body(body, dialect)) or body.get("output_format"))
 
 
 def ping_body(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
@@ -43,10 +34,6 @@ def ping_body(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
         return {**ping, "max_tokens": 0}
     options = {**(body.get("prompt_cache_options") or {}), "prewarm": True}
     return {**ping, "prompt_cache_options": options, "store": False}
-
-
-def _field(body: dict[str, Any], name: str, key: str) -> Any:
-    return value.get(key) if isinstance(value := body.get(name), dict) else None
 
 
 def _compacts(body: dict[str, Any]) -> bool:
@@ -68,7 +55,7 @@ class Ping:
     """For each token, at this lifetime."""
     reserve_usd: float
     """The most that one ping can cost: a miss, which writes everything again."""
-    ends_turn: bool
+    kind: Kind
     request_s: float
     used_s: float
     """When the request, or the last ping, started."""

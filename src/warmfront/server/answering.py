@@ -139,7 +139,7 @@ class Answerer:
     def _running(self, call: _Call, receive: Receive) -> Iterator[None]:
         """Run the job while the client listens, and put it on record however it ends."""
         worker = self._service.worker
-        worker.call(partial(worker.scheduler.submit, call.visit.job))
+        worker.submit(call.visit.job)
         watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
         if self._policy and call.decision:
             self._policy.send(call.decision, call.visit.start_s)
@@ -148,7 +148,7 @@ class Answerer:
         finally:
             watcher.cancel()
             if call.answer.stop is None:
-                worker.call(partial(worker.scheduler.cancel, call.visit.job))
+                worker.cancel(call.visit.job)
             if self._policy and call.decision:
                 self._policy.failed(call.decision)
             self._explainer.record(call.visit, call.answer, call.diagnosis)
@@ -195,8 +195,7 @@ class Answerer:
         # A reply that cannot be sent back as history, such as one too deeply nested, has no draft.
         with suppress(ApiError):
             if tokens := await _compute(draft, slow=call.large):
-                key = job.writes[-1].prefix.key
-                worker.call(partial(worker.scheduler.drafts.add, key, tokens))
+                worker.draft(job.writes[-1].prefix.key, tokens)
 
 
 async def _compute(work: Callable[[], Result], *, slow: bool) -> Result:

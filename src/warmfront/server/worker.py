@@ -5,7 +5,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
+from warmfront.server.jobs import Job, Tokens
 from warmfront.server.scheduler import Scheduler
 from warmfront.server.store import Store
 
@@ -15,7 +17,7 @@ logger = logging.getLogger(__name__)
 _SETTLE_S = 0.025
 _EXPIRY_CHECK_S = 1.0
 # A server that is never idle still writes one file of the disk tier this often.
-_BUSY_SAVE_S = 0.25
+_BUSY_SAVE_S = 0.5
 
 
 class Worker:
@@ -23,7 +25,7 @@ class Worker:
         self.scheduler = scheduler
         self._store = store
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._next_save_s = 0.0
+        self._next_chore_s = self._next_save_s = 0.0
         self._thread = threading.Thread(target=self._run, name="warmfront-engine", daemon=True)
         self._thread.start()
 
@@ -31,39 +33,51 @@ class Worker:
         """Run something on the worker's thread, between two passes."""
         self._calls.put(action)
 
+    def submit(self, job: Job) -> None:
+        self.call(partial(self.scheduler.submit, job))
+
+    def cancel(self, job: Job) -> None:
+        self.call(partial(self.scheduler.cancel, job))
+
+    def draft(self, key: bytes, tokens: Tokens) -> None:
+        self.call(partial(self._add_draft, key, tokens))
+
     def close(self) -> None:
         self._calls.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        wait_s = 0.0
         while True:
             try:
+                wait_s = 0.0 if self.scheduler.busy else self._next_chore_s - time.monotonic()
                 try:
-                    action = self._calls.get(timeout=wait_s)
+                    action = self._calls.get(timeout=max(0.0, wait_s))
                 except queue.Empty:
-                    wait_s = self._work()
-                    continue
+                    action = self._step if self.scheduler.busy else self._chore
                 if action is None:
                     break
                 action()
-                wait_s = 0.0 if self.scheduler.busy else _SETTLE_S
             except Exception:
                 logger.exception("the scheduler failed; its requests are answered with errors")
                 self.scheduler.fail_all()
-                wait_s = _EXPIRY_CHECK_S
+                self._next_chore_s = time.monotonic() + _EXPIRY_CHECK_S
         self.scheduler.fail_all()
         while self.scheduler.drafts.drop_oldest():
             pass
         self._store.close()
 
-    def _work(self) -> float:
-        """Run a pass or a chore, and say how long to wait for a call before the next."""
-        if not self.scheduler.busy:
-            self._next_save_s = time.monotonic() + _BUSY_SAVE_S
-            return 0.0 if self.scheduler.idle() else _EXPIRY_CHECK_S
+    def _step(self) -> None:
         self.scheduler.step()
-        if self.scheduler.busy and time.monotonic() >= self._next_save_s:
+        if time.monotonic() >= self._next_save_s:
             self._store.save_some()
             self._next_save_s = time.monotonic() + _BUSY_SAVE_S
-        return 0.0 if self.scheduler.busy else _SETTLE_S
+        self._next_chore_s = time.monotonic() + _SETTLE_S
+
+    def _chore(self) -> None:
+        more = self.scheduler.idle()
+        self._next_chore_s = time.monotonic() + (0.0 if more else _EXPIRY_CHECK_S)
+        self._next_save_s = self._next_chore_s + _BUSY_SAVE_S
+
+    def _add_draft(self, key: bytes, tokens: Tokens) -> None:
+        self.scheduler.drafts.add(key, tokens)
+        self._next_chore_s = min(self._next_chore_s, time.monotonic() + _SETTLE_S)

@@ -17,9 +17,8 @@ from warmfront.cache.entries import Entries
 from warmfront.cache.lookup import find_hit, plan
 from warmfront.cache.rules import RuleBook, Rules, undated
 from warmfront.cache.usage import Usage
-from warmfront.cache.validation import rejections
+from warmfront.cache.validation import prewarm_clash, rejections
 from warmfront.exchange import Exchange, Provider
-from warmfront.policy.pings import prewarm_obstacle
 from warmfront.prompt.dialects import parse_prompt
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import Dialect, Prompt, PromptError, estimate_tokens
@@ -135,10 +134,9 @@ class FakeProvider:
         rules = self.rules.rules_for(provider, model)
         if refused := rejections(prompt, rules):
             raise PromptError(refused[0])
-        if dialect is Dialect.MESSAGES and body.get("max_tokens") == 0:
-            obstacle = "stream: true" if body.get("stream") else prewarm_obstacle(body)
-            if obstacle:
-                raise PromptError(f"max_tokens: 0 cannot be used with {obstacle}")
+        warms = dialect is Dialect.MESSAGES and body.get("max_tokens") == 0
+        if warms and (clash := prewarm_clash(body)):
+            raise PromptError(f"max_tokens: 0 cannot be used with this request's {clash}")
         cached = as_cached(replace(prompt, model=undated(model)), rules)
         if path.endswith("/count_tokens"):
             return wire.json_answer(200, {"input_tokens": _sizes(cached)[1]})

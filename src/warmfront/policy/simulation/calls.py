@@ -16,6 +16,7 @@ from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import (
     Dialect,
     Feature,
+    Marker,
     Prompt,
     PromptError,
     Tier,
@@ -180,12 +181,15 @@ class CallMaker:
             call.keys, call.tokens = [chain.key], [reusable]
         if size > reusable or not call.keys:
             call.keys, call.tokens = [*call.keys, next(self._new_keys)], [*call.tokens, size]
-        call.prompt = replace(call.prompt, blocks=(_UNKNOWN_BLOCK,) * len(call.keys))
         ttl_s = call.rules.short_ttl_s
         if usage.long_write_tokens and not usage.short_write_tokens:
             ttl_s = call.rules.long_ttl_s
         elif chain and not usage.written_tokens:
             ttl_s = chain.ttl_s
+        # The long lifetime can only be the client's own choice, which the gateway would respect.
+        markers = (Marker(len(call.keys) - 1, ttl_s, ()),) * (ttl_s > call.rules.short_ttl_s)
+        blocks = (_UNKNOWN_BLOCK,) * len(call.keys)
+        call.prompt = Prompt(call.prompt.dialect, exchange.model, blocks, markers, (), len(markers))
         self._chains[call.conversation] = _Chain(
             call.keys[-1], call.start_s, ttl_s, size, cached > 0
         )

@@ -1,6 +1,5 @@
 """Run every policy over the same logs, and split the gateway's saving among its levers."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -110,7 +109,7 @@ class _Race:
         result, gateway = self._result, self._gateways[2]
         before_usd = self._baseline_usd
         for lever, replay in zip(LEVERS, self._gateways, strict=True):
-            replay.advance(math.inf)
+            replay.finish()
             result.savings_usd[lever] += before_usd - replay.cost_usd
             before_usd = replay.cost_usd
         costs = {

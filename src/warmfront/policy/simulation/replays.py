@@ -85,12 +85,12 @@ class Gateway(Replay):
         self._try(call, arrival, call.start_s)
 
     def advance(self, until_s: float) -> None:
-        """Run what falls due by then. With no limit, that includes the pings after the log ends."""
+        """Run what falls due by then."""
         while True:
             event_s = self._events[0][0] if self._events else math.inf
             ping_s = math.inf if self.policy.next_ping_s is None else self.policy.next_ping_s
             now_s = min(event_s, ping_s)
-            if now_s > until_s or now_s == math.inf:
+            if now_s > until_s:
                 return
             if event_s <= ping_s:
                 heapq.heappop(self._events)[2](now_s)
@@ -99,6 +99,12 @@ class Gateway(Replay):
                 call, prompt = ping.payload
                 spent_usd = self.policy.pinged(ping, self.charge(call, prompt, now_s), now_s)
                 self.ping_log.append((now_s, spent_usd, ping.reserve_usd))
+
+    def finish(self) -> None:
+        """Answer what is in flight. No ping follows: the log cannot say what it would earn."""
+        while self._events:
+            now_s, _, action = heapq.heappop(self._events)
+            action(now_s)
 
     def _try(self, call: Call, arrival: Arrival, now_s: float) -> None:
         decision = self.policy.decide(arrival, now_s)

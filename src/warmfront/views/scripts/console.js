@@ -35,7 +35,7 @@ async function poll() {
   );
   // The user chose other filters meanwhile, and a newer call is under way.
   if (filters !== state.filters) return;
-  update(changes);
+  update({ ...changes, refiltering: false });
   const isLive = state.overview?.source !== "logs" || state.outage != null;
   clearTimeout(pollTimer);
   if (isLive && !document.hidden && currentTab() === "#overview" && state.keyRequest == null) {
@@ -57,7 +57,7 @@ function enter() {
 }
 
 function filter(changes) {
-  update({ filters: { ...state.filters, ...changes }, openFinding: null });
+  update({ filters: { ...state.filters, ...changes }, openFinding: null, refiltering: true });
   poll();
 }
 
@@ -93,6 +93,7 @@ function consolePage() {
     ),
     h(
       "main",
+      { "aria-busy": Boolean(state.refiltering) },
       outage != null && h("p.notice.alarm", { role: "alert" }, outage),
       overview?.problem != null && h("p.notice.alarm", { role: "alert" }, overview.problem),
       keyRequest != null ? keyPrompt(keyRequest, enter) : h("div.stack", { key: currentTab() }, TABS[currentTab()](state)),

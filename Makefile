@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo install test lint format test-extras bench
+
+demo: install
+	$(BIN)/warmfront demo $(MODEL)
+
+install: .venv/.installed
+	@$(BIN)/python -m compileall -q src
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# llama.cpp, Ray and Valkey. The first run compiles llama.cpp, which takes some minutes.
+test-extras: .venv/.installed-dev .venv/.installed-llama-cpp .venv/.installed-ray .venv/.installed-valkey install
+	$(BIN)/pytest -m extras
+
+bench: .venv/.installed-dev .venv/.installed-bench install
+	$(BIN)/python -m benchmarks.serve
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing warmfront into .venv"
+	$(PIP) -e .
+	@touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(PIP) -e '.[$*]'
+	@touch $@

@@ -1,0 +1,192 @@
+"""What the proxy adds to a 200 KB streamed request, and what 500 streams at once cost it.
+
+python -m benchmarks.proxy [--litellm PATH]
+
+PATH is the `litellm` command of a virtual environment that has `litellm[proxy]`.
+"""
+
+import argparse
+import asyncio
+import http.client
+import json
+import random
+import re
+import resource
+import string
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from itertools import count, islice
+from pathlib import Path
+from statistics import mean, median, quantiles
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import aiohttp
+import psutil
+
+from benchmarks import proxy_servers as servers
+from benchmarks.proxy_servers import EVENTS, KEY, MODEL, Server
+
+BODY_BYTES = 200_000
+ROUNDS = 5
+REQUESTS = 120
+PEER_REQUESTS = 20
+STREAMS = 500
+HEADERS = {"content-type": "application/json", "anthropic-version": "2023-06-01", "x-api-key": KEY}
+
+_random = random.Random(1)
+_WORDS = [
+    "".join(_random.choices(string.ascii_lowercase, k=_random.randint(2, 9))) for _ in range(2000)
+]
+_serial = count()
+
+
+def text(size_bytes: int) -> str:
+    words = _random.choices(_WORDS, k=size_bytes * 2 // 13)
+    return "\n".join(" ".join(words[at : at + 12]) for at in range(0, len(words), 12))
+
+
+def tool_turn() -> list[dict[str, Any]]:
+    name = f"toolu_{next(_serial)}"
+    call = {"type": "tool_use", "id": name, "name": "tool_1", "input": {"path": text(40)}}
+    result = {"type": "tool_result", "tool_use_id": name, "content": text(2400)}
+    return [
+        {"role": "assistant", "content": [{"type": "text", "text": text(300)}, call]},
+        {"role": "user", "content": [result]},
+    ]
+
+
+def agent_turns() -> Iterator[bytes]:
+    """Conversations with 20 tools that each grow a turn at a time from 190 KB to 210 KB."""
+    fields = {f"field_{n}": {"type": "string", "description": text(80)} for n in range(4)}
+    schema = {"type": "object", "properties": fields}
+    tools = [
+        {"name": f"tool_{n}", "description": text(500), "input_schema": schema} for n in range(20)
+    ]
+    head = {"model": MODEL, "max_tokens": 99, "stream": True, "tools": tools, "system": text(12000)}
+    while True:
+        messages = [{"role": "user", "content": text(400)}]
+        size_bytes = len(json.dumps(head))
+        while size_bytes < 1.05 * BODY_BYTES:
+            messages += (turn := tool_turn())
+            size_bytes += len(json.dumps(turn))
+            if size_bytes > 0.95 * BODY_BYTES:
+                yield json.dumps({**head, "messages": messages}).encode()
+
+
+def document_questions() -> Iterator[bytes]:
+    """One long string, which is the quickest shape for `json` and so the hardest ratio."""
+    head = {"model": MODEL, "max_tokens": 99, "stream": True, "system": text(BODY_BYTES)}
+    while True:
+        yield json.dumps({**head, "messages": [{"role": "user", "content": text(100)}]}).encode()
+
+
+def times_ms(work: Callable[[bytes], object], bodies: list[bytes]) -> list[float]:
+    taken = []
+    for body in bodies:
+        start = time.perf_counter()
+        work(body)
+        taken.append((time.perf_counter() - start) * 1000)
+    return taken
+
+
+def call_times_ms(server: Server, bodies: list[bytes]) -> list[float]:
+    """Back to back on one connection, each to its last byte."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+
+        def call(body: bytes) -> None:
+            connection.request("POST", "/v1/messages", body, HEADERS)
+            answer = connection.getresponse().read()
+            if b"message_stop" not in answer:
+                raise SystemExit(f"a request failed: {answer[:500]!r}")
+
+        return times_ms(call, bodies)
+
+
+def latency(name: str, traffic: Iterator[bytes], targets: dict[str, Server]) -> None:
+    taken: dict[str, list[float]] = {target: [] for target in ("json", *targets)}
+    for round_number in range(ROUNDS + 1):
+        bodies = list(islice(traffic, REQUESTS))
+        taken["json"] += times_ms(lambda body: json.dumps(json.loads(body)), bodies)
+        for target, server in targets.items():
+            taken[target] += call_times_ms(server, bodies[: PEER_REQUESTS if target == "LiteLLM" else None])
+            # So that one server's background work never falls into another's turn.
+            time.sleep(0.4)
+        if round_number == 0:
+            taken = {target: [] for target in taken}
+    json_ms, direct = median(taken.pop("json")), taken.pop("direct")
+    print(f"\n{name}: json.loads + json.dumps {json_ms:.2f} ms, direct {median(direct):.2f} ms")
+    added = {target: median(values) - median(direct) for target, values in taken.items()}
+    for target, values in taken.items():
+        print(
+            f"  {target:10} adds {added[target]:6.2f} ms at the median "
+            f"({added[target] / json_ms:.1f}x json), {mean(values) - mean(direct):.2f} ms on "
+            f"average, {quantiles(values, n=100)[-1] - median(direct):.1f} ms at the 99th percentile"
+        )
+    if "LiteLLM" in added:
+        print(f"  warmfront adds {added['warmfront'] / added['LiteLLM']:.3f} of what LiteLLM adds")
+
+
+async def streams(proxy: Server) -> None:
+    """Each stream is a different conversation, and all are open at one moment."""
+    bodies = [next(agent_turns()) for _ in range(STREAMS)]
+    headers, url = HEADERS | {"x-together": str(STREAMS)}, f"http://127.0.0.1:{proxy.port}"
+    process, peak_bytes = psutil.Process(proxy.pid), 0
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def whole(body: bytes) -> bool:
+            async with session.post("/v1/messages", data=body, headers=headers) as response:
+                return await response.read() == b"".join(EVENTS)
+
+        calls = asyncio.gather(*map(whole, bodies), return_exceptions=True)
+        recorded, deadline = 0.0, time.monotonic() + 60
+        while recorded < STREAMS and time.monotonic() < deadline:
+            peak_bytes = max(peak_bytes, process.memory_info().rss)
+            await asyncio.sleep(0.02)
+            if calls.done():
+                recorded = metric(proxy, "requests")
+        calls.cancel()
+        print(
+            f"\n{STREAMS} streams of 200 KB at once: {(await calls).count(True)} whole, "
+            f"peak memory {peak_bytes / 1e6:.0f} MB"
+        )
+    print_recording(proxy)
+
+
+def metric(proxy: Server, name: str) -> float:
+    with closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
+        connection.request("GET", "/metrics")
+        page = connection.getresponse().read().decode()
+    return sum(map(float, re.findall(rf"^warmfront_{name}\w*_total\S* (\S+)$", page, re.MULTILINE)))
+
+
+def print_recording(proxy: Server) -> None:
+    print(
+        f"  {metric(proxy, 'requests'):.0f} exchanges recorded, "
+        f"{metric(proxy, 'undiagnosed'):.0f} of them with their bill alone"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--litellm", metavar="PATH")
+    arguments = parser.parse_args()
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * STREAMS, hard_limit), hard_limit))
+    with TemporaryDirectory() as name, servers.upstream(folder := Path(name)) as upstream:
+        with ExitStack() as stack:
+            proxy = stack.enter_context(servers.warmfront(folder / "latency", upstream.port))
+            targets = {"direct": upstream, "warmfront": proxy}
+            if arguments.litellm:
+                peer = servers.litellm(folder, upstream.port, arguments.litellm)
+                targets["LiteLLM"] = stack.enter_context(peer)
+            latency("Agent conversations", agent_turns(), targets)
+            latency("Questions on one document", document_questions(), targets)
+            print_recording(proxy)
+        with servers.warmfront(folder / "streams", upstream.port) as proxy:
+            asyncio.run(streams(proxy))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The keep-warm cap. Money is set aside on disk before it is spent, so no kill can lose count."""
+
+import math
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+DAY_S = 86_400
+FILE_NAME = "keep-warm.sqlite"
+
+_VERSION = 1
+_LOCK_TIMEOUT_S = 5
+
+
+class BudgetError(Exception):
+    """What was spent cannot be known or recorded, so nothing more may be."""
+
+
+class Charge(NamedTuple):
+    id: str
+    at_s: float
+    micro_usd: int
+
+
+def new_charge(usd: float, now_s: float) -> Charge:
+    return Charge(secrets.token_hex(12), now_s, micro_usd(usd))
+
+
+def micro_usd(usd: float) -> int:
+    """Whole millionths add up exactly. Rounding up keeps the sum on the safe side."""
+    return math.ceil(usd * 1e6)
+
+
+class Budget(Protocol):
+    def reserve(self, charge: Charge) -> bool:
+        """Set money aside, unless the last 24 hours would then pass the cap."""
+
+    def settle(self, charge: Charge) -> None:
+        """Replace the amount set aside under the same id by what was billed."""
+
+
+class FileBudget:
+    """One cap for every thread and process that uses a state folder."""
+
+    def __init__(self, state_dir: Path, usd_per_day: float) -> None:
+        self._path = state_dir / FILE_NAME
+        self.cap_micro_usd = math.floor(usd_per_day * 1e6)
+
+    def reserve(self, charge: Charge) -> bool:
+        with self._transaction() as database:
+            database.execute("DELETE FROM charges WHERE at_s <= ?", (charge.at_s - DAY_S,))
+            (spent,) = database.execute("SELECT total(micro_usd) FROM charges").fetchone()
+            if spent + charge.micro_usd > self.cap_micro_usd:
+                return False
+            database.execute("INSERT INTO charges VALUES (?, ?, ?)", charge)
+            return True
+
+    def settle(self, charge: Charge) -> None:
+        with self._transaction() as database:
+            database.execute("REPLACE INTO charges VALUES (?, ?, ?)", charge)
+
+    def charges(self, now_s: float) -> list[Charge]:
+        """Those of the last 24 hours."""
+        with self._transaction() as database:
+            rows = database.execute("SELECT * FROM charges WHERE at_s > ?", (now_s - DAY_S,))
+            return [Charge(*row) for row in rows]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, _LOCK_TIMEOUT_S)) as database, database:
+                database.execute("BEGIN IMMEDIATE")
+                self._prepare(database)
+                yield database
+        except sqlite3.Error as error:
+            raise BudgetError(f"{self._path}: {error}") from error
+
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > _VERSION:
+            raise BudgetError(f"{self._path} was written by a later release of warmfront")
+        if version == 0:
+            database.execute(
+                "CREATE TABLE charges (id TEXT PRIMARY KEY, at_s REAL, micro_usd INTEGER)"
+            )
+            database.execute(f"PRAGMA user_version = {_VERSION}")

@@ -1,0 +1,107 @@
+"""A request's place in a cold burst: it waits for a leader here or on another replica, or leads.
+
+Waiting is polling, which works alike across threads, event loops and machines.
+"""
+
+import secrets
+from dataclasses import replace
+
+from warmfront.gateway.pipeline import Pipeline
+from warmfront.policy.arrival import Arrival, Decision
+from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
+
+_POLL_S = 0.05
+
+
+class Hold:
+    decision: Decision
+    """Final once `wait_s` has returned 0."""
+
+    def __init__(self, pipeline: Pipeline, arrival: Arrival, *, mark: bool) -> None:
+        self._pipeline, self._arrival, self._mark = pipeline, arrival, mark
+        self._sent: Decision | None = None
+        self._leader: Decision | None = None
+        self._led_elsewhere = False
+        self._claim: str | None = None
+
+    def wait_s(self) -> float:
+        """How long to wait before asking again, or 0 when the request should go now."""
+        pipeline, now_s = self._pipeline, self._pipeline.clock()
+        replicas = pipeline.replicas if now_s < self._arrival.start_s + HOLD_DEADLINE_S else None
+        if self._led_elsewhere and replicas:
+            self._led_elsewhere = replicas.is_claimed(self.decision.cold)
+            return _POLL_S if self._led_elsewhere else SETTLE_S
+        with pipeline.lock:
+            if wait_s := self._wait_here_s(now_s):
+                return wait_s
+        if replicas and self.decision.cold:
+            # While it waits for another replica it still leads here, so only it asks Valkey.
+            claim = secrets.token_hex(8)
+            self._led_elsewhere = not replicas.claim(self.decision.cold, claim)
+            if self._led_elsewhere:
+                return _POLL_S
+            self._claim = claim
+        return 0.0
+
+    def drop_text(self) -> None:
+        """Let go of the prompt's blocks, which the policy needs no more once it has decided."""
+        self._arrival.prompt = replace(self._arrival.prompt, blocks=())
+        self.decision.prompt = replace(self.decision.prompt, blocks=())
+
+    def go_unmarked(self) -> None:
+        """Send at once, and add nothing."""
+        with self._pipeline.lock:
+            now_s = self._pipeline.clock()
+            self._send(self._pipeline.policy.decide(self._arrival, now_s, mark=False), now_s)
+        self.drop_text()
+
+    def answering(self) -> None:
+        pipeline = self._pipeline
+        with pipeline.lock:
+            news = pipeline.policy.answering(self.decision, pipeline.clock())
+            self._resign()
+        if pipeline.replicas:
+            pipeline.replicas.share_news(news)
+        self._release()
+
+    def give_up(self) -> None:
+        """Let another request lead. It does nothing after `answering`."""
+        with self._pipeline.lock:
+            self._resign()
+        self._release()
+
+    def note_refusal(self) -> None:
+        with self._pipeline.lock:
+            self._pipeline.policy.markers_refused(self.decision, self._pipeline.clock())
+
+    def _wait_here_s(self, now_s: float) -> float:
+        leader, self._leader = self._leader, None
+        if leader and now_s < min(leader.sent_s, self._arrival.start_s) + HOLD_DEADLINE_S:
+            if leader in self._pipeline.unanswered:
+                self._leader = leader
+                return _POLL_S
+            if leader.answered_s is not None:
+                return SETTLE_S
+        self._resign()
+        decision = self._pipeline.policy.decide(self._arrival, now_s, mark=self._mark)
+        if decision.leader:
+            self._leader = decision.leader
+            return _POLL_S
+        self._send(decision, now_s)
+        return 0.0
+
+    def _send(self, decision: Decision, now_s: float) -> None:
+        self._pipeline.policy.send(decision, now_s)
+        self._pipeline.unanswered.add(decision)
+        self.decision = self._sent = decision
+
+    def _resign(self) -> None:
+        if self._sent:
+            self._pipeline.policy.failed(self._sent)
+            self._pipeline.unanswered.discard(self._sent)
+            self._sent = None
+
+    def _release(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim and self._pipeline.replicas:
+            self._pipeline.replicas.release(self.decision.cold, claim)

@@ -1,0 +1,128 @@
+"""Sends the pings that the policy asks for, as far as the budget goes."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+from warmfront.exchange import Exchange
+from warmfront.gateway.budget import Budget, BudgetError, Charge, micro_usd, new_charge
+from warmfront.gateway.reading import ResponseReader, exchange_of, read_body
+from warmfront.gateway.splice import RepeatedKeyError, splice
+from warmfront.gateway.wire import Request, Sender, without
+from warmfront.monitor.worker import log_fault
+from warmfront.policy.pings import Ping, ping_body
+from warmfront.prompt.dialects import detect_dialect
+
+if TYPE_CHECKING:
+    from warmfront.gateway.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 1.0
+_TIMEOUT_S = 30.0
+_AT_ONCE = 32
+_ONE_USE_HEADERS = {b"idempotency-key", b"x-client-request-id", b"x-request-id"}
+
+
+class Payload(NamedTuple):
+    """What a ping needs. It holds a key and a prompt, so it stays in memory."""
+
+    request: Request
+    sender: Sender
+    workspace: str
+
+
+class Pinger:
+    def __init__(self, pipeline: "Pipeline", budget: Budget) -> None:
+        self._pipeline, self._budget = pipeline, budget
+        self._thread: threading.Thread | None = None
+        self._round = threading.Lock()
+        self._closed = threading.Event()
+        self._pause: str | None = None
+
+    def start(self) -> None:
+        """Called with each request, since a forked worker inherits no thread."""
+        with self._pipeline.lock:
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._run, name="warmfront-pings")
+                self._thread.daemon = True
+                self._thread.start()
+
+    def close(self) -> None:
+        """Send no more. A ping under way is not waited for: its reservation stands."""
+        self._closed.set()
+
+    def send_due(self) -> None:
+        """Send every ping that is due, and wait for the answers."""
+        with self._round:
+            with self._pipeline.lock:
+                due = self._pipeline.policy.due_pings(self._pipeline.clock())
+            with ThreadPoolExecutor(_AT_ONCE, "warmfront-ping") as pool:
+                pool.map(self._try, due)
+
+    def _run(self) -> None:
+        while not self._closed.wait(_POLL_S):
+            try:
+                self.send_due()
+            except Exception as error:
+                log_fault("Keeping warm", error)
+
+    def _try(self, ping: Ping) -> None:
+        try:
+            self._send(ping)
+        except BudgetError as error:
+            self._note_pause(f"the budget is out of reach ({error})")
+        except RepeatedKeyError:
+            pass
+        except Exception as error:
+            log_fault("A ping", error)
+
+    def _send(self, ping: Ping) -> None:
+        pipeline, payload, start_s = self._pipeline, ping.payload, self._pipeline.clock()
+        # One that has waited its turn past the entry's end would pay for a write.
+        if self._closed.is_set() or payload is None or start_s >= ping.used_s + ping.ttl_s:
+            return
+        request, charge = _as_ping(payload.request), new_charge(ping.reserve_usd, start_s)
+        if not self._budget.reserve(charge):
+            self._note_pause("the next one could pass the daily cap")
+            return
+        self._pause = None
+        exchange = self._exchange(request, payload.sender)
+        exchange.start_s, exchange.workspace = start_s, payload.workspace
+        usage = exchange.usage
+        with pipeline.lock:
+            # An upstream that writes a reply to a ping does not know it for one.
+            pipeline.policy.pinged(ping, None if usage and usage.output_tokens else usage, start_s)
+        pipeline.monitor.observe(exchange, ping=True, size_bytes=request.size_bytes)
+        self._settle(charge, ping, exchange)
+
+    def _exchange(self, request: Request, sender: Sender) -> Exchange:
+        try:
+            answer = sender(request, _TIMEOUT_S)
+        except Exception:
+            return exchange_of(request, read_body(request), None, 502)
+        reader = ResponseReader(answer.headers)
+        reader.feed(answer.body)
+        exchange = exchange_of(request, read_body(request), reader.finish(), answer.status)
+        exchange.first_token_s = self._pipeline.clock()
+        return exchange
+
+    def _settle(self, charge: Charge, ping: Ping, exchange: Exchange) -> None:
+        """With neither a bill nor a refusal, the worst case stands."""
+        if usage := exchange.usage:
+            usd = ping.rates.input_usd(usage) + ping.rates.output_usd(usage)
+            self._budget.settle(charge._replace(micro_usd=micro_usd(usd)))
+        elif 400 <= (exchange.status or 0) < 500:
+            self._budget.settle(charge._replace(micro_usd=0))
+
+    def _note_pause(self, reason: str) -> None:
+        if reason != self._pause:
+            self._pause = reason
+            logger.warning("Keep-warm is skipping pings: %s.", reason)
+
+
+def _as_ping(request: Request) -> Request:
+    body = read_body(request) or {}
+    parts = splice(request.body, body, ping_body(body, detect_dialect(body, request.url)))
+    return request._replace(headers=without(request.headers, _ONE_USE_HEADERS)).with_body(parts)

@@ -1,0 +1,87 @@
+"""What all requests through one proxy or transport share."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from warmfront.cache.prices import PriceBook
+from warmfront.cache.rules import RuleBook
+from warmfront.errors import InputError
+from warmfront.exchange import Provider
+from warmfront.gateway.budget import Budget, FileBudget
+from warmfront.gateway.pinger import Pinger
+from warmfront.monitor import Monitor
+from warmfront.policy.arrival import Decision
+from warmfront.policy.memory import News
+from warmfront.policy.planner import Policy
+from warmfront.policy.stabilize import Stabilizer
+from warmfront.prompt.parts import Memo
+
+if TYPE_CHECKING:
+    from warmfront.gateway.replicas import Replicas
+
+_MEMO_BYTES = 16 * 2**20
+
+
+class Pipeline:
+    """The policy and what surrounds it. Each request goes through it as a `Call`."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        *,
+        observe: bool = False,
+        stabilize: bool = False,
+        keep_warm_usd_per_day: float = 0.0,
+        valkey_url: str | None = None,
+        rules: RuleBook | None = None,
+        prices: PriceBook | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        """It takes the monitor over, and closes it."""
+        if not 0 <= keep_warm_usd_per_day < math.inf:
+            raise InputError("the keep-warm cap must be a number of dollars a day, such as 2.50.")
+        if observe and (stabilize or keep_warm_usd_per_day):
+            raise InputError("observing changes nothing: leave out stabilize and keep-warm.")
+        self.monitor = monitor
+        self.observes_only = observe
+        self.rules = rules or RuleBook()
+        self.prices = prices or PriceBook()
+        self.clock = clock
+        # The first look-up loads the price list, which no request should wait for.
+        self.prices.rates(Provider.ANTHROPIC, "claude")
+
+        self.lock = threading.Lock()
+        """Guards the four below. Nothing that waits on a socket or a disk runs under it."""
+        self.policy = Policy(keep_warm=keep_warm_usd_per_day > 0)
+        self.stabilizer = Stabilizer() if stabilize else None
+        self.memo = Memo(_MEMO_BYTES)
+        self.unanswered: set[Decision] = set()
+
+        own = FileBudget(monitor.state_dir, keep_warm_usd_per_day)
+        self.replicas = self._join(valkey_url, own) if valkey_url else None
+        budget: Budget = self.replicas.budget if self.replicas else own
+        self.pinger = Pinger(self, budget) if keep_warm_usd_per_day else None
+
+    def close(self) -> None:
+        if self.pinger:
+            self.pinger.close()
+        self.monitor.close()
+        if self.replicas:
+            self.replicas.close()
+
+    def _join(self, valkey_url: str, own: FileBudget) -> "Replicas":
+        with suppress(ModuleNotFoundError):
+            from warmfront.gateway.replicas import Replicas
+
+            replicas = Replicas(valkey_url, own, self.clock, self._learn, self.monitor.adopt_row)
+            self.monitor.share_rows(replicas.share_row)
+            return replicas
+        raise InputError("sharing through Valkey needs its client: pip install 'warmfront[valkey]'")
+
+    def _learn(self, news: News) -> None:
+        with self.lock:
+            self.policy.learn(news)

@@ -1,0 +1,221 @@
+"""The reverse proxy: an ASGI application in front of one upstream."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import aiohttp
+import orjson
+from starlette.applications import Starlette
+from starlette.requests import Request as WebRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+from yarl import URL
+
+from warmfront.gateway.call import Call
+from warmfront.gateway.codings import MAX_BODY_BYTES
+from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.reading import is_model_call
+from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Upstream, end_to_end
+from warmfront.gateway.wire import Answer, Headers, Request, header
+from warmfront.monitor.routes import routes
+from warmfront.web.guard import BrowserGuard
+
+logger = logging.getLogger(__name__)
+
+_OWN_PATHS = ("/health", "/metrics", "/console")
+_UPSTREAM_ERRORS = (aiohttp.ClientError, OSError)
+
+
+def proxy_app(
+    url: URL,
+    pipeline: Pipeline,
+    *,
+    bound_host: str = "127.0.0.1",
+    silence_timeout_s: float = SILENCE_TIMEOUT_S,
+) -> ASGIApp:
+    """Relay everything to `url`, but for `/health`, `/metrics` and `/console`."""
+    pages = [Route("/health", _health), *routes(pipeline.monitor, bound_host=bound_host)]
+    return BrowserGuard(_Proxy(url, pipeline, pages, silence_timeout_s), bound_host=bound_host)
+
+
+async def _health(_: WebRequest) -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+class _Client:
+    """The caller's side of one request."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._body_read = asyncio.Event()
+        self.answered = False
+        self.finished = False
+
+    async def body(self) -> AsyncIterator[bytes]:
+        while not self._body_read.is_set():
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self._body_read.set()
+                # Half a body must never pass for a whole one. `left` ends the request.
+                await asyncio.Future()
+            if not message.get("more_body"):
+                self._body_read.set()
+            yield message.get("body", b"")
+
+    def has_no_body(self) -> None:
+        self._body_read.set()
+
+    async def left(self) -> None:
+        await self._body_read.wait()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.answered = True
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, chunk: bytes, *, last: bool = False) -> None:
+        self.finished = last
+        await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
+
+    async def refuse(self, status: int, kind: str, message: str) -> None:
+        """An error in a shape that both Anthropic's and OpenAI's clients read."""
+        await self.start(status, [(b"content-type", b"application/json")])
+        error = {"type": "error", "error": {"type": kind, "message": f"warmfront: {message}"}}
+        await self.write(orjson.dumps(error), last=True)
+
+
+class _Proxy:
+    def __init__(
+        self, url: URL, pipeline: Pipeline, pages: Sequence[BaseRoute], silence_timeout_s: float
+    ) -> None:
+        self._url, self._pipeline, self._silence_timeout_s = url, pipeline, silence_timeout_s
+        self._pages = Starlette(routes=pages, lifespan=self._lifespan)
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        self._upstream = Upstream(self._url, silence_timeout_s=self._silence_timeout_s)
+        self._loop = asyncio.get_running_loop()
+        yield
+        await asyncio.to_thread(self._pipeline.close)
+        await self._upstream.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or _is_own(scope["path"]):
+            await self._pages(scope, receive, send)
+            return
+        client = _Client(receive, send)
+        work = asyncio.ensure_future(self._answer(scope, client))
+        watch = asyncio.ensure_future(client.left())
+        # Dropping the upstream's connection stops it generating, and billing, for nobody.
+        watch.add_done_callback(lambda _: client.finished or work.cancel())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not watch.done():
+                raise
+        finally:
+            watch.cancel()
+
+    async def _answer(self, scope: Scope, client: _Client) -> None:
+        try:
+            await self._forward(scope, client)
+        except _UPSTREAM_ERRORS as error:
+            # The error's own text may quote the URL, and a query may hold a key.
+            reason = f"{self._upstream.origin} failed: {_describe(error)}"
+            logger.warning("%s", reason)
+            # Once begun, a response is left unfinished: the client must see it break off too.
+            if not client.answered and isinstance(error, TimeoutError):
+                await client.refuse(504, "timeout_error", reason)
+            elif not client.answered:
+                await client.refuse(502, "api_error", reason)
+
+    async def _forward(self, scope: Scope, client: _Client) -> None:
+        method, path = scope["method"], scope["raw_path"].decode("latin-1")
+        if not path.startswith("/"):
+            await client.refuse(400, "invalid_request_error", "the path must start with /")
+            return
+        query = scope["query_string"].decode("latin-1")
+        target = self._upstream.base_path + path + (f"?{query}" if query else "")
+        headers, body = end_to_end(scope["headers"]), None
+        if header(headers, b"content-length") or header(scope["headers"], b"transfer-encoding"):
+            body = client.body()
+        else:
+            client.has_no_body()
+        if body and is_model_call(method, target):
+            chunks, whole = await _read_up_to_limit(body)
+            if whole:
+                request = Request(self._upstream.origin, target, headers, [b"".join(chunks)])
+                chunks.clear()
+                await self._call_model(request, client)
+                return
+            body = _chain(chunks, body)
+        async with await self._upstream.send(method, target, headers, body) as response:
+            await _relay(response, client, lambda chunk: None)
+
+    async def _call_model(self, request: Request, client: _Client) -> None:
+        with Call(self._pipeline, request, self._ping) as call:
+            await call.get_ready_async()
+            response = await self._post(call.outgoing)
+            if call.falls_back(response.status):
+                response.close()
+                response = await self._post(call.outgoing)
+            async with response:
+                call.began(response.status, response.raw_headers)
+                await _relay(response, client, call.feed)
+
+    def _post(self, request: Request) -> Awaitable[aiohttp.ClientResponse]:
+        return self._upstream.send("POST", request.target, request.headers, _joined(request))
+
+    def _ping(self, request: Request, timeout_s: float) -> Answer:
+        async def ping() -> Answer:
+            async with asyncio.timeout(timeout_s), await self._post(request) as response:
+                return Answer(response.status, response.raw_headers, await response.read())
+
+        return asyncio.run_coroutine_threadsafe(ping(), self._loop).result(timeout_s)
+
+
+async def _relay(
+    response: aiohttp.ClientResponse, client: _Client, watch: Callable[[bytes], None]
+) -> None:
+    await client.start(response.status, end_to_end(response.raw_headers))
+    async for chunk in response.content.iter_any():
+        await client.write(chunk)
+        watch(chunk)
+    await client.write(b"", last=True)
+
+
+async def _read_up_to_limit(body: AsyncIterator[bytes]) -> tuple[list[bytes], bool]:
+    chunks, size_bytes = [], 0
+    async for chunk in body:
+        chunks.append(chunk)
+        size_bytes += len(chunk)
+        if size_bytes > MAX_BODY_BYTES:
+            return chunks, False
+    return chunks, True
+
+
+async def _chain(first: list[bytes], rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    first.reverse()
+    while first:
+        yield first.pop()
+    async for chunk in rest:
+        yield chunk
+
+
+async def _joined(request: Request) -> AsyncIterator[bytes]:
+    """Join the parts only as they are written, so that the copy does not last for the stream."""
+    yield request.body
+
+
+def _is_own(path: str) -> bool:
+    return path in _OWN_PATHS or path.startswith("/console/")
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot connect ({error.os_error.strerror or type(error.os_error).__name__})"
+    return "it timed out" if isinstance(error, TimeoutError) else "the connection broke"

@@ -1,0 +1,229 @@
+"""The gateway inside the caller's process, as httpx2 transports for the official SDKs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, closing
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+import anyio
+import httpx2
+from platformdirs import user_state_path
+
+from warmfront.cache.prices import PriceBook
+from warmfront.gateway.call import Call
+from warmfront.gateway.codings import MAX_BODY_BYTES
+from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.reading import is_model_call
+from warmfront.gateway.wire import Answer, Request, tunnel_for
+from warmfront.logs.models_file import load_models
+from warmfront.monitor import Monitor
+
+_Inner = TypeVar("_Inner", httpx2.BaseTransport, httpx2.AsyncBaseTransport)
+
+_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
+"""As the SDKs set them on the transport that this one replaces."""
+
+
+class _Gateway(Generic[_Inner]):
+    _default: Callable[..., _Inner]
+
+    def __init__(
+        self,
+        inner: _Inner | None = None,
+        *,
+        state_dir: Path | str | None = None,
+        observe: bool = False,
+        stabilize: bool = False,
+        keep_warm_usd_per_day: float = 0.0,
+        store_excerpts: bool = False,
+        valkey_url: str | None = None,
+        models_file: Path | str | None = None,
+    ) -> None:
+        """`inner` does the sending. The other options are those of `warmfront proxy`."""
+        models = load_models(models_file)
+        prices = PriceBook(models.prices)
+        monitor = Monitor(
+            state_dir or user_state_path("warmfront") / "transport",
+            "transport",
+            store_excerpts=store_excerpts,
+            rules=models.rules,
+            prices=prices,
+        )
+        self.pipeline = Pipeline(
+            monitor,
+            observe=observe,
+            stabilize=stabilize,
+            keep_warm_usd_per_day=keep_warm_usd_per_day,
+            valkey_url=valkey_url,
+            rules=models.rules,
+            prices=prices,
+        )
+        self._given: _Inner | None = inner
+        self._by_origin: dict[str, _Inner] = {}
+
+    def _inner(self, url: httpx2.URL) -> _Inner:
+        if self._given:
+            return self._given
+        # A client that is given a transport no longer looks at HTTPS_PROXY itself.
+        if (origin := _origin(url)) not in self._by_origin:
+            made = type(self)._default(limits=_LIMITS, proxy=tunnel_for(origin))
+            self._by_origin.setdefault(origin, made)
+        return self._by_origin[origin]
+
+    def _inners(self) -> list[_Inner]:
+        return [self._given] if self._given else list(self._by_origin.values())
+
+
+class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
+    """For `Anthropic(http_client=httpx2.Client(transport=Transport()))`, and OpenAI alike."""
+
+    _default = httpx2.HTTPTransport
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        inner = self._inner(request.url)
+        if not _is_for_us(request):
+            return inner.handle_request(request)
+        original = _from_httpx(request, request.read())
+        call = Call(self.pipeline, original, self._ping)
+        try:
+            call.get_ready()
+            response = inner.handle_request(_outgoing(call, original, request))
+            if call.falls_back(response.status_code):
+                response.close()
+                response = inner.handle_request(request)
+        except BaseException as error:
+            call.close(error)
+            raise
+        return _watched(response, call)
+
+    def close(self) -> None:
+        self.pipeline.close()
+        for inner in self._inners():
+            inner.close()
+
+    def _ping(self, request: Request, timeout_s: float) -> Answer:
+        ping = _ping_request(request, timeout_s)
+        with closing(self._inner(ping.url).handle_request(ping)) as response:
+            body = b"".join(cast(httpx2.SyncByteStream, response.stream))
+            return Answer(response.status_code, response.headers.raw, body)
+
+
+class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransport):
+    """For `AsyncAnthropic(http_client=httpx2.AsyncClient(transport=AsyncTransport()))`."""
+
+    _default = httpx2.AsyncHTTPTransport
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        inner = self._inner(request.url)
+        if not _is_for_us(request):
+            return await inner.handle_async_request(request)
+        original = _from_httpx(request, await request.aread())
+        loop = asyncio.get_running_loop() if self.pipeline.pinger else None
+        call = Call(self.pipeline, original, partial(self._ping, loop))
+        try:
+            await call.get_ready_async()
+            response = await inner.handle_async_request(_outgoing(call, original, request))
+            if call.falls_back(response.status_code):
+                await response.aclose()
+                response = await inner.handle_async_request(request)
+        except BaseException as error:
+            call.close(error)
+            raise
+        return _watched(response, call)
+
+    async def aclose(self) -> None:
+        await anyio.to_thread.run_sync(self.pipeline.close)
+        for inner in self._inners():
+            await inner.aclose()
+
+    def _ping(
+        self, loop: asyncio.AbstractEventLoop | None, request: Request, timeout_s: float
+    ) -> Answer:
+        """The inner transport's connections belong to the loop that the request ran on."""
+
+        async def send() -> Answer:
+            ping = _ping_request(request, timeout_s)
+            async with aclosing(await self._inner(ping.url).handle_async_request(ping)) as response:
+                chunks = [chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)]
+                return Answer(response.status_code, response.headers.raw, b"".join(chunks))
+
+        if loop is None or not loop.is_running():
+            raise RuntimeError("the request's event loop has stopped")
+        sending = asyncio.run_coroutine_threadsafe(send(), loop)
+        try:
+            return sending.result(timeout_s)
+        finally:
+            sending.cancel()
+
+
+class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    def __init__(self, response: httpx2.Response, call: Call) -> None:
+        self._response, self._call = response, call
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._call:
+            for chunk in cast(httpx2.SyncByteStream, self._response.stream):
+                self._call.feed(chunk)
+                yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._call:
+            async for chunk in cast(httpx2.AsyncByteStream, self._response.stream):
+                self._call.feed(chunk)
+                yield chunk
+
+    def close(self) -> None:
+        self._call.close()
+        self._response.close()
+
+    async def aclose(self) -> None:
+        self._call.close()
+        await self._response.aclose()
+
+
+def _watched(response: httpx2.Response, call: Call) -> httpx2.Response:
+    call.began(response.status_code, response.headers.raw)
+    return httpx2.Response(
+        response.status_code,
+        headers=response.headers,
+        stream=_WatchedStream(response, call),
+        extensions=response.extensions,
+    )
+
+
+def _is_for_us(request: httpx2.Request) -> bool:
+    length = request.headers.get("content-length", "")
+    too_large = length.isdecimal() and int(length) > MAX_BODY_BYTES
+    return is_model_call(request.method, request.url.raw_path.decode()) and not too_large
+
+
+def _origin(url: httpx2.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _from_httpx(request: httpx2.Request, body: bytes) -> Request:
+    return Request(_origin(request.url), request.url.raw_path.decode(), request.headers.raw, [body])
+
+
+def _outgoing(call: Call, original: Request, request: httpx2.Request) -> httpx2.Request:
+    if call.outgoing is original:
+        return request
+    return httpx2.Request(
+        "POST",
+        request.url,
+        headers=call.outgoing.headers,
+        content=call.outgoing.body,
+        extensions=request.extensions,
+    )
+
+
+def _ping_request(request: Request, timeout_s: float) -> httpx2.Request:
+    return httpx2.Request(
+        "POST",
+        request.origin + request.target,
+        headers=request.headers,
+        content=request.body,
+        extensions={"timeout": httpx2.Timeout(timeout_s).as_dict()},
+    )

@@ -1,0 +1,117 @@
+"""The one host that the proxy talks to."""
+
+import os
+import re
+from collections.abc import AsyncIterable
+
+import aiohttp
+from yarl import URL
+
+from warmfront.errors import InputError
+from warmfront.gateway.wire import Headers, header, tunnel_for, without
+
+PROVIDER_URLS = {
+    "anthropic": "https://api.anthropic.com",
+    "openai": "https://api.openai.com",
+    "gemini": "https://generativelanguage.googleapis.com",
+    "bedrock": "https://bedrock-runtime.{region}.amazonaws.com",
+}
+CONNECT_TIMEOUT_S = 30
+SILENCE_TIMEOUT_S = 3600
+"""Longer than any client waits by default, since how long to wait is the client's choice."""
+
+_HOP_BY_HOP = {
+    b"connection",
+    b"expect",
+    b"host",
+    b"keep-alive",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+}
+
+
+def upstream_url(text: str) -> URL:
+    """Read UPSTREAM: a URL, or the name of a provider."""
+    spelled = PROVIDER_URLS.get(text.lower(), text)
+    if text.lower() == "bedrock":
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or ""
+        if not re.fullmatch(r"[a-z0-9-]+", region):
+            raise InputError(
+                "`bedrock` needs a region: set AWS_REGION, or give the endpoint's URL."
+            )
+        spelled = spelled.format(region=region)
+    # No message repeats the text, which may hold a key.
+    try:
+        url = URL(spelled)
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise InputError(
+            f"UPSTREAM must be an http:// or https:// URL, or one of {', '.join(PROVIDER_URLS)}."
+        )
+    if url.user or url.password or url.query_string or url.fragment:
+        raise InputError(
+            "UPSTREAM may have a path, but no user, password, query or fragment. "
+            "Let each client send its own key."
+        )
+    return url
+
+
+def end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """Leave out the headers that describe one connection."""
+    named = {name.strip().encode("latin-1") for name in header(headers, b"connection").split(",")}
+    return without(headers, _HOP_BY_HOP | {name.lower() for name in named})
+
+
+class Upstream:
+    """Sends requests as given: no header added, no cookie kept, no redirect followed."""
+
+    def __init__(self, url: URL, *, silence_timeout_s: float = SILENCE_TIMEOUT_S) -> None:
+        self.origin = str(url.origin())
+        self.base_path = url.raw_path.rstrip("/")
+        self._url = url
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=CONNECT_TIMEOUT_S, sock_read=silence_timeout_s
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            proxy=tunnel_for(self.origin),
+            max_field_size=2**16,
+        )
+
+    async def send(
+        self, method: str, target: str, headers: Headers, body: AsyncIterable[bytes] | None
+    ) -> aiohttp.ClientResponse:
+        """The response, once its headers are in. The caller closes it."""
+        path, _, query = target.partition("?")
+        # Built from parts, so that nothing in a target can be read as a host.
+        url = URL.build(
+            scheme=self._url.scheme,
+            authority=self._url.raw_authority,
+            path=path,
+            query_string=query,
+            encoded=True,
+        )
+        fields = [(name.decode(), _field_text(value)) for name, value in headers]
+        return await self._session.request(
+            method, url, headers=fields, data=body, allow_redirects=False
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _field_text(value: bytes) -> str:
+    """aiohttp writes headers as UTF-8, so a value in Latin-1 keeps its letters but not its bytes."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")

@@ -1,0 +1,126 @@
+"""A request as it stands on the wire, and what its headers say about it."""
+
+import re
+import urllib.request
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+from warmfront.gateway.splice import Part
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+_KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"authorization")
+_ACCOUNT_HEADERS = (b"anthropic-workspace-id", b"openai-organization", b"openai-project")
+_BODY_PROOFS = frozenset(
+    {
+        b"content-digest",
+        b"content-md5",
+        b"digest",
+        b"repr-digest",
+        b"signature",
+        b"x-amz-content-sha256",
+    }
+)
+_AWS_KEY_ID = re.compile(r"AWS4-\S+ Credential=([^/]+)/")
+
+
+class Request(NamedTuple):
+    """A call to a model: always a POST, with its whole body in hand."""
+
+    origin: str
+    """Such as `https://api.anthropic.com`."""
+    target: str
+    """The path and query, still encoded."""
+    headers: Headers
+    parts: Sequence[Part]
+    """A changed body is mostly views of the original, so holding both costs no more than one."""
+
+    def __repr__(self) -> str:
+        # The rest holds a key and a prompt, and tracebacks with locals get logged.
+        return f"<Request to {self.origin}>"
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.parts)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
+    def url(self) -> str:
+        """Without the query, which may hold a key."""
+        return self.origin + self.target.partition("?")[0]
+
+    def with_body(self, parts: Sequence[Part]) -> "Request":
+        kept = without(self.headers, {b"content-length", b"transfer-encoding"})
+        length = (b"content-length", b"%d" % sum(map(len, parts)))
+        return self._replace(headers=[*kept, length], parts=parts)
+
+
+class Answer(NamedTuple):
+    """A whole response, still compressed if it came so."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+
+Sender = Callable[[Request, float], Answer]
+"""Sends a ping from any thread, the way that its request went, within a timeout in seconds."""
+
+
+def header(headers: Headers, name: bytes) -> str:
+    """The value under a lower-case name, with repeats joined, or the empty string."""
+    return ", ".join(value.decode("latin-1") for key, value in headers if key.lower() == name)
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], names: set[bytes]) -> list[tuple[bytes, bytes]]:
+    return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def tunnel_for(origin: str) -> str | None:
+    """The environment's HTTPS_PROXY. Only TLS goes through it, so it never sees a key."""
+    parts = urlsplit(origin)
+    if parts.scheme != "https" or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    tunnel = urllib.request.getproxies().get("https")
+    return f"http://{tunnel}" if tunnel and "://" not in tunnel else tunnel
+
+
+class Caller(NamedTuple):
+    """Who sends a request, and whether its body may change."""
+
+    key: str
+    """The bare API key or, for an AWS signature, the key's id."""
+    account: str
+    """All that chooses a cache at the provider. It holds the key, so only digests of it are kept."""
+    sealed: bool
+    """A signature or a checksum covers the body, or it is compressed."""
+
+    def __repr__(self) -> str:
+        return "<Caller>"
+
+
+def caller_of(request: Request) -> Caller:
+    values = {name.lower(): value.decode("latin-1") for name, value in request.headers}
+    query = parse_qs(request.target.partition("?")[2])
+    keys = [_bare(values[name]) for name in _KEY_HEADERS if values.get(name)]
+    keys += query.get("key", [])
+    keys += [scope.partition("/")[0] for scope in query.get("X-Amz-Credential", [])]
+    account = [request.origin, *(values.get(name, "") for name in _ACCOUNT_HEADERS), *keys]
+    sealed = (
+        values.get(b"authorization", "").startswith("AWS4-")
+        or "X-Amz-Signature" in query
+        or values.get(b"content-encoding", "identity").lower() != "identity"
+        or not _BODY_PROOFS.isdisjoint(values)
+    )
+    return Caller(keys[0] if keys else "", "\n".join(account), sealed)
+
+
+def _bare(credential: str) -> str:
+    if signed := _AWS_KEY_ID.match(credential):
+        return signed[1]
+    scheme, _, token = credential.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else credential

@@ -1,0 +1,160 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+
+from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_door, wait_until
+from warmfront.gateway.hold import Hold
+from warmfront.policy.bursts import HOLD_DEADLINE_S
+from warmfront.testing import Clock, FakeProvider
+
+FOLLOWERS = 4
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def door(kind, upstream, tmp_path, clock):
+    with open_door(kind, upstream.url, tmp_path, clock=clock) as opened:
+        yield opened
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The requests that have been told to wait."""
+    holds, wait_s = set(), Hold.wait_s
+
+    def watched(hold):
+        if seconds := wait_s(hold):
+            holds.add(hold)
+        return seconds
+
+    monkeypatch.setattr(Hold, "wait_s", watched)
+    return holds
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(FOLLOWERS + 1) as executor:
+        yield executor
+
+
+class Gate:
+    """Keeps each request at the upstream until it is told how to answer it."""
+
+    def __init__(self, upstream):
+        self._answers, self._upstream = {}, upstream
+        upstream.script = lambda visit: wait_until(lambda: self._answer_for(visit))(visit)
+
+    def _answer_for(self, visit):
+        return self._answers.get(self._upstream.visits.index(visit)) or self._answers.get(None)
+
+    def open(self, number=None, answer=lambda visit: visit.answer()):
+        self._answers[number] = answer
+
+
+def burst(door, upstream, pool, held):
+    calls = [pool.submit(door.post, ask("Leader?"))]
+    wait_until(lambda: upstream.visits)
+    calls += [pool.submit(door.post, ask(f"{number}?")) for number in range(FOLLOWERS)]
+    wait_until(lambda: len(held) == FOLLOWERS)
+    assert len(upstream.visits) == 1
+    return calls
+
+
+def test_followers_go_once_the_leader_starts_to_answer(door, upstream, pool, held):
+    gate, followed = Gate(upstream), threading.Event()
+    calls = burst(door, upstream, pool, held)
+
+    def slow_stream(visit):
+        visit.begin_stream()
+        visit.write(FIRST_EVENT)
+        followed.wait(PATIENCE_S)
+        visit.write(b"")
+
+    gate.open(0, slow_stream)
+    wait_until(lambda: len(upstream.visits) == FOLLOWERS + 1)
+    gate.open()
+    followed.set()
+
+    assert {call.result().status_code for call in calls} == {200}
+
+
+def overloaded_in_stream(visit):
+    visit.begin_stream()
+    visit.write(b'event: error\ndata: {"type":"error","error":{"type":"overloaded_error"}}\n\n')
+    visit.write(b"")
+
+
+@pytest.mark.parametrize(
+    "failure", [lambda v: v.answer(529), lambda v: v.reset(), overloaded_in_stream]
+)
+@pytest.mark.parametrize("kind", ["proxy"])
+def test_one_follower_takes_over_from_a_leader_that_fails(door, upstream, pool, held, failure):
+    gate = Gate(upstream)
+    calls = burst(door, upstream, pool, held)
+
+    gate.open(0, failure)
+    wait_until(lambda: len(upstream.visits) == 2)
+    held.clear()
+    wait_until(lambda: len(held) == FOLLOWERS - 1)
+    assert len(upstream.visits) == 2
+
+    gate.open()
+    assert {call.result().status_code for call in calls[1:]} == {200}
+
+
+def test_nobody_waits_past_the_deadline(door, upstream, pool, held, clock):
+    gate = Gate(upstream)
+    burst(door, upstream, pool, held)
+
+    clock.advance(HOLD_DEADLINE_S)
+
+    wait_until(lambda: len(upstream.visits) == FOLLOWERS + 1)
+    gate.open()
+
+
+@pytest.mark.parametrize("kind", ["proxy"])
+def test_a_leader_whose_client_leaves_hands_over(door, upstream, pool, held):
+    upstream.script = lambda visit: visit.hang() if b"Leader" in visit.body else visit.answer()
+    with httpx2.Client(timeout=httpx2.Timeout(PATIENCE_S, read=1)) as impatient:
+        leaving = door._replace(client=impatient)
+        leader = pool.submit(leaving.post, ask("Leader?"), f"{door.url}/v1/messages")
+        wait_until(lambda: upstream.visits)
+
+        assert door.post(ask("Next?")).status_code == 200
+        assert isinstance(leader.exception(), httpx2.ReadTimeout)
+
+
+@pytest.mark.parametrize(
+    "request_for",
+    [
+        lambda n: {"body": ask() | {"system": "Too short to cache."}},
+        lambda n: {"body": ask(), "headers": {"x-api-key": f"key-{n}"}},
+        lambda n: {"body": ask(model=f"claude-sonnet-4-{n + 5}")},
+    ],
+    ids=["short", "other-key", "other-model"],
+)
+@pytest.mark.parametrize("kind", ["proxy"])
+def test_nobody_waits_for_what_it_cannot_read(door, upstream, pool, held, request_for):
+    gate = Gate(upstream)
+    for number in range(2):
+        pool.submit(door.post, **request_for(number))
+
+    wait_until(lambda: len(upstream.visits) == 2)
+    gate.open()
+    assert not held
+
+
+def test_a_cold_burst_writes_once(door, upstream, pool, held):
+    gate, provider = Gate(upstream), FakeProvider()
+    calls = burst(door, upstream, pool, held)
+
+    gate.open(None, lambda visit: visit.answer_as(provider))
+
+    assert {call.result().status_code for call in calls} == {200}
+    assert [call.usage.written_tokens > 1000 for call in provider.calls] == [True] + [False] * 4

@@ -1,0 +1,156 @@
+"""Only markers change on the way up, and nothing on the way down."""
+
+import gzip
+import json
+import sys
+import threading
+import zlib
+
+import brotli
+import pytest
+
+from tests.gateway.harness import (
+    FIRST_EVENT,
+    KEY,
+    LAST_EVENT,
+    MESSAGE,
+    PATIENCE_S,
+    ask,
+    open_door,
+    prose,
+    unmarked,
+)
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MARKER = b',"cache_control":{"type":"ephemeral"}'
+ODD = (
+    b'{ "zeta": [1.10, 1e3, -0.0, 123456789012345678901234567890, {"k": 1, "k": 2}],\r\n'
+    b'"messages":[{"content":[{"text":"\\u00e9\\/\xc3\xa9 %s", "type":"text"}], "role":"user"}],'
+    b' "model" : "claude-sonnet-4-6", "max_tokens": 9}\n'
+) % prose("w").encode()
+SIGNATURE = "AWS4-HMAC-SHA256 Credential=AKIDEXAMPLE/20261231/us-east-1/bedrock/aws4_request, S=1"
+
+
+def test_every_byte_but_the_marker_arrives_as_sent(door, upstream):
+    door.post(ODD)
+
+    (visit,) = upstream.visits
+    assert visit.body.count(MARKER) == 1
+    assert visit.body.replace(MARKER, b"") == ODD
+
+
+def test_headers_query_and_encoded_path_arrive_as_sent(door, upstream):
+    headers = [("x-api-key", "k"), ("x-twice", "1"), ("x-name", "é".encode()), ("x-twice", "2")]
+    target = "/pre%2Ffix/a%3Ab%20/v1/messages?beta=true&q=a%2Bb+c&q=%7e&empty"
+    door.client.headers.clear()
+
+    door.post(ask(), target, headers)
+
+    (visit,) = upstream.visits
+    assert visit.target == target
+    assert [(name.lower(), value) for name, value in visit.headers.items()] == [
+        ("host", upstream.url.removeprefix("http://")),
+        *((name, value if isinstance(value, str) else "Ã©") for name, value in headers),
+        ("content-length", str(len(visit.body))),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "headers"),
+    [
+        (ODD, {"authorization": SIGNATURE}),
+        (ODD, {"content-digest": "sha-256=:abc=:"}),
+        (gzip.compress(ODD), {"content-encoding": "gzip"}),
+        (ODD.replace(b'"max_tokens": 9', b'"max_tokens": 9, "max_tokens": 10'), {}),
+        (ODD.replace(b"\\u00e9", b"\\ud83d"), {}),
+        (ODD[:-9], {}),
+        (b"\xef\xbb\xbf" + ODD, {}),
+        (b'{"messages":' + b"[" * 100_000 + b"]" * 100_000 + b"}", {}),
+        (b'{"messages": 7}', {}),
+        (b"[]", {}),
+        (b"", {}),
+    ],
+    ids=lambda value: next(iter(value), "") if isinstance(value, dict) else len(value),
+)
+def test_a_body_that_is_sealed_or_unreadable_goes_untouched(proxy, upstream, caplog, body, headers):
+    assert proxy.post(body, headers=headers).text == MESSAGE
+
+    assert [visit.body for visit in upstream.visits] == [body]
+    assert proxy.recorded(1)[0].billed.written_tokens == 3000
+    assert "failed" not in caplog.text
+
+
+def test_observing_changes_nothing_and_still_records(kind, upstream, tmp_path):
+    with open_door(kind, upstream.url, tmp_path, observe=True) as door:
+        door.post(ODD)
+
+        assert upstream.visits[0].body == ODD
+        assert door.recorded(1)[0].markers == 0
+
+
+@pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/v1/messages/batches", "/v1/files"])
+def test_other_routes_pass_through(door, upstream, path):
+    door.post(ODD, path)
+
+    assert (upstream.visits[0].target, upstream.visits[0].body) == (path, ODD)
+
+
+def test_a_body_sent_in_chunks_is_marked_too(door, upstream):
+    door.client.post("/v1/messages", content=iter([ODD[:50], ODD[50:]]), headers=KEY)
+
+    assert upstream.visits[0].body.replace(MARKER, b"") == ODD != upstream.visits[0].body
+
+
+def test_a_chunk_is_relayed_before_the_next_exists(door, upstream):
+    seen = threading.Event()
+
+    def script(visit):
+        visit.begin_stream()
+        visit.write(FIRST_EVENT)
+        seen.wait(PATIENCE_S)
+        visit.write(LAST_EVENT)
+        visit.write(b"")
+
+    upstream.script = script
+    with door.stream(ask(stream=True)) as response:
+        chunks = response.iter_raw()
+        assert next(chunks) == FIRST_EVENT
+        seen.set()
+        assert b"".join(chunks) == LAST_EVENT
+    assert json.dumps(unmarked(json.loads(upstream.visits[0].body))) == json.dumps(ask(stream=True))
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        ("deflate", zlib.compress),
+        ("br", brotli.compress),
+        ("zstd", zstd.compress),
+    ],
+)
+def test_a_compressed_stream_is_relayed_as_it_is_and_still_read(proxy, upstream, coding, compress):
+    packed = compress(FIRST_EVENT + LAST_EVENT)
+
+    def script(visit):
+        visit.begin_stream([("content-encoding", coding)])
+        for start in range(0, len(packed) + 7, 7):
+            visit.write(packed[start : start + 7])
+
+    upstream.script = script
+    with proxy.stream(ask(stream=True)) as response:
+        assert b"".join(response.iter_raw()) == packed
+    assert proxy.recorded(1)[0].billed.written_tokens == 3000
+
+
+@pytest.mark.parametrize("coding", ["gzip", "unheard-of"])
+def test_a_response_that_cannot_be_decompressed_is_relayed_anyway(door, upstream, coding):
+    upstream.script = lambda visit: visit.answer(200, b"junk", [("content-encoding", coding)])
+
+    with door.stream(ask()) as response:
+        assert b"".join(response.iter_raw()) == b"junk"
+    assert door.recorded(1)[0].billed is None

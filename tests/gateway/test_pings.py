@@ -1,0 +1,140 @@
+import json
+import threading
+
+import pytest
+
+from tests.gateway.harness import KEY, MODEL, PATIENCE_S, chat, open_door, wait_until
+from warmfront.cache.prices import PriceBook
+from warmfront.gateway.budget import FileBudget
+from warmfront.testing import FakeProvider
+
+RATES = PriceBook().rates("anthropic", MODEL)
+DUE_S = 290
+
+
+def converse(door, conversations=1, **fields):
+    """Two turns each, after which a pause is worth a ping."""
+    before = len(door.recorded(0))
+    for number in range(conversations):
+        for turn in (1, 2):
+            door.post(chat(turn, f"s{number}-", **fields), headers=KEY | {"idempotency-key": "1"})
+    door.recorded(before + 2 * conversations)
+
+
+def pause(door, provider, seconds=DUE_S):
+    provider.clock.advance(seconds)
+    door.pipeline.pinger.send_due()
+
+
+def pings(upstream):
+    return [visit for visit in upstream.visits if json.loads(visit.body)["max_tokens"] == 0]
+
+
+def charged_usd(state_dir, provider):
+    return sum(c.micro_usd for c in FileBudget(state_dir, 0).charges(provider.clock())) / 1e6
+
+
+def write_usd(provider):
+    return provider.calls[1].usage.prompt_tokens * RATES.short_write
+
+
+@pytest.fixture
+def opened(upstream, provider, tmp_path):
+    def open_with(usd, kind="proxy"):
+        options = {"keep_warm_usd_per_day": usd, "clock": provider.clock}
+        return open_door(kind, upstream.url, tmp_path, **options)
+
+    return open_with
+
+
+def test_a_ping_carries_a_conversation_over_a_pause(kind, opened, upstream, provider, tmp_path):
+    with opened(1.0, kind) as door:
+        converse(door, stream=True)
+        provider.clock.advance(DUE_S)
+        door.recorded(3)
+        provider.clock.advance(200)
+        door.post(chat(3, "s0-"))
+        rows = door.recorded(4)
+
+    second, ping, third = provider.calls[1:]
+    assert ping.body == {k: v for k, v in second.body.items() if k != "stream"} | {"max_tokens": 0}
+    assert (ping.headers["x-api-key"], ping.headers.get("idempotency-key")) == ("test-key", None)
+    assert third.usage.read_tokens == ping.usage.read_tokens > 1000
+    assert [row.ping for row in rows] == [False, False, True, False]
+    assert rows[3].ping_saved_usd > 0
+    assert charged_usd(tmp_path, provider) == pytest.approx(RATES.input_usd(ping.usage), abs=1e-6)
+
+
+def test_there_are_no_pings_unless_asked(opened):
+    with opened(0.0) as door:
+        converse(door)
+
+        assert door.pipeline.pinger is None
+        assert door.pipeline.policy.next_ping_s is None
+
+
+def test_a_request_that_forbids_an_empty_reply_is_not_pinged(opened, upstream, provider):
+    with opened(1.0) as door:
+        converse(door, thinking={"type": "enabled", "budget_tokens": 1024})
+        pause(door, provider)
+
+    assert pings(upstream) == []
+
+
+def test_a_prefix_gets_no_ping_after_one_has_missed(opened, upstream, provider):
+    with opened(1.0) as door:
+        converse(door)
+        forgetful = FakeProvider(clock=provider.clock)
+        upstream.script = lambda visit: visit.answer_as(forgetful)
+        for _ in range(3):
+            pause(door, provider)
+
+    assert [call.usage.read_tokens for call in forgetful.calls] == [0]
+
+
+def test_the_cap_holds_when_many_pings_miss_at_once(opened, upstream, provider, tmp_path):
+    with opened(cap_usd := 0.1) as door:
+        converse(door, conversations=12)
+        forgetful = FakeProvider(clock=provider.clock)
+        upstream.script = lambda visit: visit.answer_as(forgetful)
+        pause(door, provider)
+
+    billed_usd = sum(RATES.input_usd(call.usage) for call in forgetful.calls)
+    assert cap_usd - 1.2 * write_usd(provider) < billed_usd <= cap_usd < 12 * write_usd(provider)
+
+
+def test_a_ping_is_paid_for_on_disk_before_it_is_sent(opened, upstream, provider, tmp_path):
+    looked = threading.Event()
+    with opened(1.0) as door:
+        converse(door)
+        upstream.script = lambda visit: (looked.wait(PATIENCE_S), visit.reset())
+        provider.clock.advance(DUE_S)
+        wait_until(lambda: pings(upstream))
+
+        assert charged_usd(tmp_path, provider) == pytest.approx(write_usd(provider), abs=1e-6)
+        looked.set()
+        door.recorded(3)
+    assert charged_usd(tmp_path, provider) == pytest.approx(write_usd(provider), abs=1e-6)
+
+    upstream.script = lambda visit: visit.answer_as(provider)
+    with opened(1.5 * write_usd(provider)) as restarted:
+        converse(restarted)
+        pause(restarted, provider)
+    assert len(pings(upstream)) == 1
+
+
+def test_a_refused_ping_costs_nothing(opened, upstream, provider, tmp_path):
+    with opened(1.0) as door:
+        converse(door)
+        upstream.script = lambda visit: visit.answer(429, "{}")
+        pause(door, provider)
+
+    assert (len(pings(upstream)), charged_usd(tmp_path, provider)) == (1, 0)
+
+
+def test_an_entry_that_expired_while_the_machine_slept_is_not_pinged(opened, upstream, provider):
+    with opened(1.0) as door:
+        converse(door)
+        pause(door, provider, 301)
+
+    assert pings(upstream) == []

@@ -1,0 +1,176 @@
+"""What is particular to the proxy: its routes, its guards and its command."""
+
+import json
+import socket
+
+import httpx2
+import pytest
+
+from tests.gateway.harness import Upstream, ask, open_door, proxy_process
+from warmfront.cli import main
+from warmfront.gateway.upstream import upstream_url
+from warmfront.gateway.wire import Request, caller_of, tunnel_for
+
+
+def send_raw(proxy, head):
+    with socket.create_connection(("127.0.0.1", httpx2.URL(proxy.url).port)) as client:
+        client.sendall(head + b"\r\nconnection: close\r\n\r\n")
+        return client.makefile("rb").read()
+
+
+def test_its_own_pages_never_reach_the_upstream(proxy, upstream):
+    for path in ("/health", "/metrics", "/console"):
+        assert proxy.client.get(path, follow_redirects=True).status_code == 200
+    assert proxy.client.get("/console/nothing").status_code == 404
+
+    assert upstream.visits == []
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD", "DELETE"])
+def test_a_request_with_no_body_gains_none(proxy, upstream, method):
+    assert proxy.client.request(method, "/v1/models?limit=2").status_code == 200
+
+    (visit,) = upstream.visits
+    assert (visit.command, visit.target, visit.body) == (method, "/v1/models?limit=2", b"")
+    assert "transfer-encoding" not in visit.headers
+
+
+def test_a_body_past_the_limit_passes_unread(proxy, upstream, monkeypatch):
+    monkeypatch.setattr("warmfront.gateway.proxy.MAX_BODY_BYTES", 1000)
+    body = json.dumps(ask("x" * 1_000_000)).encode()
+
+    proxy.post(body)
+
+    assert upstream.visits[0].body == body
+
+
+def test_the_path_of_upstream_comes_first(upstream, tmp_path):
+    with open_door("proxy", f"{upstream.url}/team/a/", tmp_path) as proxy:
+        proxy.post(ask())
+
+    assert upstream.visits[0].target == "/team/a/v1/messages"
+
+
+def test_a_redirect_is_relayed_and_not_followed(proxy, upstream):
+    with Upstream() as other:
+        upstream.script = lambda visit: visit.answer(307, b"", [("location", other.url)])
+
+        assert proxy.post(ask()).headers["location"] == other.url
+        assert other.visits == []
+
+
+def test_no_target_or_header_chooses_another_host(proxy, upstream):
+    with Upstream() as other:
+        host = other.url.removeprefix("http://").encode()
+        targets = [b"//%s/x" % host, b"/@%s/x" % host, b"/../x", b"/\\%s" % host]
+        for target in [*targets, b"http://%s/x" % host]:
+            send_raw(proxy, b"GET %s HTTP/1.1\r\nhost: %s" % (target, host))
+
+        assert other.visits == []
+    assert [visit.target.encode() for visit in upstream.visits] == [*targets, b"/x"]
+    assert {visit.headers["host"] for visit in upstream.visits} == {upstream.url[7:]}
+
+
+def test_one_client_never_gets_the_cookie_of_another(upstream, tmp_path):
+    upstream.script = lambda visit: visit.answer(headers=[("set-cookie", "session=1")])
+    with open_door("proxy", upstream.url.replace("127.0.0.1", "localhost"), tmp_path) as proxy:
+        for _ in range(2):
+            send_raw(proxy, b"GET /v1/models HTTP/1.1\r\nhost: localhost")
+
+    assert [visit.headers.keys() for visit in upstream.visits] == [["Host"], ["Host"]]
+
+
+def test_headers_about_the_connection_stop_here(proxy, upstream):
+    head = b"GET / HTTP/1.1\r\nhost: localhost\r\nproxy-authorization: x\r\nx-hop: 1\r\nx-end: 1"
+    send_raw(proxy, head + b"\r\nconnection: X-Hop")
+
+    assert upstream.visits[0].headers.keys() == ["Host", "x-end"]
+
+
+@pytest.mark.parametrize("headers", [{"host": "site.example"}, {"origin": "https://site.example"}])
+def test_pages_of_other_sites_are_refused(proxy, upstream, headers):
+    assert proxy.post(ask(), headers=headers).status_code == 403
+    assert upstream.visits == []
+
+
+def test_the_environments_proxy_carries_only_tls(monkeypatch):
+    monkeypatch.setenv("https_proxy", "127.0.0.1:3128")
+    monkeypatch.setenv("http_proxy", "127.0.0.1:3128")
+    monkeypatch.setenv("no_proxy", "inside.example")
+
+    assert tunnel_for("https://api.example") == "http://127.0.0.1:3128"
+    assert tunnel_for("http://api.example") is None
+    assert tunnel_for("https://inside.example") is None
+
+
+def test_a_provider_is_known_by_name(monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+
+    assert str(upstream_url("Anthropic")) == "https://api.anthropic.com"
+    assert upstream_url("bedrock").host == "bedrock-runtime.eu-west-1.amazonaws.com"
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "value"),
+    [
+        ("/", b"X-Api-Key", b"k1"),
+        ("/", b"authorization", b"Bearer k1"),
+        ("/", b"authorization", b"AWS4-HMAC-SHA256 Credential=k1/20261231/r/s, Signature=2"),
+        ("/?alt=sse&key=k1", b"accept", b"*/*"),
+    ],
+)
+def test_a_caller_is_known_by_its_bare_key(target, name, value):
+    assert caller_of(Request("http://localhost", target, [(name, value)], [])).key == "k1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["claude"], "anthropic, openai"),
+        (["http://"], "anthropic, openai"),
+        (["http://localhost:port"], "anthropic, openai"),
+        (["http://me:hidden@localhost"], "no user, password"),
+        (["http://localhost?key=hidden"], "no user, password"),
+        (["bedrock"], "set AWS_REGION"),
+        (["http://localhost", "--keep-warm", "-1"], "dollars a day"),
+        (["http://localhost", "--keep-warm", "nan"], "dollars a day"),
+        (["http://localhost", "--observe", "--stabilize"], "changes nothing"),
+    ],
+)
+def test_bad_usage_says_what_to_do(flags, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("AWS_REGION", raising=False)
+    monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
+    monkeypatch.setattr("warmfront.web.runner.log_to_stderr", lambda: None)
+
+    assert main(["proxy", *flags, "--port", "0", "--state-dir", str(tmp_path)]) == 2
+
+    said = capsys.readouterr().err
+    assert message in said
+    assert "hidden" not in said
+
+
+def test_the_command_keeps_no_key_and_no_prompt_whatever_happens(upstream, tmp_path):
+    def script(visit):
+        if visit.headers["x-case"] == "reset":
+            return visit.reset()
+        if visit.headers["x-case"] == "garbage":
+            return visit.wfile.write(b"CANARY is no status line\r\n\r\n")
+        if visit.headers["x-case"] == "echo":
+            return visit.answer(400, json.dumps({"error": {"message": visit.body.decode()}}))
+        return visit.answer()
+
+    upstream.script = script
+    with proxy_process(upstream.url, tmp_path, "--keep-warm", "1", "--stabilize") as process:
+        assert process.url.startswith("http://127.0.0.1:")
+        for turn, case in enumerate([*["fine"] * 6, "reset", "garbage", "echo"]):
+            schema = {"type": "object", "properties": {"CANARY": {"description": f"CANARY{turn}"}}}
+            body = ask("CANARY?", "CANARY", tools=[{"name": "CANARY", "input_schema": schema}])
+            headers = {"x-api-key": "sk-CANARY", "x-case": case}
+            httpx2.post(f"{process.url}/v1/messages?key=CANARY", json=body, headers=headers)
+        pages = httpx2.get(f"{process.url}/metrics").content
+
+    assert "tools_changed" in process.log.read_text()
+    assert "Traceback" not in process.log.read_text()
+    files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(files) >= 3
+    assert not any(b"CANARY" in content for content in [*files, pages])
