@@ -32,6 +32,9 @@ from warmfront.server.wire import (
 )
 from warmfront.server.workspaces import Workspaces
 
+PING_S = 10.0
+"""A tool call is held back until it is whole, and clients drop a stream that is silent for long."""
+
 # A smaller body is quicker to handle than to hand to a thread.
 _INLINE_BYTES = 128 * 1024
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
@@ -156,7 +159,12 @@ class Answerer:
     async def _relay(self, call: _Call, scope: Scope, receive: Receive, send: Send) -> None:
         ask, answer, dialect = call.visit.ask, call.answer, call.dialect
         while answer.stop is None and not answer.failed:
-            updates = await call.inbox.get()
+            try:
+                async with asyncio.timeout(PING_S if ask.stream and answer.started_s else None):
+                    updates = await call.inbox.get()
+            except TimeoutError:
+                await send({"type": "http.response.body", "body": dialect.ping, "more_body": True})
+                continue
             if updates is None:
                 return
             if isinstance(updates[0], Started):

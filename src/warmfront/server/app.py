@@ -51,6 +51,7 @@ def create_app(service: Service, monitor: Monitor) -> ASGIApp:
             "id": name,
             "type": "model",
             "display_name": service.model_name,
+            "lifecycle": "active",
             "created_at": loaded,
             "max_input_tokens": service.context_tokens,
             "max_tokens": service.context_tokens,

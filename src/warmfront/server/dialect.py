@@ -16,6 +16,8 @@ from warmfront.server.jobs import Failed, Finished, Started, Update
 
 MAX_MESSAGES = 100_000
 MAX_STOP_SEQUENCES = 256
+SIGNATURE = "d2FybWZyb250"
+"""Never checked. Without one, agent frameworks drop a thought from the history they send back."""
 
 
 @dataclass(kw_only=True)
@@ -73,7 +75,7 @@ def content_block(start: BlockStart, text: str) -> dict[str, Any]:
     if start.kind == "text":
         return {"type": "text", "text": text}
     if start.kind == "thinking":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": SIGNATURE}
     try:
         arguments = orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -94,3 +96,5 @@ class Dialect(NamedTuple):
     stream: Streamer
     error: Callable[[ApiError, str], dict[str, Any]]
     """The body for an error and a request id."""
+    ping: bytes
+    """What keeps a silent stream open."""

@@ -26,7 +26,7 @@ class ApiError(Exception):
         self.status = status
         self.type = _TYPES[status]
         self.code = code
-        """OpenAI's finer name for the error, where its clients act on one."""
+        """A finer name for the error, where an SDK acts on one."""
 
 
 def validated(fields: type[Fields], body: Mapping[str, Any]) -> Fields:

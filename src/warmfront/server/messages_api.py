@@ -15,6 +15,7 @@ from warmfront.server.chat.base import BlockStart, BlockStop, Delta, ReplyOption
 from warmfront.server.dialect import (
     MAX_MESSAGES,
     MAX_STOP_SEQUENCES,
+    SIGNATURE,
     Answer,
     Ask,
     Dialect,
@@ -83,9 +84,12 @@ def read(body: dict[str, Any], rules: Rules) -> Ask:
         raise ApiError(400, faults[0])
     if not prompt.blocks or prompt.blocks[-1].tier != Tier.MESSAGES:
         raise ApiError(400, "messages: at least one message with content is required")
-    for name in ("mcp_servers", "thread"):
-        if getattr(request, name):
-            raise ApiError(400, f"{name}: this server does not support {name}")
+    if request.mcp_servers:
+        raise ApiError(400, "mcp_servers: this server does not connect to MCP servers")
+    if request.thread:
+        # On this code the SDK's tool runner goes on without a thread.
+        message = "thread: this server keeps no threads. Send the whole conversation."
+        raise ApiError(400, message, code="thread_unsupported_request")
     if request.max_tokens == 0 and (clash := prewarm_clash(body)):
         raise ApiError(400, f"max_tokens: 0 only warms the cache, and cannot go with this {clash}")
     return Ask(
@@ -142,6 +146,10 @@ def stream(ask: Ask, answer: Answer, update: Update) -> bytes:
         case Delta(text):
             kind, name = _DELTAS[answer.blocks[-1][0].kind]
             return _event("content_block_delta", index=index, delta={"type": kind, name: text})
+        case BlockStop() if answer.blocks[-1][0].kind == "thinking":
+            signed = {"type": "signature_delta", "signature": SIGNATURE}
+            last = _event("content_block_delta", index=index, delta=signed)
+            return last + _event("content_block_stop", index=index)
         case BlockStop():
             return _event("content_block_stop", index=index)
         case Finished():
@@ -152,8 +160,10 @@ def stream(ask: Ask, answer: Answer, update: Update) -> bytes:
 
 
 def error(fault: ApiError, request_id: str) -> dict[str, Any]:
-    details = {"type": fault.type, "message": str(fault)}
-    return {"type": "error", "error": details, "request_id": request_id}
+    described: dict[str, Any] = {"type": fault.type, "message": str(fault)}
+    if fault.code:
+        described["details"] = {"error_code": fault.code}
+    return {"type": "error", "error": described, "request_id": request_id}
 
 
 def _stop(answer: Answer) -> dict[str, str | None]:
@@ -178,4 +188,4 @@ def _event(name: str, **fields: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), orjson.dumps({"type": name, **fields}))
 
 
-MESSAGES = Dialect(Provider.ANTHROPIC, "msg_", read, whole, stream, error)
+MESSAGES = Dialect(Provider.ANTHROPIC, "msg_", read, whole, stream, error, _event("ping"))

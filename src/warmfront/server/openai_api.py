@@ -97,4 +97,4 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-CHAT_COMPLETIONS = Dialect(Provider.OPENAI, "chatcmpl-", read, whole, stream, error)
+CHAT_COMPLETIONS = Dialect(Provider.OPENAI, "chatcmpl-", read, whole, stream, error, b": ping\n\n")

@@ -36,6 +36,7 @@ class _Function(BaseModel):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     arguments: str | None = None
 
 
@@ -108,7 +109,7 @@ def read(body: Json, rules: Rules) -> Ask:
             raise ApiError(400, f"{name}: this server does not support {name}")
     translated = _translate(request)
     if not any(message["content"] for message in translated["messages"]):
-        raise ApiError(400, "messages: at least one user message with content is required")
+        raise ApiError(400, "messages: at least one message with content is required")
     return Ask(
         body=translated,
         prompt=parse_messages(translated),
@@ -130,11 +131,14 @@ def _translate(request: _Request) -> Json:
             system += blocks
         else:
             messages.append({"role": role, "content": blocks})
+    if not messages:  # This API allows a prompt of system text alone, and templates do not.
+        system, messages = [], [{"role": "user", "content": system}]
     tools = [
         {
             "name": tool.function.name,
             "description": tool.function.description,
             "input_schema": tool.function.parameters or {"type": "object", "properties": {}},
+            "strict": tool.function.strict,
         }
         for tool in request.tools
     ]

@@ -1,6 +1,7 @@
 """Puts a server together: model, engine, store, scheduler and the thread that runs them."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -90,16 +91,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
     engine = load_engine(model, settings.engine, pool_bytes, context_tokens)
     context_tokens = _context_that_fits(engine, settings, context_tokens)
     _warm_up(engine)
-    book = RuleBook()
-    rules = {
-        Provider.ANTHROPIC: Rules(min_tokens=settings.min_tokens),
-        Provider.OPENAI: replace(
-            book.rules_for(Provider.OPENAI, _AUTOMATIC_MODEL),
-            min_tokens=settings.min_tokens,
-            short_ttl_s=Rules().short_ttl_s,
-            ttl_known=True,
-        ),
-    }
+    rules = _rules(settings.min_tokens)
     with ExitStack() as stack:
         folder, disk = settings.state_dir / "kv", None
         delete_abandoned(folder, used_before_s=time.time() - Rules().long_ttl_s)
@@ -113,6 +105,16 @@ def open_service(settings: Settings) -> Iterator[Service]:
         stack.callback(worker.close)
         planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of)
         yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
+
+
+def _rules(min_tokens: int) -> dict[Provider, Rules]:
+    marked = Rules(min_tokens=min_tokens)
+    automatic = RuleBook().rules_for(Provider.OPENAI, _AUTOMATIC_MODEL)
+    whole_steps = math.ceil(min_tokens / automatic.step_tokens) * automatic.step_tokens
+    automatic = replace(
+        automatic, min_tokens=whole_steps, short_ttl_s=marked.short_ttl_s, ttl_known=True
+    )
+    return {Provider.ANTHROPIC: marked, Provider.OPENAI: automatic}
 
 
 def _context_that_fits(engine: Engine, settings: Settings, wanted_tokens: int) -> int:
