@@ -63,8 +63,8 @@ def tour(client: httpx2.Client, console: Console) -> None:
     stamped = marked | {"text": stamp + document()}
     [missed] = act("3. A timestamp at the top breaks the match", stamped, QUESTIONS[:1])
     if missed.miss:
-        console.print(f"\n  The server names the cause in a header:\n  {MISS_HEADER}:", end=" ")
-        console.print(Text(missed.miss, "yellow"))
+        console.print(f"\n  The server names the cause in its {MISS_HEADER} header:")
+        console.print(Text(f"  {missed.miss}", "yellow"), soft_wrap=True)
     console.print(f"\n[dim]Costs are these tokens at the list prices of {PRICED_AS}.[/]")
     console.print("[dim]Next: run `warmfront serve`, and point an Anthropic SDK at it.[/]")
 
