@@ -16,7 +16,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tests.monitor.traffic import RULES_TEXT, diagnosis, exchange, miss, request, stamped
+from tests.monitor.traffic import MODEL, RULES_TEXT, diagnosis, exchange, miss, request, stamped
 from warmfront.errors import InputError
 from warmfront.logs.ledger import read_ledger
 from warmfront.logs.ledger.writer import Retention
@@ -261,7 +261,8 @@ def test_overload_drops_bodies_before_figures_and_never_waits(open_monitor, monk
     monitor.record(diagnosis())
     stuck.wait()
     for n in range(100):
-        monitor.observe(exchange(request(), time.time() + n, read=2600), size_bytes=9000)
+        unread = exchange(request(), time.time() + n, read=2600, request=None)
+        monitor.observe(unread, size_bytes=9000, read_request=request)
     release.set()
 
     found = recorded(monitor)[1:]
@@ -281,6 +282,18 @@ def test_a_peers_row_is_stored_once_and_raises_nothing(open_monitor, caplog):
     assert [each.miss for each in recorded(second)] == [each.miss for each in recorded(first)]
     assert len(list(read_ledger(first.ledger, second.ledger))) == 5
     assert ["failed with ValidationError" in line for line in caplog.messages] == [True]
+
+
+def test_a_peers_backlog_is_stored_but_not_counted_again(open_monitor):
+    first, second = open_monitor("a"), open_monitor("b")
+    first.share_rows(second.adopt_row)
+    first.record(diagnosis(start_s=time.time() - 60, read=1))
+    first.record(diagnosis(read=20))
+    first.flush()
+
+    assert len(recorded(second)) == 2
+    labels = {"model": MODEL, "origin": "peer", "kind": "read"}
+    assert second.metrics.registry.get_sample_value("warmfront_tokens_total", labels) == 20
 
 
 def test_the_webhook_gets_one_alert_though_its_first_answer_is_an_error(open_monitor, monkeypatch):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook, Rules
@@ -28,7 +28,7 @@ from warmfront.monitor.webhook import Webhook
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.prompt.jsontext import encode
 
-QUEUE_BYTES = 48 * 2**20
+QUEUE_BYTES = 144 * 2**20
 _ITEM_BYTES = 1000
 _BATCH_DELAY_S = 0.25
 _RETRY_S = 2.0
@@ -38,10 +38,14 @@ _DEFAULT_RETENTION = Retention()
 _log = logging.getLogger(__name__)
 
 
+_ReadRequest = Callable[[], dict[str, Any] | None]
+
+
 class _Seen(NamedTuple):
     exchange: Exchange
     ping: bool
     ping_saved_usd: float
+    read_request: _ReadRequest | None
 
 
 _Item = _Seen | Diagnosis | bytes
@@ -68,6 +72,7 @@ class Monitor:
         self.state_dir = Path(state_dir).expanduser().absolute()
         self.ledger = self.state_dir / FILE_NAME
         self.source = source
+        self._started_s = time.time()
         self.store_excerpts = store_excerpts
         self._store = Store(self.ledger, retention)
         secret = keys.from_environment(keys.SECRET_VARIABLE)
@@ -111,20 +116,22 @@ class Monitor:
         ping: bool = False,
         ping_saved_usd: float = 0.0,
         size_bytes: int | None = None,
+        read_request: _ReadRequest | None = None,
     ) -> None:
         """Take an exchange that has ended, and that the caller will not change again.
 
         `size_bytes` is the length of its request's body, which is otherwise measured here.
+        `read_request` gives that body later, on the monitor's thread, in place of `request`.
         """
         if size_bytes is None:
             size_bytes = len(encode(exchange.request))
-        seen = _Seen(exchange, ping, ping_saved_usd)
+        seen = _Seen(exchange, ping, ping_saved_usd, read_request)
         if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
         figures = replace(exchange, request=None, prompt=None, response=None)
         self.metrics.undiagnosed.inc()
-        self._put(seen._replace(exchange=figures), _ITEM_BYTES)
+        self._put(seen._replace(exchange=figures, read_request=None), _ITEM_BYTES)
 
     def record(self, diagnosis: Diagnosis) -> None:
         """Take an exchange that the caller has diagnosed itself."""
@@ -178,7 +185,9 @@ class Monitor:
     def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
         if isinstance(item, bytes):
             rows.append(row := peers.decode(item, self._prices))
-            self.metrics.count(row, "peer")
+            # A replica that starts reads the whole backlog, which an earlier run has counted.
+            if row.start_s >= self._started_s:
+                self.metrics.count(row, "peer")
             return
         diagnosis = self._diagnose(item) if isinstance(item, _Seen) else item
         diagnosis = scrub(diagnosis, self.digest, excerpts=self.store_excerpts)
@@ -195,6 +204,8 @@ class Monitor:
     def _diagnose(self, seen: _Seen) -> Diagnosis:
         with self._analysing:
             try:
+                if seen.read_request:
+                    seen.exchange.request = seen.read_request()
                 diagnosis = self._analyser.observe(seen.exchange)
             except Exception as error:
                 log_fault("Diagnosis", error)

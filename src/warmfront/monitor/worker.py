@@ -45,7 +45,7 @@ class Worker(Generic[Item]):
             self._items.append(item)
             self._held_bytes += size_bytes
             self._accepted += 1
-            self._hurry |= self._held_bytes > self._limit_bytes / 4
+            self._hurry |= self._held_bytes > self._limit_bytes / 12
             if self._hurry or len(self._items) == 1:
                 self._changed.notify_all()
             return True
