@@ -57,8 +57,8 @@ def tool_turn() -> list[dict[str, Any]]:
     ]
 
 
-def agent_turns() -> Iterator[bytes]:
-    """Conversations with 20 tools that each grow a turn at a time from 190 KB to 210 KB."""
+def agent_turns(*, grow: bool = True) -> Iterator[bytes]:
+    """Conversations that share 20 tools, and each grow a turn at a time from 190 KB to 210 KB."""
     fields = {f"field_{n}": {"type": "string", "description": text(80)} for n in range(4)}
     schema = {"type": "object", "properties": fields}
     tools = [
@@ -73,6 +73,8 @@ def agent_turns() -> Iterator[bytes]:
             size_bytes += len(json.dumps(turn))
             if size_bytes > 0.95 * BODY_BYTES:
                 yield json.dumps({**head, "messages": messages}).encode()
+                if not grow:
+                    break
 
 
 def document_questions() -> Iterator[bytes]:
@@ -110,7 +112,8 @@ def latency(name: str, traffic: Iterator[bytes], targets: dict[str, Server]) -> 
         bodies = list(islice(traffic, REQUESTS))
         taken["json"] += times_ms(lambda body: json.dumps(json.loads(body)), bodies)
         for target, server in targets.items():
-            taken[target] += call_times_ms(server, bodies[: PEER_REQUESTS if target == "LiteLLM" else None])
+            share = PEER_REQUESTS if target == "LiteLLM" else REQUESTS
+            taken[target] += call_times_ms(server, bodies[:share])
             # So that one server's background work never falls into another's turn.
             time.sleep(0.4)
         if round_number == 0:
@@ -122,15 +125,15 @@ def latency(name: str, traffic: Iterator[bytes], targets: dict[str, Server]) -> 
         print(
             f"  {target:10} adds {added[target]:6.2f} ms at the median "
             f"({added[target] / json_ms:.1f}x json), {mean(values) - mean(direct):.2f} ms on "
-            f"average, {quantiles(values, n=100)[-1] - median(direct):.1f} ms at the 99th percentile"
+            f"average, {quantiles(values, n=100)[-1] - median(direct):.1f} ms at p99"
         )
     if "LiteLLM" in added:
         print(f"  warmfront adds {added['warmfront'] / added['LiteLLM']:.3f} of what LiteLLM adds")
 
 
 async def streams(proxy: Server) -> None:
-    """Each stream is a different conversation, and all are open at one moment."""
-    bodies = [next(agent_turns()) for _ in range(STREAMS)]
+    """Different conversations that start cold, so that all but one are held, and then all open."""
+    bodies = list(islice(agent_turns(grow=False), STREAMS))
     headers, url = HEADERS | {"x-together": str(STREAMS)}, f"http://127.0.0.1:{proxy.port}"
     process, peak_bytes = psutil.Process(proxy.pid), 0
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:

@@ -68,7 +68,7 @@ class Wire:
     def send(self, body, workspace="acme"):
         decision = self.begin(body, workspace)
         self.sent = add_markers(body, decision.prompt, decision.added)
-        decision.drop_text()
+        decision.drop_blocks()
         usage = self._post(self.sent, workspace, decision.arrival.rates)
         self.no_cache_usd += decision.arrival.rates.no_cache_input_usd(usage)
         self.news = self.policy.answering(decision, self.clock())

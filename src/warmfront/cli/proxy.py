@@ -1,7 +1,10 @@
 """`warmfront proxy`."""
 
 import argparse
+import gc
 import logging
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from warmfront.cache.prices import PriceBook
@@ -14,6 +17,8 @@ from warmfront.logs.models_file import load_models
 from warmfront.web import runner
 
 logger = logging.getLogger(__name__)
+
+_OPEN_FILES = 10_240
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,5 +68,20 @@ def run(arguments: argparse.Namespace) -> int:
         app = proxy_app(url, pipeline, bound_host=arguments.host)
         address = runner.url_of(listener)
         logger.info("Proxying %s to %s. Console: %s/console", address, url, address)
+        _make_room()
         runner.serve(app, listener)
     return 0
+
+
+def _make_room() -> None:
+    # The price list and the imports are most of the objects, and a full collection stalls streams.
+    gc.freeze()
+    # A stream takes two sockets, and a shell's usual limit is 1,024 files, or 256 on macOS.
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < most:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

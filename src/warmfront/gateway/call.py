@@ -13,13 +13,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from hashlib import sha256
+from functools import partial
 from typing import Self
 
 import anyio
 
 from warmfront.cache.prices import billing_terms
 from warmfront.exchange import Exchange, Provider
+from warmfront.gateway.credits import redeems_credit
 from warmfront.gateway.hold import Hold
 from warmfront.gateway.pinger import Payload
 from warmfront.gateway.pipeline import Pipeline
@@ -31,7 +32,7 @@ from warmfront.policy.arrival import Arrival
 from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import can_ping
 from warmfront.prompt.dialects import detect_dialect, parse_prompt
-from warmfront.prompt.model import PromptError
+from warmfront.prompt.model import Dialect, Marker, PromptError
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ _CLIENT_LEFT, _UPSTREAM_FAILED = 499, 502
 _INLINE_BYTES = 2**20
 """A larger body is read on a thread, so that other streams keep flowing."""
 _OBSERVED_ENDINGS = ("/compact", "/cachedContents", "/interactions")
+_CONVERSE_ENDINGS = ("/converse", "/converse-stream")
 
 
 class Call:
@@ -49,6 +51,7 @@ class Call:
         self._pipeline, self._original, self._sender = pipeline, request, sender
         self._caller = caller_of(request)
         self._hold: Hold | None = None
+        self._added: tuple[Marker, ...] = ()
         self._reader: ResponseReader | None = None
         self._fell_back = self._closed = False
         self._status: int | None = None
@@ -135,17 +138,28 @@ class Call:
         if self._hold is None:
             if self._original.url.endswith(_OBSERVED_ENDINGS) or not (bodies := self._read()):
                 return 0.0
-            self._hold = Hold(self._pipeline, self._arrive(bodies[1]), mark=not self._caller.sealed)
+            arrival = self._arrive(bodies[1])
+            self._hold = Hold(self._pipeline, arrival, mark=self._may_mark(bodies[0], arrival))
         if wait_s := self._hold.wait_s():
             return wait_s
         if bodies := bodies or self._read():
             body, stable = bodies
             decision = self._hold.decision
-            changed = add_markers(stable, decision.arrival.prompt, decision.added)
+            self._added = decision.added
+            if redeems_credit(body):
+                with self._pipeline.lock:
+                    self._added = self._pipeline.refusals.markers_for(self._caller.scope, body)
+            changed = add_markers(stable, decision.prompt, self._added)
             if changed is not body:
                 self.outgoing = self._original.with_body(splice(self._original.body, body, changed))
-        self._hold.drop_text()
+        self._hold.decision.drop_blocks()
         return 0.0
+
+    def _may_mark(self, body: Body, arrival: Arrival) -> bool:
+        # Nova's own format looks like Converse, but puts its markers elsewhere.
+        is_converse = self._original.url.endswith(_CONVERSE_ENDINGS)
+        lookalike = arrival.sent.dialect is Dialect.CONVERSE and not is_converse
+        return not (self._caller.sealed or lookalike or redeems_credit(body))
 
     def _read(self) -> tuple[Body, Body] | None:
         """The body as sent, and with its tools in their earlier order."""
@@ -156,7 +170,7 @@ class Call:
             return body, body
         dialect = detect_dialect(body, self._original.url)
         with pipeline.lock:
-            return body, pipeline.stabilizer.restore(body, dialect, self._scope())
+            return body, pipeline.stabilizer.restore(body, dialect, self._caller.scope)
 
     def _arrive(self, body: Body) -> Arrival:
         pipeline, about = self._pipeline, exchange_of(self._original, body)
@@ -172,19 +186,15 @@ class Call:
             return pipeline.policy.arrive(
                 # Bedrock and Google name the model in the URL.
                 prompt if prompt.model else replace(prompt, model=about.model),
-                workspace=self._scope(),
+                workspace=self._caller.scope,
                 rules=pipeline.rules.rules_for(about.provider, about.model),
                 rates=rates,
                 now_s=now_s,
                 pingable=pingable,
             )
 
-    def _scope(self) -> str:
-        """The same on every replica, since it takes no local secret."""
-        return sha256(b"warmfront-scope-v1" + self._caller.account.encode()).hexdigest()
-
     def _send_original(self) -> None:
-        self.outgoing = self._original
+        self.outgoing, self._added = self._original, ()
         hold, self._hold = self._hold, None
         if hold is None:
             return
@@ -202,15 +212,25 @@ class Call:
         status: int | None = self._status or unanswered_status
         if status == 200 and reply and reply.usage is None and reply.fields.get("error"):
             status = _UPSTREAM_FAILED
-        exchange = exchange_of(sent, read_body(sent), reply, status)
+        # Where the reply says enough, the request is parsed later, on the monitor's thread.
+        told = reply is not None and reply.usage and (reply.model or "/model/" in sent.url)
+        exchange = exchange_of(sent, None if told else read_body(sent), reply, status)
         if exchange.request is None and exchange.usage is None:
             return
+        if exchange.stop_reason == "refusal" and (body := read_body(self._original)):
+            with pipeline.lock:
+                pipeline.refusals.note(self._caller.scope, body, self._added)
         exchange.start_s, exchange.first_token_s = self._sent_s, self._first_token_s
         exchange.workspace = pipeline.monitor.workspace_id(self._caller.key)
         saved_usd = 0.0
         with self._guard("Keeping warm"):
             saved_usd = self._finish(exchange)
-        pipeline.monitor.observe(exchange, ping_saved_usd=saved_usd, size_bytes=sent.size_bytes)
+        pipeline.monitor.observe(
+            exchange,
+            ping_saved_usd=saved_usd,
+            size_bytes=sent.size_bytes,
+            read_request=partial(read_body, sent) if told else None,
+        )
 
     def _finish(self, exchange: Exchange) -> float:
         pipeline, usage = self._pipeline, exchange.usage

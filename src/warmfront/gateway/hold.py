@@ -4,7 +4,6 @@ Waiting is polling, which works alike across threads, event loops and machines.
 """
 
 import secrets
-from dataclasses import replace
 
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.policy.arrival import Arrival, Decision
@@ -43,17 +42,12 @@ class Hold:
             self._claim = claim
         return 0.0
 
-    def drop_text(self) -> None:
-        """Let go of the prompt's blocks, which the policy needs no more once it has decided."""
-        self._arrival.prompt = replace(self._arrival.prompt, blocks=())
-        self.decision.prompt = replace(self.decision.prompt, blocks=())
-
     def go_unmarked(self) -> None:
         """Send at once, and add nothing."""
         with self._pipeline.lock:
             now_s = self._pipeline.clock()
             self._send(self._pipeline.policy.decide(self._arrival, now_s, mark=False), now_s)
-        self.drop_text()
+        self.decision.drop_blocks()
 
     def answering(self) -> None:
         pipeline = self._pipeline
@@ -86,6 +80,7 @@ class Hold:
         decision = self._pipeline.policy.decide(self._arrival, now_s, mark=self._mark)
         if decision.leader:
             self._leader = decision.leader
+            self._arrival.drop_text()
             return _POLL_S
         self._send(decision, now_s)
         return 0.0

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmfront.exchange import Exchange
@@ -37,7 +37,7 @@ class Pinger:
     def __init__(self, pipeline: "Pipeline", budget: Budget) -> None:
         self._pipeline, self._budget = pipeline, budget
         self._thread: threading.Thread | None = None
-        self._round = threading.Lock()
+        self._under_way: list[Future[None]] = []
         self._closed = threading.Event()
         self._pause: str | None = None
 
@@ -45,6 +45,7 @@ class Pinger:
         """Called with each request, since a forked worker inherits no thread."""
         with self._pipeline.lock:
             if self._thread is None or not self._thread.is_alive():
+                self._pool = ThreadPoolExecutor(_AT_ONCE, "warmfront-ping")
                 self._thread = threading.Thread(target=self._run, name="warmfront-pings")
                 self._thread.daemon = True
                 self._thread.start()
@@ -55,18 +56,23 @@ class Pinger:
 
     def send_due(self) -> None:
         """Send every ping that is due, and wait for the answers."""
-        with self._round:
-            with self._pipeline.lock:
-                due = self._pipeline.policy.due_pings(self._pipeline.clock())
-            with ThreadPoolExecutor(_AT_ONCE, "warmfront-ping") as pool:
-                pool.map(self._try, due)
+        wait(self._start_due())
+
+    def _start_due(self) -> list[Future[None]]:
+        """Returns all that are under way. A slow one must not make the next ones late."""
+        with self._pipeline.lock:
+            due = self._pipeline.policy.due_pings(self._pipeline.clock())
+            self._under_way = [each for each in self._under_way if not each.done()]
+            self._under_way += [self._pool.submit(self._try, ping) for ping in due]
+            return self._under_way
 
     def _run(self) -> None:
         while not self._closed.wait(_POLL_S):
             try:
-                self.send_due()
+                self._start_due()
             except Exception as error:
                 log_fault("Keeping warm", error)
+        self._pool.shutdown(wait=False)
 
     def _try(self, ping: Ping) -> None:
         try:

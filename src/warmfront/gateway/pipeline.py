@@ -12,6 +12,7 @@ from warmfront.cache.rules import RuleBook
 from warmfront.errors import InputError
 from warmfront.exchange import Provider
 from warmfront.gateway.budget import Budget, FileBudget
+from warmfront.gateway.credits import Refusals
 from warmfront.gateway.pinger import Pinger
 from warmfront.monitor import Monitor
 from warmfront.policy.arrival import Decision
@@ -55,10 +56,11 @@ class Pipeline:
         self.prices.rates(Provider.ANTHROPIC, "claude")
 
         self.lock = threading.Lock()
-        """Guards the four below. Nothing that waits on a socket or a disk runs under it."""
+        """Guards the five below. Nothing that waits on a socket or a disk runs under it."""
         self.policy = Policy(keep_warm=keep_warm_usd_per_day > 0)
         self.stabilizer = Stabilizer() if stabilize else None
         self.memo = Memo(_MEMO_BYTES)
+        self.refusals = Refusals()
         self.unanswered: set[Decision] = set()
 
         own = FileBudget(monitor.state_dir, keep_warm_usd_per_day)

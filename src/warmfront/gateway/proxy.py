@@ -183,9 +183,10 @@ async def _relay(
 ) -> None:
     await client.start(response.status, end_to_end(response.raw_headers))
     async for chunk in response.content.iter_any():
-        await client.write(chunk)
+        await client.write(chunk, last=response.content.at_eof())
         watch(chunk)
-    await client.write(b"", last=True)
+    if not client.finished:
+        await client.write(b"", last=True)
 
 
 async def _read_up_to_limit(body: AsyncIterator[bytes]) -> tuple[list[bytes], bool]:

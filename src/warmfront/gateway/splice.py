@@ -105,8 +105,11 @@ class _Writer:
         self._copy(end - 1, end)
 
     def _array(self, start: int, end: int, old: list[Any], new: list[Any]) -> None:
-        members = self._items(start, end)
-        self._copy(start, start + 1)
+        # A conversation changes at its end, so what comes before is passed over in one piece.
+        same = min(len(old), len(new)) - 1
+        same = max(0, next((at for at in range(same) if old[at] is not new[at]), same))
+        members, old, new = self._items(start, end, same), old[same:], new[same:]
+        self._copy(start, members[0].start)
         for index, (value, origin) in enumerate(zip(new, _origins(old, new), strict=True)):
             if index:
                 self._comma(None if origin is None else members[origin], start)
@@ -123,9 +126,14 @@ class _Writer:
         else:
             self.parts.append(b",")
 
-    def _items(self, start: int, end: int) -> list[_Member]:
+    def _items(self, start: int, end: int, skipped: int) -> list[_Member]:
         members, position = [], start + 1
-        for raw in _RAW_ITEMS.decode(self.view[start:end]):
+        items, text = _RAW_ITEMS.decode(self.view[start:end]), self._text
+        for raw in items[:skipped]:
+            while text[position] in b" \t\r\n":
+                position += 1
+            position = text.index(b",", position + len(raw)) + 1
+        for raw in items[skipped:]:
             value_start = self.skip_space(position)
             value_end = value_start + len(raw)
             members.append(_Member(position, value_start, value_end, self.skip_space(value_end)))

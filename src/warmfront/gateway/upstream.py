@@ -110,7 +110,7 @@ class Upstream:
 
 
 def _field_text(value: bytes) -> str:
-    """aiohttp writes headers as UTF-8, so a value in Latin-1 keeps its letters but not its bytes."""
+    """aiohttp writes UTF-8, so a value in Latin-1 keeps its letters but not its bytes."""
     try:
         return value.decode()
     except UnicodeDecodeError:

@@ -3,6 +3,7 @@
 import re
 import urllib.request
 from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
@@ -11,7 +12,12 @@ from warmfront.gateway.splice import Part
 Headers = Sequence[tuple[bytes, bytes]]
 
 _KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"authorization")
-_ACCOUNT_HEADERS = (b"anthropic-workspace-id", b"openai-organization", b"openai-project")
+_ACCOUNT_HEADERS = (
+    b"anthropic-user-profile-id",
+    b"anthropic-workspace-id",
+    b"openai-organization",
+    b"openai-project",
+)
 _BODY_PROOFS = frozenset(
     {
         b"content-digest",
@@ -94,8 +100,8 @@ class Caller(NamedTuple):
 
     key: str
     """The bare API key or, for an AWS signature, the key's id."""
-    account: str
-    """All that chooses a cache at the provider. It holds the key, so only digests of it are kept."""
+    scope: str
+    """A digest of all that chooses a cache at the provider, the same on every replica."""
     sealed: bool
     """A signature or a checksum covers the body, or it is compressed."""
 
@@ -116,7 +122,8 @@ def caller_of(request: Request) -> Caller:
         or values.get(b"content-encoding", "identity").lower() != "identity"
         or not _BODY_PROOFS.isdisjoint(values)
     )
-    return Caller(keys[0] if keys else "", "\n".join(account), sealed)
+    scope = sha256("\n".join(["warmfront-scope-v1", *account]).encode()).hexdigest()
+    return Caller(keys[0] if keys else "", scope, sealed)
 
 
 def _bare(credential: str) -> str:

@@ -36,6 +36,11 @@ class Arrival:
     pinged: Ping | None = None
     """The prefix of it that is warm only because of pings."""
 
+    def drop_text(self) -> None:
+        """Keep only the shape of each block, which is all that `decide` looks at."""
+        same, self.sent = self.prompt is self.sent, _without_text(self.sent)
+        self.prompt = self.sent if same else _without_text(self.prompt)
+
 
 @dataclass(slots=True, eq=False)
 class Decision:
@@ -54,10 +59,16 @@ class Decision:
     sent_s: float = 0.0
     answered_s: float | None = None
 
-    def drop_text(self) -> None:
+    def drop_blocks(self) -> None:
         """Let go of the prompt's blocks. Only `decide` needs them, and a response can take long."""
         arrival = self.arrival
         arrival.sent, arrival.prompt, self.prompt, self.cached = (
             replace(prompt, blocks=())
             for prompt in (arrival.sent, arrival.prompt, self.prompt, self.cached)
         )
+
+
+def _without_text(prompt: Prompt) -> Prompt:
+    nothing: dict[str, object] = {}
+    blocks = (block._replace(content=nothing, digest=b"") for block in prompt.blocks)
+    return replace(prompt, blocks=tuple(blocks), deferred_tools=())

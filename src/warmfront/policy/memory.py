@@ -4,6 +4,7 @@ Writing a prompt's unseen end is a bet that a later request reads it. Every such
 placed or not, so writing stops on traffic that never repeats and starts again when it does.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -21,7 +22,6 @@ _MAX_MODELS = 32
 # At a write premium of 0.25 and a read price of 0.1, ten lost bets use up this head start.
 _PRIOR_BETS = 2.7
 _DECAY = 0.98
-_UNRELATED, _RESUMED = b"unrelated", b"resumed"
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,9 @@ class Memory:
         self._visits: Recent[Visit] = Recent(_MAX_KEYS)
         self._forks: Recent[Score] = Recent(_MAX_FORKS)
         self._overall = Score()
-        self._scores = {_UNRELATED: Score(), _RESUMED: Score()}
+        self._resumed = Score()
+        self._unrelated: defaultdict[int, Score] = defaultdict(Score)
+        """By size, eightfold apart, so that short chats never vouch for long one-off documents."""
 
     def __len__(self) -> int:
         return (
@@ -131,9 +133,9 @@ class Memory:
         self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float
     ) -> Familiarity:
         """Note a request, and credit the earlier one whose prompt it reuses."""
-        self._trim_entries(now_s)
+        self.entries.expire(now_s, keep=_MAX_ENTRIES)
         shared = self._visits.last_in(keys)
-        visit = Visit(now_s, keys[-1], 0, tokens[-1], self._scores[_UNRELATED])
+        visit = Visit(now_s, keys[-1], 0, tokens[-1], self._unrelated[tokens[-1].bit_length() // 3])
         recent = continues = False
         if shared is not None and (earlier := self._visits.get(key := keys[shared])):
             recent = now_s - earlier.start_s < ttl_s or self.entries.is_live(key, now_s)
@@ -142,7 +144,7 @@ class Memory:
                 visit.shared_tokens = tokens[shared]
                 self._credit(earlier, tokens[shared])
             if continues:
-                visit.score = None if recent else self._scores[_RESUMED]
+                visit.score = None if recent else self._resumed
             else:
                 visit.score = self._forks.get(key) or Score()
                 self._forks.put([key], visit.score)
@@ -180,10 +182,3 @@ class Memory:
             earlier.reused = share
             earlier.score.wins += gain
             self._overall.wins += gain
-
-    def _trim_entries(self, now_s: float) -> None:
-        self.entries.expire(now_s)
-        ahead_s = 10.0
-        while len(self.entries) > _MAX_ENTRIES:
-            self.entries.expire(now_s + ahead_s)
-            ahead_s *= 1.5

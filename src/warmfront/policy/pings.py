@@ -13,8 +13,17 @@ from warmfront.prompt.model import Dialect
 
 MAX_HELD_BYTES = 64_000_000
 _MAX_WATCHED = 10_000
-# With these the provider keeps or rewrites history, so sending the body again is not harmless.
-_STATEFUL_FIELDS = ("thread", "conversation", "previous_response_id", "background")
+# With these the provider keeps or rewrites history, spends a token or may bill another model, so
+# sending the body again is not harmless.
+_STATEFUL_FIELDS = (
+    "background",
+    "conversation",
+    "fallback_credit_token",
+    "fallbacks",
+    "previous_response_id",
+    "resumption",
+    "thread",
+)
 
 
 def can_ping(body: dict[str, Any], dialect: Dialect) -> bool:
@@ -33,12 +42,13 @@ def ping_body(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
     if dialect is Dialect.MESSAGES:
         return {**ping, "max_tokens": 0}
     options = {**(body.get("prompt_cache_options") or {}), "prewarm": True}
-    return {**ping, "prompt_cache_options": options, "store": False}
+    # The limit is for a router that drops `prewarm`. It is the least that the API accepts.
+    return {**ping, "prompt_cache_options": options, "store": False, "max_output_tokens": 16}
 
 
 def _compacts(body: dict[str, Any]) -> bool:
     """A summary would be generated and billed, whatever the limit on output."""
-    return "compact" in str(body.get("context_management") or "")
+    return body.get("compaction") is not None or "compact" in str(body.get("context_management"))
 
 
 @dataclass(slots=True, eq=False)

@@ -131,6 +131,10 @@ class FakeProvider:
         model = in_url.get("model") or prompt.model
         if not model:
             raise PromptError("model: Field required")
+        if body.get("thread"):
+            # On this code the SDK's tool runner goes on with whole conversations.
+            message = "thread: this provider keeps no threads. Send the whole conversation."
+            return _refuse(call, provider, 400, message, "thread_unsupported_request")
         rules = self.rules.rules_for(provider, model)
         if refused := rejections(prompt, rules):
             raise PromptError(refused[0])
@@ -204,6 +208,8 @@ def _only_warms(body: dict[str, Any]) -> bool:
     )
 
 
-def _refuse(call: Call, provider: Provider, status: int, message: str) -> wire.Answer:
+def _refuse(
+    call: Call, provider: Provider, status: int, message: str, code: str = ""
+) -> wire.Answer:
     call.status, call.error = status, message
-    return wire.error(provider, status, message)
+    return wire.error(provider, status, message, code)

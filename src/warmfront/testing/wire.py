@@ -36,13 +36,15 @@ def answer(dialect: Dialect, reply: Reply, request: _Fields, *, streamed: bool) 
     return _events(_message_events(reply)) if streamed else json_answer(200, _message(reply))
 
 
-def error(provider: Provider, status: int, message: str) -> Answer:
+def error(provider: Provider, status: int, message: str, code: str = "") -> Answer:
     kind = "not_found_error" if status == 404 else "invalid_request_error"
     if provider is Provider.BEDROCK:
         refusal = json_answer(status, {"message": message})
         refusal.headers["x-amzn-errortype"] = "ValidationException"
         return refusal
-    detail = {"type": kind, "message": message}
+    detail: _Fields = {"type": kind, "message": message}
+    if code:
+        detail["details"] = {"error_code": code}
     if provider is Provider.OPENAI:
         return json_answer(status, {"error": {**detail, "param": None, "code": None}})
     return json_answer(status, {"type": "error", "error": detail, "request_id": "req_fake"})
