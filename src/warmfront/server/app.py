@@ -19,7 +19,7 @@ from warmfront.server.errors import ApiError
 from warmfront.server.explaining import Explainer
 from warmfront.server.messages_api import MESSAGES
 from warmfront.server.openai_api import CHAT_COMPLETIONS
-from warmfront.server.service import Service
+from warmfront.server.service import Backend
 from warmfront.server.wire import error_response, json_response
 from warmfront.server.workspaces import Workspaces
 from warmfront.web.guard import BrowserGuard
@@ -38,7 +38,7 @@ class _Generation:
         await self.answerer.answer(self.dialect, scope, receive, send)
 
 
-def create_app(service: Service, monitor: Monitor) -> ASGIApp:
+def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
     settings = service.settings
     workspaces = Workspaces(settings.keys, monitor.workspace_id)
     answerer = Answerer(service, workspaces, Explainer(service, monitor))
@@ -71,7 +71,9 @@ def create_app(service: Service, monitor: Monitor) -> ASGIApp:
         return json_response(card(request.path_params["name"]))
 
     async def health(request: Request) -> Response:
-        return json_response({"status": "ok"})
+        if await service.is_ready():
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable"}, 503)
 
     async def home(request: Request) -> Response:
         return RedirectResponse("console")

@@ -16,7 +16,7 @@ from warmfront.prompt.dialects import parse_prompt
 from warmfront.prompt.model import Dialect, Prompt
 from warmfront.server.dialect import Answer, Ask
 from warmfront.server.jobs import Job, Started
-from warmfront.server.service import Service
+from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Earlier(NamedTuple):
 class Explainer:
     """Runs the same analysis as `warmfront report`, on exact token counts."""
 
-    def __init__(self, service: Service, monitor: Monitor) -> None:
+    def __init__(self, service: Backend, monitor: Monitor) -> None:
         self._model = service.model_name
         self._monitor = monitor
         prices = PriceBook()

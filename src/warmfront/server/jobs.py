@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,3 +56,14 @@ class Job:
     """Zero only warms the cache."""
     notify: Callable[[Sequence[Update]], None]
     """Called on the scheduler's thread."""
+
+
+class JobRunner(Protocol):
+    """Each call returns at once."""
+
+    def submit(self, job: Job) -> None: ...
+
+    def cancel(self, job: Job) -> None: ...
+
+    def draft(self, key: bytes, tokens: Tokens) -> None:
+        """Prefill, when idle, how the turn after an entry will begin."""

@@ -41,7 +41,7 @@ class Planner:
         tokens_of: Callable[[bytes], Tokens | None],
     ) -> None:
         """`tokens_of` gives the token ids that an entry keeps, so that a hit need not make them."""
-        self._chat = chat
+        self.chat = chat
         self._model = model
         self._context_tokens = context_tokens
         self._rules = rules[Provider.ANTHROPIC]
@@ -49,7 +49,7 @@ class Planner:
         self._tokens_of = tokens_of
 
     def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[Update]], None]) -> Job:
-        rendering = self._chat.render(ask.prompt, ask.options)
+        rendering = self.chat.render(ask.prompt, ask.options)
         if rendering.min_tokens > self._context_tokens:
             raise self._too_long(f"at least {rendering.min_tokens}")
         if ask.automatic_key is None:
@@ -64,13 +64,13 @@ class Planner:
         return Job(
             workspace=workspace,
             **caching._asdict(),
-            reply=self._chat.reply(ask.prompt, ask.options),
+            reply=self.chat.reply(ask.prompt, ask.options),
             max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
             notify=notify,
         )
 
     def count_tokens(self, ask: Ask) -> int:
-        rendering = self._chat.render(ask.prompt, ask.options)
+        rendering = self.chat.render(ask.prompt, ask.options)
         # Callers count a prompt to learn whether it fits, so one that does not is counted too.
         if rendering.min_tokens > 4 * self._context_tokens:
             raise self._too_long(f"at least {rendering.min_tokens}")
@@ -87,7 +87,7 @@ class Planner:
             return None
         turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
         prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
-        rendering = self._chat.render(prompt, ask.options)
+        rendering = self.chat.render(prompt, ask.options)
         ids, cuts = _tokenize(rendering, _NO_TOKENS if automatic else job.tokens.up_to(entry))
         ids, cuts = ids[: cuts[-2]], cuts[:-1]
         continues = np.array_equal(ids[: entry.tokens], job.tokens.ids[: entry.tokens])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 from warmfront.cache.rules import RuleBook, Rules
 from warmfront.engine.base import Engine, Feed
@@ -17,6 +18,7 @@ from warmfront.exchange import Provider
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.server.chat.formats import load_chat_format
 from warmfront.server.disk import Disk, delete_abandoned
+from warmfront.server.jobs import JobRunner
 from warmfront.server.planning import Planner
 from warmfront.server.scheduler import Scheduler, pages_at_most
 from warmfront.server.store import Store
@@ -49,6 +51,32 @@ class Settings:
     clock: Callable[[], float] = time.time
 
 
+class Backend(Protocol):
+    """What the HTTP side needs: a `Service` in this process, or replicas elsewhere."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def model_name(self) -> str: ...
+
+    @property
+    def context_tokens(self) -> int: ...
+
+    @property
+    def rules(self) -> dict[Provider, Rules]: ...
+
+    @property
+    def planner(self) -> Planner: ...
+
+    @property
+    def worker(self) -> JobRunner: ...
+
+    def cache_view(self) -> CacheView: ...
+
+    async def is_ready(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Service:
     settings: Settings
@@ -59,6 +87,9 @@ class Service:
     worker: Worker
     store: Store
     engine: Engine
+
+    async def is_ready(self) -> bool:
+        return True
 
     def cache_view(self) -> CacheView:
         info = self.engine.info
