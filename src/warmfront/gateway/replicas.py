@@ -5,10 +5,12 @@ nothing unless it would write a cold prefix. While Valkey is away, a replica car
 """
 
 import logging
+import os
 import secrets
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -17,11 +19,14 @@ from valkey import Valkey, ValkeyError
 from warmfront.errors import InputError
 from warmfront.gateway.budget import BudgetError, FileBudget
 from warmfront.gateway.shared_budget import PREFIX, SharedBudget
+from warmfront.monitor.keys import SECRET_VARIABLE
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.policy.bursts import HOLD_DEADLINE_S
 from warmfront.policy.memory import News
 
 logger = logging.getLogger(__name__)
+
+PASSWORD_VARIABLE = "WARMFRONT_VALKEY_PASSWORD"
 
 _NEWS, _ROWS = PREFIX + b"news", PREFIX + b"rows"
 _STREAM_LENGTH = 20_000
@@ -31,6 +36,9 @@ _OUTBOX_BYTES = 16 * 2**20
 _TIMEOUT_S = 1.0
 _FOLLOW_MS = 500
 _RETRY_S = 1.0
+# Between full batches, so that catching up floods neither the ledger nor the interpreter.
+_CATCH_UP_S = 0.05
+_NAME_BYTES = 8
 _AWAY = (ValkeyError, OSError)
 
 _CLAIM = """
@@ -56,16 +64,18 @@ class Replicas:
         learn: Callable[[News], None],
         adopt_row: Callable[[bytes], None],
     ) -> None:
-        try:
-            self._valkey = Valkey.from_url(
-                url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S
+        self._valkey = _client(url)
+        if not os.environ.get(SECRET_VARIABLE):
+            logger.warning(
+                "Give every replica the same %s, or each names a workspace differently.",
+                SECRET_VARIABLE,
             )
-        except ValueError:
-            # The URL may hold a password.
-            raise InputError("Valkey's URL must look like valkey://HOST:6379/0.") from None
         self.budget = SharedBudget(self._valkey, own_budget, clock)
         self._learn, self._adopt_row = learn, adopt_row
-        self._name = secrets.token_bytes(8)
+        self._name = secrets.token_bytes(_NAME_BYTES)
+        self._serials = count(1)
+        self._appending = threading.Lock()
+        self._last_serials: dict[bytes, int] = {}
         self._up: bool | None = None
         self._closed = threading.Event()
         self._outbox: Worker[_Command] = Worker(
@@ -104,8 +114,11 @@ class Replicas:
         self._valkey.close()
 
     def _append(self, stream: bytes, data: bytes) -> None:
-        command = ("XADD", stream, "MAXLEN", "~", _STREAM_LENGTH, "*", self._name, data)
-        self._outbox.put(command, 1000 + len(data))
+        """An entry is numbered, since one whose answer was lost is sent again."""
+        with self._appending:
+            label = self._name + next(self._serials).to_bytes(8)
+            command = ("XADD", stream, "MAXLEN", "~", _STREAM_LENGTH, "*", label, data)
+            self._outbox.put(command, 1000 + len(data))
 
     def _ask(self, *command: Any) -> Any:
         """None while Valkey is away. Only the first request to find it so waits for a timeout."""
@@ -124,9 +137,12 @@ class Replicas:
             for command in commands:
                 batch.execute_command(*command)
             batch.expire(_NEWS, _STREAM_TTL_S).expire(_ROWS, _STREAM_TTL_S)
-            with suppress(*_AWAY):
-                batch.execute()
-                return
+            try:
+                if self._up:
+                    batch.execute()
+                    return
+            except _AWAY as error:
+                self._note(error)
             if self._closed.wait(_RETRY_S):
                 return
 
@@ -139,17 +155,22 @@ class Replicas:
                 continue
             try:
                 with suppress(BudgetError):
-                    self.budget.restate()
+                    self.budget.sync()
                 for stream, entries in self._valkey.xread(read_to, _BATCH, _FOLLOW_MS):
                     for read_to[stream], fields in entries:
                         self._take(stream, fields)
+                    if len(entries) == _BATCH and stream == _ROWS:
+                        self._closed.wait(_CATCH_UP_S)
             except _AWAY as error:
                 self._note(error)
                 self._closed.wait(_RETRY_S)
 
     def _take(self, stream: bytes, fields: dict[bytes, bytes]) -> None:
-        fields.pop(self._name, None)
-        for data in fields.values():
+        for label, data in fields.items():
+            sender, serial = label[:_NAME_BYTES], int.from_bytes(label[_NAME_BYTES:])
+            if sender == self._name or serial <= self._last_serials.get(stream + sender, 0):
+                continue
+            self._last_serials[stream + sender] = serial
             try:
                 if stream == _ROWS:
                     self._adopt_row(data)
@@ -160,7 +181,8 @@ class Replicas:
 
     def _check(self) -> bool:
         try:
-            self._valkey.ping()
+            # A server that is full or read-only still answers a ping.
+            self._valkey.set(PREFIX + b"probe", b"", px=1000)
         except _AWAY as error:
             self._note(error)
             return False
@@ -170,8 +192,27 @@ class Replicas:
 
     def _note(self, error: Exception) -> None:
         was_up, self._up = self._up, False
+        self.budget.suspend(error)
         if was_up is not False:
             logger.warning("Valkey is away (%s). Carrying on alone, without pings.", error)
+
+
+def _client(url: str) -> Valkey:
+    try:
+        valkey = Valkey.from_url(
+            url,
+            password=os.environ.get(PASSWORD_VARIABLE),
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S,
+        )
+        pool = valkey.connection_pool
+        pool.connection_kwargs.update(decode_responses=False, protocol=2)
+        # This refuses an unknown option of the URL, and connects to nothing.
+        pool.connection_class(**pool.connection_kwargs)
+    except (ValueError, TypeError, ValkeyError):
+        # The URL may hold a password.
+        raise InputError("Valkey's URL must look like valkey://HOST:6379/0.") from None
+    return valkey
 
 
 def _leads(keys: Sequence[bytes]) -> list[bytes]:
