@@ -98,6 +98,8 @@ def nested(depth):
         (body(messages=[user({"type": "text"})]), "messages.0.content.0.text"),
         (body(messages=[user(IMAGE)]), "image"),
         (body(tool_choice={"type": "tool", "name": "absent"}), "tool"),
+        (body(model="m" * 257), "model: String should have at most 256 characters"),
+        (body(metadata={"padding": [[]] * 110_000}), "more than 108192 opening brackets"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -125,9 +125,7 @@ def test_a_chat_completion_of_system_text_alone_is_answered(thinker, say):
     ("route", "tools", "ping"),
     [("messages", [WEATHER, CLOCK], "event: ping"), ("chat/completions", FUNCTIONS, ": ping")],
 )
-def test_a_stream_is_pinged_while_a_call_is_held_back(
-    thinker, say, monkeypatch, route, tools, ping
-):
+def test_a_stream_is_pinged_while_a_call_is_held(thinker, say, monkeypatch, route, tools, ping):
     monkeypatch.setattr(answering, "PING_S", 0.01)
     say(CALLS, pause_s=0.002)
     request = {"model": "m", "max_tokens": 400, "messages": [user("Oslo?")], "tools": tools}

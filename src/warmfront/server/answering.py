@@ -21,7 +21,7 @@ from warmfront.server.errors import ApiError
 from warmfront.server.explaining import Explainer, Visit, miss_headers
 from warmfront.server.jobs import Started, Update
 from warmfront.server.messages_api import MESSAGES
-from warmfront.server.service import Service
+from warmfront.server.service import Backend
 from warmfront.server.wire import (
     api_key,
     error_response,
@@ -55,7 +55,7 @@ class _Call:
 
 
 class Answerer:
-    def __init__(self, service: Service, workspaces: Workspaces, explainer: Explainer) -> None:
+    def __init__(self, service: Backend, workspaces: Workspaces, explainer: Explainer) -> None:
         self._service = service
         self._workspaces = workspaces
         self._explainer = explainer
@@ -70,23 +70,22 @@ class Answerer:
 
     async def count_tokens(self, request: Request) -> Response:
         self.workspace_of(request)
-        raw = await read_body(request)
 
-        def count() -> int:
-            body = parse_body(raw) | {"max_tokens": 1}
+        def count(raw: bytes) -> int:
+            body = parse_body(raw, self._service.context_tokens) | {"max_tokens": 1}
             ask = MESSAGES.read(body, self._service.rules[Provider.ANTHROPIC])
             return self._service.planner.count_tokens(ask)
 
         with self._place_in_queue():
-            return json_response({"input_tokens": await _compute(count, slow=True)})
+            tokens = await _compute(partial(count, await read_body(request)), slow=True)
+        return json_response({"input_tokens": tokens})
 
     async def answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             start_s, workspace = self._service.settings.clock(), self.workspace_of(request)
-            raw = await read_body(request)
             with self._place_in_queue():
-                call = await self._prepare(dialect, raw, workspace, start_s)
+                call = await self._prepare(dialect, await read_body(request), workspace, start_s)
                 with self._running(call, receive):
                     await self._relay(call, scope, receive, send)
                 await self._draft_next_turn(call)
@@ -107,7 +106,7 @@ class Answerer:
 
     async def _prepare(self, dialect: Dialect, raw: bytes, workspace: str, start_s: float) -> _Call:
         service, large = self._service, len(raw) > _INLINE_BYTES
-        body = await _compute(partial(parse_body, raw), slow=large)
+        body = await _compute(partial(parse_body, raw, service.context_tokens), slow=large)
         ask = await _compute(
             partial(dialect.read, body, service.rules[dialect.provider]), slow=large
         )

@@ -15,6 +15,7 @@ from warmfront.server.errors import ApiError
 from warmfront.server.jobs import Failed, Finished, Started, Update
 
 MAX_MESSAGES = 100_000
+MAX_MODEL_CHARS = 256
 MAX_STOP_SEQUENCES = 256
 SIGNATURE = "d2FybWZyb250"
 """Never checked. Without one, agent frameworks drop a thought from the history they send back."""

@@ -14,6 +14,7 @@ from warmfront.prompt.model import Tier
 from warmfront.server.chat.base import BlockStart, BlockStop, Delta, ReplyOptions
 from warmfront.server.dialect import (
     MAX_MESSAGES,
+    MAX_MODEL_CHARS,
     MAX_STOP_SEQUENCES,
     SIGNATURE,
     Answer,
@@ -58,7 +59,7 @@ class _Diagnostics(BaseModel):
 class _Request(BaseModel):
     """All but the prompt. Fields that are not named here are accepted and ignored."""
 
-    model: str
+    model: str = Field(max_length=MAX_MODEL_CHARS)
     max_tokens: int = Field(ge=0)
     messages: list[Any] = Field(max_length=MAX_MESSAGES)
     stream: bool = False

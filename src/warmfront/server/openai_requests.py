@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from warmfront.cache.rules import Rules
 from warmfront.prompt.messages import parse_messages
 from warmfront.server.chat.base import ReplyOptions
-from warmfront.server.dialect import MAX_MESSAGES, MAX_STOP_SEQUENCES, Ask
+from warmfront.server.dialect import MAX_MESSAGES, MAX_MODEL_CHARS, MAX_STOP_SEQUENCES, Ask
 from warmfront.server.errors import ApiError, validated
 
 Json = dict[str, Any]
@@ -79,7 +79,7 @@ class _StreamOptions(BaseModel):
 class _Request(BaseModel):
     """Fields that are not named here are accepted and ignored."""
 
-    model: str
+    model: str = Field(max_length=MAX_MODEL_CHARS)
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[_Tool] = []
     tool_choice: Annotated[_ToolChoice, BeforeValidator(_string_as_mode)] = _ToolChoice()

@@ -15,6 +15,7 @@ from warmfront.server.errors import ApiError
 logger = logging.getLogger("warmfront.requests")
 
 MAX_BODY_BYTES = 32 * 2**20
+SPARE_BRACKETS = 100_000
 
 
 def api_key(headers: Headers) -> str:
@@ -36,7 +37,12 @@ async def read_body(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def parse_body(raw: bytes) -> dict[str, Any]:
+def parse_body(raw: bytes, context_tokens: int) -> dict[str, Any]:
+    # A million tiny blocks fit in the body limit, and would take seconds to refuse once parsed.
+    most = SPARE_BRACKETS + context_tokens
+    if len(raw) > most and raw.count(b"{") + raw.count(b"[") > most:
+        message = f"prompt is too long: the request has more than {most} opening brackets"
+        raise ApiError(400, message, code="context_length_exceeded")
     try:
         body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
