@@ -3,16 +3,14 @@
 import copy
 import random
 
-from tests.cache.reference import NaiveCache
-from warmfront.cache.usage import Usage
+from tests.diagnosis.wires import WIRES
 from warmfront.diagnosis.analyser import Analyser
-from warmfront.exchange import Exchange, Provider
+from warmfront.logs.exchanges import exchange_from_record
 
 MODEL = "claude-sonnet-4-6"
 START_S = 1_796_000_000.0
 MARKER = {"type": "ephemeral"}
 HOUR_MARKER = {"type": "ephemeral", "ttl": "1h"}
-CLOSING_TOKENS = 3
 WRITE_LOSS_USD = (3.75 - 0.30) / 1e6
 _WORDS = [a + b + c for a in "bcdfgh" for b in "aeiou" for c in "lmnrst"]
 
@@ -99,28 +97,34 @@ class Chat:
 
 
 class Log:
-    def __init__(self, *, timed=True, billed=True, min_tokens=1024, **analyser_options):
-        self.timed, self.billed, self.now_s = timed, billed, START_S
-        self.cache = NaiveCache(min_tokens)
-        self.analyser = Analyser(**analyser_options)
-        self.diagnoses = []
+    """Sends Messages bodies to a modelled provider, and diagnoses the lines that it would log."""
+
+    def __init__(self, wire="anthropic", *, timed=True, billed=True, bodies=True, **options):
+        self.timed, self.billed, self.bodies, self.now_s = timed, billed, bodies, START_S
+        self.wire = WIRES[wire]()
+        self.analyser = Analyser(**options)
+        self.records, self.diagnoses = [], []
 
     def send(self, body, after_s=10.0, *, cold=False, **fields):
         """Diagnose a body or a chat. With `cold`, the provider has lost its cache."""
         body = body.body() if isinstance(body, Chat) else body
         self.now_s += after_s
         if cold:
-            self.cache.entries.clear()
-        visible_s = self.now_s + 2
-        if "usage" not in fields and fields.get("status", 200) == 200:
-            uncached, *cached = self.cache.send(body, self.now_s, visible_s)
-            usage = Usage(uncached + CLOSING_TOKENS, *cached, 50)
-            fields["usage"] = usage if self.billed else None
+            self.wire.cache.entries.clear()
+        record, visible_s = self.wire.record(body), self.now_s + 2
+        if fields.get("status", 200) == 200:
+            response = self.wire.answer(body, self.now_s, visible_s)
+            record["response"] = response if self.billed else None
         if self.timed:
-            fields = {"start_s": self.now_s, "first_token_s": visible_s, **fields}
-        fields = {"provider": Provider.ANTHROPIC, "request": body, **fields}
-        fields.setdefault("model", body.get("model"))
-        exchange = Exchange(file="log", line=len(self.diagnoses) + 1, **fields)
+            record |= {"time": self.now_s, "first_token_time": visible_s}
+        if not self.bodies:
+            del record["request"]
+        return self.add(record | fields)
+
+    def add(self, record):
+        self.records.append(record)
+        exchange = exchange_from_record(record)
+        exchange.file, exchange.line = "log", len(self.records)
         self.diagnoses.append(self.analyser.observe(exchange))
         return self.diagnoses[-1]
 

@@ -87,6 +87,11 @@ def plan(
     return Plan(read, writes, split_usage(read.tokens if read else 0, writes, prompt_tokens, rules))
 
 
+def in_steps(tokens: int, rules: Rules) -> int:
+    """How much of a prefix can be read, where the provider reads only whole steps."""
+    return tokens - tokens % (rules.step_tokens or 1)
+
+
 def split_usage(
     read_tokens: int, writes: Sequence[Write], prompt_tokens: int, rules: Rules
 ) -> Usage:

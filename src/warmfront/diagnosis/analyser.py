@@ -23,7 +23,7 @@ from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.outline import outline
 from warmfront.diagnosis.pricing import cost_of, priced_miss, rates_of, storage_cost
 from warmfront.diagnosis.replay import Replay
-from warmfront.diagnosis.results import Diagnosis, Miss
+from warmfront.diagnosis.results import Cause, Diagnosis, Miss
 from warmfront.exchange import Exchange, Provider
 from warmfront.prompt.model import Dialect, Feature, Prompt, PromptError
 from warmfront.prompt.parts import Memo
@@ -48,6 +48,7 @@ class Analyser:
         self._memo = Memo()
         self._replay = Replay()
         self._bills = bills.Bills()
+        self._chains = bills.Chains()
         self._held = Held()
         self._clock_s = 0.0
         self._conversations = 0
@@ -115,15 +116,15 @@ class Analyser:
         # A bill that sums several calls cannot be split, but one that read enough is no miss.
         summed = diagnosis.billed if billed is None else None
         if loss and not (summed and summed.read_tokens >= loss.readable_tokens):
-            diagnosis.miss = self._miss(exchange, loss, case.outcome.usage)
+            diagnosis.miss = self._miss(exchange, loss, case.outcome.usage, rules)
             diagnosis.miss.outline = outline(case, loss.readable_tokens, loss.change)
         self._replay.commit(case)
         if billed and (exchange.conversation or prompt.dialect is Dialect.OPENAI_RESPONSES):
             recent = self._bills.recent(request.scope, request.conversation)
             bills.record(recent, request.model, *moment, billed, rules)
 
-    def _miss(self, exchange: Exchange, loss: Loss, usage: Usage) -> Miss:
-        miss = priced_miss(loss, usage, rates_of(exchange, usage, self._prices))
+    def _miss(self, exchange: Exchange, loss: Loss, usage: Usage, rules: Rules) -> Miss:
+        miss = priced_miss(loss, usage, rules, rates_of(exchange, usage, self._prices))
         if not self._excerpts:
             miss.before = miss.after = None
         return miss
@@ -143,15 +144,22 @@ class Analyser:
             diagnosis.conversation = (
                 exchange.conversation or self._held.conversation(exchange) or ""
             )
-        known = bool(diagnosis.conversation)
+        scope, model = scope_of(exchange), undated(exchange.model)
+        usage = prompt_usage(exchange, prompt, diagnosis.billed)
+        # Without an id, the bill itself tells what it continues, so nothing can be predicted.
+        nameless = prompt is None and not diagnosis.conversation
+        if nameless and usage:
+            new_name = self._name_conversation(diagnosis)
+            diagnosis.conversation = self._chains.link((scope, model), usage, rules, new_name)
         self._name_conversation(diagnosis)
-        if read_tokens is None and (known or prompt is not None):
-            model = undated(exchange.model)
-            recent = self._bills.recent(scope_of(exchange), diagnosis.conversation)
-            read_tokens = bills.expected_read(recent, model, moment.start_s, rules)
-            usage = prompt_usage(exchange, prompt, diagnosis.billed)
-            if usage and (loss := bills.record(recent, model, *moment, usage, rules)):
-                diagnosis.miss = self._miss(exchange, loss, usage)
+        if read_tokens is None:
+            recent = self._bills.recent(scope, diagnosis.conversation)
+            if not nameless:
+                read_tokens = bills.expected_read(recent, model, moment.start_s, rules)
+            loss = bills.record(recent, model, *moment, usage, rules) if usage else None
+            # A nameless bill that timing cannot explain may as well begin a conversation.
+            if loss and not (nameless and loss.cause is Cause.UNEXPLAINED):
+                diagnosis.miss = self._miss(exchange, loss, usage, rules)
         if read_tokens is not None:
             sent_tokens = sum(block.tokens for block in prompt.blocks) if prompt else 0
             diagnosis.predicted = Usage(sent_tokens, read_tokens)

@@ -1,20 +1,21 @@
 """What usage and timing can tell where a log has no request bodies.
 
 Within a conversation, a prompt that is no shorter than the one before is taken to extend it. A
-shorter one was compacted or begun anew, and has lost nothing that the log can show.
+shorter one was compacted or begun anew, and has lost nothing that the log can show. Where lines
+name no conversation either, `Chains` links those whose figures leave little doubt.
 """
 
-from collections import OrderedDict
 from typing import NamedTuple
 
+from warmfront.cache.lookup import in_steps
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.change import value_change
 from warmfront.diagnosis.explain import Loss, slack_tokens
+from warmfront.diagnosis.latest import Latest
 from warmfront.diagnosis.results import Cause
 
-_MOST_CONVERSATIONS = 20_000
 _MOST_RECENT = 6
 """Side calls and subagents share a conversation's id, so its last bill may not be the parent's."""
 
@@ -32,19 +33,49 @@ class Bills:
     """The last few bills of each conversation."""
 
     def __init__(self) -> None:
-        self._recent: OrderedDict[tuple[str, str], list[Bill]] = OrderedDict()
+        self._recent: Latest[tuple[str, str], list[Bill]] = Latest()
 
     def recent(self, scope: str, conversation: str) -> list[Bill]:
         """Latest first. The list is the stored one, for `record` to change."""
         key = (scope, conversation)
-        bills = self._recent.get(key)
-        if bills is None:
-            bills = self._recent[key] = []
-            if len(self._recent) > _MOST_CONVERSATIONS:
-                self._recent.popitem(last=False)
-        else:
-            self._recent.move_to_end(key)
-        return bills
+        return self._recent.put(key, self._recent.get(key, []))
+
+
+class _Link(NamedTuple):
+    conversation: str
+    cached_tokens: int
+    prompt_tokens: int
+    run: int | None
+    """How many lines in a row it has continued. None once the log has shown a second chain."""
+
+
+class Chains:
+    """Conversations among bills that name none.
+
+    A bill continues the one whose cached size it reads to the token. One that reads nothing
+    continues the line before it, if it writes the same size again or the log is one conversation.
+    """
+
+    def __init__(self) -> None:
+        self._by_size: Latest[tuple[tuple[str, str], int], str] = Latest()
+        self._last: Latest[tuple[str, str], _Link] = Latest()
+
+    def link(self, cache: tuple[str, str], usage: Usage, rules: Rules, new_name: str) -> str:
+        """The bill's conversation: `new_name` if it continues none. `cache` is scope and model."""
+        last, cached = self._last.get(cache), in_steps(_cached_tokens(usage, rules), rules)
+        found = self._by_size.pop((cache, usage.read_tokens), None)
+        if last is not None and cached and not usage.read_tokens:
+            rewrites = usage.written_tokens == last.cached_tokens
+            if rewrites or (last.run and last.prompt_tokens <= usage.prompt_tokens):
+                found = last.conversation
+                self._by_size.pop((cache, last.cached_tokens), None)
+        conversation, run = found or new_name, None if last else 0
+        if last is not None and last.run is not None and found == last.conversation:
+            run = last.run + 1
+        if cached:
+            self._by_size.put((cache, cached), conversation)
+            self._last.put(cache, _Link(conversation, cached, usage.prompt_tokens, run))
+        return conversation
 
 
 def expected_read(bills: list[Bill], model: str, start_s: float, rules: Rules) -> int:
@@ -52,8 +83,7 @@ def expected_read(bills: list[Bill], model: str, start_s: float, rules: Rules) -
     for bill in bills:
         if bill.model == model:
             live = bill.visible_s <= start_s < bill.start_s + bill.ttl_s
-            step = rules.step_tokens or 1
-            return bill.cached_tokens // step * step if live else 0
+            return in_steps(bill.cached_tokens, rules) if live else 0
     return 0
 
 
@@ -62,9 +92,6 @@ def record(
 ) -> Loss | None:
     """Add a bill to its conversation, and say what it lost."""
     parent = _parent(bills, model, usage)
-    cached = usage.read_tokens + usage.written_tokens
-    if rules.step_tokens:
-        cached = usage.prompt_tokens if usage.prompt_tokens >= rules.min_tokens else 0
     if usage.written_tokens or parent is None:
         long = usage.long_write_tokens and not usage.short_write_tokens
         ttl_s = rules.long_ttl_s if long else rules.short_ttl_s
@@ -72,7 +99,7 @@ def record(
         ttl_s = parent.ttl_s
     if not usage.written_tokens and not rules.step_tokens:
         visible_s = start_s
-    bill = Bill(model, start_s, visible_s, usage, cached, ttl_s)
+    bill = Bill(model, start_s, visible_s, usage, _cached_tokens(usage, rules), ttl_s)
     loss = None
     if parent is not None:
         loss = _loss(parent, bill, rules)
@@ -81,6 +108,12 @@ def record(
     bills.insert(0, bill)
     del bills[_MOST_RECENT:]
     return loss
+
+
+def _cached_tokens(usage: Usage, rules: Rules) -> int:
+    if rules.step_tokens:
+        return usage.prompt_tokens if usage.prompt_tokens >= rules.min_tokens else 0
+    return usage.read_tokens + usage.written_tokens
 
 
 def _parent(bills: list[Bill], model: str, usage: Usage) -> Bill | None:

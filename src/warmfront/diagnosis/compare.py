@@ -53,7 +53,8 @@ def compare(
     change = loss.change if loss and loss.change else later.difference(earlier.request)
     stretches, miss = outline(later, loss.readable_tokens if loss else 0, change), None
     if loss is not None:
-        miss = priced_miss(loss, usage, rates_of(second, usage, prices or PriceBook()))
+        rates = rates_of(second, usage, prices or PriceBook())
+        miss = priced_miss(loss, usage, later.rules, rates)
         miss.outline = stretches
     return Comparison(
         change=change,

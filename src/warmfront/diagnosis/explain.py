@@ -24,6 +24,8 @@ from warmfront.prompt.model import Tier, dotted
 _WORTH_A_MARKER_TOKENS = 1024
 """Between unrelated requests, less than this is not worth one of four markers."""
 _WORTH_A_FIX_TOKENS = 200
+_SLOW_FIRST_TOKEN_S = 5
+"""Where a log does not say when a writer began to answer, it may have taken this long."""
 
 
 class Loss(NamedTuple):
@@ -117,8 +119,8 @@ class Case:
             return Cause.EXPIRED, fixes.for_expiry(
                 request.start_s - entry.used_s, entry.ttl_s, rules
             )
+        written_s = self.mirror.notes[request.keys[block]].written_s
         if request.start_s < entry.visible_s:
-            written_s = self.mirror.notes[request.keys[block]].written_s
             # Live exchanges arrive as they end, so the other request may be the later one.
             overlapped = written_s is not None and written_s < request.visible_s
             return (Cause.CONCURRENT_WRITE, fixes.CONCURRENT) if overlapped else None
@@ -128,14 +130,17 @@ class Case:
             return Cause.EVICTED, fixes.EVICTED
         if not self.outcome.billed:
             return (Cause.UNEXPLAINED, fixes.BEST_EFFORT) if expired else None
-        return Cause.UNEXPLAINED, fixes.BEST_EFFORT if rules.automatic else fixes.RULES_SAY_HIT
+        if rules.automatic:
+            return Cause.UNEXPLAINED, fixes.BEST_EFFORT
+        maybe_early = written_s == entry.visible_s > request.start_s - _SLOW_FIRST_TOKEN_S
+        return Cause.UNEXPLAINED, fixes.UNTIMED if maybe_early else fixes.RULES_SAY_HIT
 
     def _suspect(self) -> Change | None:
         if self.parent is None:
             return None
         before, after = self.parent.request.suspects, self.request.suspects
-        for name in before.keys() & after.keys():
-            if before[name] != after[name]:
+        for name in before:
+            if before[name] != after.get(name, before[name]):
                 cause = Cause.MODEL_CHANGED if name == "model" else Cause.SETTINGS_CHANGED
                 return value_change(cause, 0, name, before[name], after[name])
         return None
@@ -188,6 +193,9 @@ class Case:
 
     def _lookalike(self, neighbour: Neighbour, matched: int) -> Loss | None:
         before, shared = neighbour
+        if shared <= self.outcome.reached:
+            # It read past the point where the two part, so that change cost it nothing.
+            return None
         last, entry = self._left_by(before, None)
         if entry is None or last < shared or not self._exceeds_read(entry.tokens):
             return None

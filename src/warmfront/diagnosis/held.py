@@ -1,29 +1,25 @@
 """Content that the provider holds and a request only names: Gemini caches, OpenAI responses."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
+from warmfront.diagnosis.latest import Latest
 from warmfront.exchange import Exchange, Provider
 from warmfront.prompt.gemini import cached_content
 from warmfront.prompt.model import ONE_HOUR_S
 
-_MOST_NAMES = 20_000
-
-Value = TypeVar("Value")
-
 
 class Held:
     def __init__(self) -> None:
-        self._cache_tokens: OrderedDict[tuple[str, str], int] = OrderedDict()
-        self._conversations: OrderedDict[tuple[str, str], str] = OrderedDict()
+        self._cache_tokens: Latest[tuple[str, str], int] = Latest()
+        self._conversations: Latest[tuple[str, str], str] = Latest()
 
     def created(self, exchange: Exchange, tokens: int) -> None:
         """Logs often lack the new cache's name, so it is also kept as the model's latest."""
         response = exchange.response or {}
         name = response.get("name") or response.get("id") or exchange.model
-        _remember(self._cache_tokens, (exchange.workspace, _tail(str(name))), tokens)
+        self._cache_tokens.put((exchange.workspace, _tail(str(name))), tokens)
 
     def cache_tokens(self, exchange: Exchange) -> int | None:
         """The size of the explicit cache that a request names. Its bill is noted for the next."""
@@ -32,7 +28,7 @@ class Held:
             return None
         key, unnamed = ((exchange.workspace, _tail(each)) for each in (name, exchange.model))
         tokens = self._cache_tokens.get(key) or self._cache_tokens.pop(unnamed, 0)
-        _remember(self._cache_tokens, key, exchange.usage.read_tokens if exchange.usage else tokens)
+        self._cache_tokens.put(key, exchange.usage.read_tokens if exchange.usage else tokens)
         return tokens
 
     def conversation(self, exchange: Exchange) -> str | None:
@@ -44,7 +40,7 @@ class Held:
 
     def answered(self, exchange: Exchange, conversation: str) -> None:
         if response_id := (exchange.response or {}).get("id"):
-            _remember(self._conversations, (exchange.workspace, str(response_id)), conversation)
+            self._conversations.put((exchange.workspace, str(response_id)), conversation)
 
 
 def creates_cache(exchange: Exchange) -> bool:
@@ -71,12 +67,3 @@ def stored_hours(exchange: Exchange) -> float:
 
 def _tail(name: str) -> str:
     return name.rpartition("/")[2]
-
-
-def _remember(
-    table: OrderedDict[tuple[str, str], Value], key: tuple[str, str], value: Value
-) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > _MOST_NAMES:
-        table.popitem(last=False)

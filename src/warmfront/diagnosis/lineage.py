@@ -14,7 +14,7 @@ from typing import NamedTuple
 from warmfront.diagnosis.seen import Seen, common_length, shared_blocks
 from warmfront.diagnosis.texts import likeness, text_of
 from warmfront.diagnosis.threads import Thread
-from warmfront.prompt.model import Block
+from warmfront.prompt.model import Block, Tier
 
 ALIKE = 0.8
 """From this likeness on, two texts count as versions of one."""
@@ -84,11 +84,24 @@ def _relate(thread: Thread, after: Seen) -> Parent | None:
         return None
     if old and common == len(old):
         moved_on = after.turns_after(after.first_message + common - 1) > 0
-        if answered or moved_on or shared == len(before.digests):
+        # Any application's conversation may open with "Hello".
+        known = moved_on and (any(map(is_distinct, history)) or _heads_overlap(before, after))
+        if answered or known or shared == len(before.digests):
             return Parent(thread, before, Kinship.SEQUEL, shared, common)
     elif common < min(len(old), len(new)) and _is_edit(before, after, common):
         return Parent(thread, before, Kinship.EDIT, shared, common)
     return Parent(thread, before, Kinship.FORK, shared, common) if answered else None
+
+
+def _heads_overlap(before: Seen, after: Seen) -> bool:
+    """Whether two requests share a tool, or most of a system prompt."""
+    if not set(before.digests[: before.first_message]).isdisjoint(after.digests):
+        return True
+    old, new = (
+        "".join(map(text_of, each.prompt.blocks[each.tier_start(Tier.SYSTEM) : each.first_message]))
+        for each in (before, after)
+    )
+    return likeness(old, new) >= ALIKE
 
 
 def _is_edit(before: Seen, after: Seen, common: int) -> bool:
@@ -110,14 +123,16 @@ def _is_edit(before: Seen, after: Seen, common: int) -> bool:
     if kept[-1] < last_turn:
         return False
     kept_replies = [old[at] for at in kept if old[at].role == "assistant"]
-    if any(block.kind != "text" for block in kept_replies):
+    if any(block.kind != "text" for block in kept_replies) or _call_id(old[kept[-1]]):
         return True
     resumes = places[old[kept[-1]].digest]
     moved_on = after.turns_after(start + resumes) > 0
     if not moved_on:
-        return kept[-1] == len(old) - 1 and any(map(_is_distinct, kept_replies))
+        return kept[-1] == len(old) - 1 and any(map(is_distinct, kept_replies))
     slid = new[0].digest == old[kept[0]].digest
-    return slid or 2 * len(kept) >= len(old) > 2 or any(map(_is_distinct, kept_replies))
+    # The last reply came back altered, and what was said after it did not.
+    reworded = common > 0 and kept[-1] == len(old) - 1 and is_distinct(old[-1])
+    return slid or reworded or 2 * len(kept) >= len(old) > 2 or any(map(is_distinct, kept_replies))
 
 
 def _last_turn_was_edited(
@@ -126,20 +141,22 @@ def _last_turn_was_edited(
     """The two part within the parent's last message. With no reply to it, that is a new try."""
     if turns == 0:
         return False
-    if _same_result(old[0], new[0]) or likeness(text_of(new[0]), text_of(old[0])) >= ALIKE:
+    same_call = (call_id := _call_id(old[0])) is not None and call_id == _call_id(new[0])
+    if same_call or likeness(text_of(new[0]), text_of(old[0])) >= ALIKE:
         return True
     if turns > 1:
         return False
     # The parent ended in something that is sent once and not kept, or the turn was put together
     # anew from the same blocks.
     kept = {block.digest for block in new}
-    return (common > 0 and new[0].role == "assistant") or old[-1].digest in kept
+    rebuilt = old[-1].digest in kept and any(is_distinct(b) for b in old if b.digest in kept)
+    return rebuilt or (common > 0 and new[0].role == "assistant")
 
 
-def _same_result(old: Block, new: Block) -> bool:
-    ids = ((old.content.get(name), new.content.get(name)) for name in _CALL_IDS)
-    return any(before is not None and before == after for before, after in ids)
+def _call_id(block: Block) -> object:
+    """The call that a tool's result answers. No other conversation has its id."""
+    return next(filter(None, map(block.content.get, _CALL_IDS)), None)
 
 
-def _is_distinct(block: Block) -> bool:
+def is_distinct(block: Block) -> bool:
     return block.tokens >= _DISTINCT_TOKENS

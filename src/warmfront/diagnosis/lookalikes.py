@@ -7,7 +7,7 @@ prompts merely differ are not: nothing that one sends was meant to be read by th
 from collections.abc import Iterator
 
 from warmfront.diagnosis.change import tool_name
-from warmfront.diagnosis.lineage import ALIKE
+from warmfront.diagnosis.lineage import ALIKE, is_distinct
 from warmfront.diagnosis.seen import Seen, changed_setting
 from warmfront.diagnosis.texts import common_chars, likeness, text_of, text_pattern
 from warmfront.prompt.model import Block, Tier
@@ -52,7 +52,9 @@ def common_tokens(before: Seen, after: Seen, shared: int) -> int:
 
 def _comparable(before: Seen, after: Seen) -> bool:
     """Another model, tool set or cache key is another application, unless it asks the same."""
-    if before.digests[before.first_message :] == after.digests[after.first_message :]:
+    asked = after.prompt.blocks[after.first_message :]
+    same = before.digests[before.first_message :] == after.digests[after.first_message :]
+    if same and any(map(is_distinct, asked)):
         return True
     setting = changed_setting(before.prompt, after.prompt)
     if before.model != after.model or (setting is not None and setting.tier is Tier.TOOLS):

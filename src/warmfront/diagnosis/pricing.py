@@ -1,6 +1,8 @@
 """What an exchange cost, and what its miss did."""
 
+from warmfront.cache.lookup import in_steps
 from warmfront.cache.prices import PriceBook, Rates, billing_terms
+from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.results import Cost, Miss
@@ -23,8 +25,9 @@ def storage_cost(usage: Usage, hours: float, rates: Rates) -> Cost:
     return Cost(usage.prompt_tokens * rates.input + storage_usd, 0.0, 0.0)
 
 
-def priced_miss(loss: Loss, usage: Usage, rates: Rates | None) -> Miss:
-    lost_tokens = min(loss.readable_tokens, usage.prompt_tokens) - usage.read_tokens
+def priced_miss(loss: Loss, usage: Usage, rules: Rules, rates: Rates | None) -> Miss:
+    readable_tokens = in_steps(min(loss.readable_tokens, usage.prompt_tokens), rules)
+    lost_tokens = readable_tokens - usage.read_tokens
     miss = Miss(
         cause=loss.cause,
         lost_tokens=lost_tokens,

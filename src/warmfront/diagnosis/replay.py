@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from warmfront.cache.lookup import in_steps
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Case, Neighbour
@@ -41,7 +42,7 @@ class Replay:
         if rules.step_tokens:
             read_tokens = _longest_start(request, neighbours)
             estimated |= read_tokens > usage.read_tokens or not rules.ttl_known
-            usage = _in_steps(max(read_tokens, usage.read_tokens), request.sizes.total, rules)
+            usage = _stepped_usage(max(read_tokens, usage.read_tokens), request.sizes.total, rules)
         outcome = Outcome(usage, hit.block if hit else -1, billed=False)
         estimated &= usage.read_tokens > 0
         return Case(request, body, outcome, estimated, parent, neighbours, self.mirror, rules)
@@ -95,12 +96,8 @@ def _longest_start(request: Seen, neighbours: list[Neighbour]) -> int:
     return longest
 
 
-def _in_steps(shared_tokens: int, prompt_tokens: int, rules: Rules) -> Usage:
+def _stepped_usage(shared_tokens: int, prompt_tokens: int, rules: Rules) -> Usage:
     prompt_tokens = max(prompt_tokens, shared_tokens)
-    read = (
-        min(shared_tokens, prompt_tokens - _COMPUTED_TOKENS)
-        // rules.step_tokens
-        * rules.step_tokens
-    )
+    read = in_steps(min(shared_tokens, prompt_tokens - _COMPUTED_TOKENS), rules)
     read = read if read >= rules.min_tokens else 0
     return Usage(prompt_tokens - read, read)

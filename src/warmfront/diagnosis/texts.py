@@ -24,7 +24,10 @@ _TIMESTAMP = re.compile(
     r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?=,? \w+ \w+ \d)"
     r"|\b(?:1[5-9]|2[01])\d{8}(?:\d{3}|\.\d+)?\b"
 )
-_ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{6,}|\b[0-9a-f]{8,}\b|\d{4,}", re.ASCII)
+_ID = re.compile(
+    r"(?<![\w-])(?=[\w-]*\d)[\w-]{6,}|\b(?:[0-9a-f]{8,}|(?=[a-f]*\d)[0-9a-f]{4,})\b|\d{4,}",
+    re.ASCII,
+)
 
 
 def text_of(block: Block) -> str:

@@ -49,6 +49,8 @@ _PART_KINDS = {
     **dict.fromkeys(("file", "input_file"), "file"),
     "input_audio": "audio",
 }
+_MARKABLE_PARTS = _PART_KINDS.keys() - {"output_text"}
+_PART_LIST_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _CLIENT_TOOLS = (None, "function", "custom", "namespace", "local_shell", "apply_patch")
 _DEFAULTS = (None, "auto", {"type": "text"})
 _SETTINGS = (
@@ -179,9 +181,14 @@ def _add_parts(
     value, call_id = holder.get(field), holder.get(id_field)
     if call_id is not None and not isinstance(value, str | list):
         return
+    # A breakpoint stands in a list of parts, and other holders take only a string.
+    takes_parts = holder.get("type") in _PART_LIST_OUTPUTS or (
+        field == "content" and holder.get("role") not in ("assistant", "function")
+    )
     for path, raw in content_items(value, (*holder_path, field)):
-        kind = _PART_KINDS.get(str(raw.get("type")), str(raw.get("type")))
-        markable = kind in _PART_KINDS.values() and role != "assistant" and raw.get("text") != ""
+        name = str(raw.get("type"))
+        kind = _PART_KINDS.get(name, name)
+        markable = takes_parts and name in _MARKABLE_PARTS and raw.get("text") != ""
         if kind == "text":
             content = {"text": raw.get("text"), "type": "text"}
         else:

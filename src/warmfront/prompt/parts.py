@@ -4,12 +4,14 @@ A conversation resends all its messages with each request. A `Memo` knows a mess
 its JSON, so reading a request costs one encoding, and its blocks are the earlier request's own.
 """
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any
 
 import orjson
+from xxhash import xxh3_128_intdigest
 
 from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import (
@@ -105,6 +107,7 @@ class Memo:
 
     def __init__(self, limit_bytes: int = 64 << 20) -> None:
         self._limit_bytes = limit_bytes
+        self._seed = secrets.randbits(64)
         self._recent_bytes = 0
         self._recent: dict[tuple[Read, int, int], Part] = {}
         self._older: dict[tuple[Read, int, int], Part] = {}
@@ -122,8 +125,7 @@ class Memo:
             return list(map(read, items, count(start)))
 
     def _part(self, read: Read, run: Sequence[Json], start: int) -> Part:
-        # Python's hash of bytes is 64-bit SipHash with a random key: no input can aim at it.
-        key = (read, start, hash(orjson.dumps(run)))
+        key = (read, start, xxh3_128_intdigest(orjson.dumps(run), self._seed))
         if (part := self._recent.get(key)) is not None:
             return part
         part = self._older.get(key)
