@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from benchmarks.policy import only_markers_added
+from benchmarks.policy_judges import claude_would_take, only_markers_added
 from tests.policy.traffic import HOUR, MARK, RULES, Wire, words
 from warmfront.cache.validation import rejections
 from warmfront.logs.exchanges import endpoint_provider
@@ -84,31 +84,6 @@ def openai_head(rng):
     return {"model": "gpt-5.6", "prompt_cache_options": options}
 
 
-def objects(value):
-    if isinstance(value, dict):
-        yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from objects(item)
-
-
-def assert_claude_would_take(body):
-    """The provider's limits once more, on the JSON alone."""
-    ordered = [body.get(name) for name in ("tools", "toolConfig", "system", "messages")]
-    marked = [
-        each for each in objects(ordered) if each.get("cache_control") or "cachePoint" in each
-    ]
-    markers = [each.get("cache_control") or each["cachePoint"] for each in marked]
-    markers += [body["cache_control"]] if "cache_control" in body else []
-    ttls = [marker.get("ttl", "5m") for marker in markers]
-    assert len(markers) <= 4
-    assert ttls == sorted(ttls)
-    for block in marked:
-        assert block.get("type") != "thinking"
-        assert block.get("text") != ""
-        assert not block.get("defer_loading")
-
-
 @pytest.mark.parametrize(
     ("path", "field", "head", "content"),
     [
@@ -151,8 +126,7 @@ def test_generated_conversations(path, field, head, content):
             assert rejections(after, rules) == []
             assert prefix_keys(after) == prefix_keys(before)
             assert [m.block for m in after.markers] == [m.block for m in decision.prompt.markers]
-            if not rules.automatic:
-                assert_claude_would_take(sent)
+            assert rules.automatic or claude_would_take(sent)
             changed += sent is not body
 
     assert changed > 100

@@ -1,24 +1,20 @@
 """`warmfront proxy`."""
 
 import argparse
-import gc
 import logging
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir
 from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import proxy_app
 from warmfront.gateway.upstream import PROVIDER_URLS, upstream_url
 from warmfront.logs.models_file import load_models
 from warmfront.web import runner
 
 logger = logging.getLogger(__name__)
-
-_OPEN_FILES = 10_240
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     url, models = upstream_url(arguments.upstream), load_models(arguments.models)
     prices = PriceBook(models.prices)
     runner.log_to_stderr()
+    tune_process()
     with runner.bind(arguments.host, arguments.port) as listener:
         pipeline = Pipeline(
             monitoring.open_monitor(arguments, "proxy", rules=models.rules, prices=prices),
@@ -68,20 +65,5 @@ def run(arguments: argparse.Namespace) -> int:
         app = proxy_app(url, pipeline, bound_host=arguments.host)
         address = runner.url_of(listener)
         logger.info("Proxying %s to %s. Console: %s/console", address, url, address)
-        _make_room()
         runner.serve(app, listener)
     return 0
-
-
-def _make_room() -> None:
-    # The price list and the imports are most of the objects, and a full collection stalls streams.
-    gc.freeze()
-    # A stream takes two sockets, and a shell's usual limit is 1,024 files, or 256 on macOS.
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-        with suppress(ValueError, OSError):
-            if 0 <= soft < most:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

@@ -1,13 +1,14 @@
 """A request as the policy sees it, and what is decided about it."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from warmfront.cache.lookup import Plan
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.policy.memory import Familiarity
 from warmfront.policy.pings import Ping
-from warmfront.prompt.model import Marker, Prompt
+from warmfront.prompt.model import Block, JsonPath, Marker, Prompt, Tier, make_block
 
 USUAL_RATES = Rates(input=1.0, read=0.1, short_write=1.25, long_write=2.0, output=5.0)
 """Only their ratios mean anything. They place markers for a model with no known price."""
@@ -69,6 +70,11 @@ class Decision:
 
 
 def _without_text(prompt: Prompt) -> Prompt:
-    nothing: dict[str, object] = {}
-    blocks = (block._replace(content=nothing, digest=b"") for block in prompt.blocks)
+    blocks = (_shape(b.tier, b.role, b.kind[:40], b.path, b.markable) for b in prompt.blocks)
     return replace(prompt, blocks=tuple(blocks), deferred_tools=())
+
+
+@lru_cache(maxsize=4096)
+def _shape(tier: Tier, role: str, kind: str, path: JsonPath, markable: bool) -> Block:
+    """Shared, since the requests of a burst mostly have the same shapes in the same places."""
+    return make_block(tier, role, kind, path, {}, markable=markable)
