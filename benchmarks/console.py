@@ -3,7 +3,8 @@
 python -m benchmarks.console [--exchanges N] [--state-dir DIR]
 
 It fills a ledger with a week of exchanges, starts a real `warmfront proxy` on it, and times the
-real page in Chromium. A `--state-dir` that has a ledger already is used as it is.
+real page in Chromium. Then it times the HTML report of 30,000 requests.
+A `--state-dir` that has a ledger already is used as it is.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from warmfront.analysis import analyze
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Stretch
@@ -35,6 +37,7 @@ from warmfront.exchange import Provider
 from warmfront.logs.ledger.rows import Row, to_row
 from warmfront.logs.ledger.schema import FILE_NAME
 from warmfront.logs.ledger.writer import LedgerWriter, Retention
+from warmfront.views.html import render_report
 from warmfront.web.runner import serving
 
 WEEK_S = 7 * 86400
@@ -42,8 +45,10 @@ WORKSPACES = 100
 MODELS = ("claude-sonnet-4-5", "claude-haiku-4-5", "claude-opus-4-5", "claude-opus-4-1")
 MISS_SHARE = 0.1
 LOADS = 5
-ROUNDS = 4
-ROUND_S = 4
+REPORT_REQUESTS = 30_000
+CONSOLE = "http://127.0.0.1:{}/console"
+ROUNDS = 2
+ROUND_S = 6
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -161,10 +166,10 @@ def latencies_ms(port: int, duration_s: float) -> list[float]:
     return found
 
 
-def load(page: Page, port: int) -> float:
+def load(page: Page, url: str) -> float:
     """Seconds from navigating until the findings are on the screen."""
     start_s = time.perf_counter()
-    page.goto(f"http://127.0.0.1:{port}/console", wait_until="commit")
+    page.goto(url, wait_until="commit")
     page.wait_for_function("document.querySelector('.finding')")
     page.evaluate(PAINTED)
     return time.perf_counter() - start_s
@@ -184,23 +189,50 @@ def time_loads(browser: Browser, port: int) -> None:
     times_s = []
     for _ in range(LOADS):
         with browser.new_page(bypass_csp=True) as page:
-            times_s.append((load(page, port), switch(page, "day"), switch(page, "week")))
-    for name, each in zip(("load", "to day", "to week"), zip(*times_s, strict=True), strict=True):
-        print(f"{name:<16} median {median(each):.2f} s, slowest {max(each):.2f} s (target: 1 s)")
+            times_s.append(
+                (load(page, CONSOLE.format(port)), switch(page, "day"), switch(page, "week"))
+            )
+    print_times(("load", "to day", "to week"), times_s)
 
 
 def time_proxy(browser: Browser, port: int) -> None:
-    closed, opened = [], []
-    for _ in range(ROUNDS):
-        closed += latencies_ms(port, ROUND_S)
+    """The console polls every two seconds on the hour, and does the most work on the week."""
+    found: dict[str, list[float]] = {"closed": [], "hour": [], "week": []}
+    for _, (state, each) in itertools.product(range(ROUNDS), found.items()):
         with browser.new_page(bypass_csp=True) as page:
-            load(page, port)
-            switch(page, "week")
-            opened += latencies_ms(port, ROUND_S)
-    for name, each in (("console closed", closed), ("console open", opened)):
-        p95 = quantiles(each, n=20)[-1]
-        print(f"{name:<16} median {median(each):.2f} ms, p95 {p95:.2f} ms ({len(each)} requests)")
-    print(f"open / closed    {median(opened) / median(closed):.2f}")
+            if state != "closed":
+                load(page, CONSOLE.format(port))
+                switch(page, state)
+            each += latencies_ms(port, ROUND_S * (2 if state == "week" else 1))
+    for state, each in found.items():
+        print(
+            f"{'console ' + state:<16} median {median(each):.2f} ms "
+            f"({median(each) / median(found['closed']):.2f}x), "
+            f"p95 {quantiles(each, n=20)[-1]:.2f} ms, of {len(each)} requests"
+        )
+
+
+def time_report(browser: Browser, folder: Path) -> None:
+    """The HTML report on the ledger's kind of traffic, in conversations of a hundred requests."""
+    rows = week_of_rows(REPORT_REQUESTS)
+    with closing(LedgerWriter(folder / FILE_NAME, Retention())) as writer:
+        writer.append([row._replace(workspace="", conversation=f"{row.uid % 300}") for row in rows])
+    file = folder / "report.html"
+    file.write_text(render_report(analyze(folder)), encoding="utf-8")
+    times_s = []
+    for _ in range(LOADS):
+        with browser.new_page(bypass_csp=True) as page:
+            load_s, start_s = load(page, file.as_uri()), time.perf_counter()
+            page.evaluate("document.querySelector('.finding').click()")
+            page.evaluate(PAINTED)
+            times_s.append((load_s, time.perf_counter() - start_s))
+    print(f"report           {file.stat().st_size / 1e6:.1f} MB for {REPORT_REQUESTS:,} requests")
+    print_times(("load", "open a finding"), times_s)
+
+
+def print_times(names: tuple[str, ...], times_s: list[tuple[float, ...]]) -> None:
+    for name, each in zip(names, zip(*times_s, strict=True), strict=True):
+        print(f"{name:<16} median {median(each):.2f} s, slowest {max(each):.2f} s (target: 1 s)")
 
 
 def main() -> None:
@@ -221,6 +253,7 @@ def main() -> None:
             browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
             time_loads(browser, port)
             time_proxy(browser, port)
+        time_report(browser, Path(scratch) / "report")
 
 
 if __name__ == "__main__":

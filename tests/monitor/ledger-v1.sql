@@ -3,9 +3,9 @@ PRAGMA application_id = 2003192903;
 PRAGMA user_version = 1;
 BEGIN TRANSACTION;
 CREATE TABLE alerts (
-            id TEXT PRIMARY KEY, time_s REAL NOT NULL, resolved_s REAL, kind TEXT NOT NULL,
-            workspace TEXT NOT NULL, model TEXT NOT NULL, cause TEXT, path TEXT, pattern TEXT,
-            message TEXT NOT NULL
+            id TEXT PRIMARY KEY, time_s REAL NOT NULL, last_s REAL NOT NULL, resolved_s REAL,
+            kind TEXT NOT NULL, workspace TEXT NOT NULL, model TEXT NOT NULL,
+            cause TEXT, path TEXT, pattern TEXT, symptom TEXT NOT NULL, fix TEXT NOT NULL
         );
 CREATE TABLE exchanges (
             id INTEGER PRIMARY KEY AUTOINCREMENT, uid INTEGER NOT NULL,
@@ -46,7 +46,7 @@ CREATE INDEX exchanges_by_workspace ON exchanges (workspace, start_s, model);
 CREATE INDEX exchanges_by_model ON exchanges (model, start_s);
 CREATE INDEX exchanges_by_finding ON exchanges (finding, start_s, workspace, model)
             WHERE finding IS NOT NULL;
-CREATE INDEX alerts_by_time ON alerts (time_s);
+CREATE INDEX alerts_by_time ON alerts (last_s);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('exchanges',1);
 COMMIT;

@@ -4,19 +4,21 @@ import pytest
 
 from tests.monitor.traffic import miss, row
 from warmfront.diagnosis.results import Cause
-from warmfront.monitor.alerts import Alerts
+from warmfront.monitor.alerts import Alerts, is_raised_by
 
 HIT = {"read": 2000}
 STAMPED = {"written": 2000, "miss": miss()}
 
 
 def play(*steps, gap_s=10.0):
-    """(request number, alert) for every change that these requests bring."""
+    """(request number, alert) for each alert that these requests raise or resolve."""
     alerts = Alerts()
+    rows = [row(start_s=number * gap_s, **step) for number, step in enumerate(steps, 1)]
     return [
         (number, alert)
-        for number, step in enumerate(steps, 1)
-        for alert in alerts.observe(row(start_s=number * gap_s, **step))
+        for number, each in enumerate(rows, 1)
+        for alert in alerts.observe(each)
+        if is_raised_by(alert, each) or alert.resolved_s is not None
     ]
 
 
@@ -115,6 +117,15 @@ HEALTHY = {
     "a rare provider miss": [{"written": 9, "miss": miss(Cause.UNEXPLAINED, 9)}, *[HIT] * 9] * 9,
     "a young conversation": [
         {"uncached": n + 50, "miss": miss(Cause.BELOW_MINIMUM, n)} for n in range(100, 1000, 100)
+    ],
+    "many young conversations": [
+        {
+            "uncached": n + 50,
+            "conversation": f"c{c}",
+            "miss": miss(Cause.BELOW_MINIMUM, n) if n else None,
+        }
+        for n in (0, 300, 600)
+        for c in range(200)
     ],
     "no caching at all": [{"uncached": 50, "markers": 0}] * 200,
     "failed requests": [STAMPED | {"billed": None, "status": 529}] * 50,

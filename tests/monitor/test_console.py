@@ -5,11 +5,12 @@ import httpx2
 import pytest
 from starlette.applications import Starlette
 
-from tests.monitor.traffic import MODEL, diagnosis, exchange, miss, request
+from tests.monitor.traffic import MODEL, PRICES, diagnosis, exchange, miss, request
 from warmfront.diagnosis.results import Cause
 from warmfront.errors import InputError
 from warmfront.monitor import CacheView, LiveEntry
-from warmfront.monitor.routes import log_routes, routes
+from warmfront.monitor.console import LogConsole
+from warmfront.monitor.routes import console_routes, routes
 from warmfront.web.guard import BrowserGuard
 from warmfront.web.runner import serving
 
@@ -32,6 +33,10 @@ def client_of():
 
 def bearer(key):
     return {"authorization": f"Bearer {key}"}
+
+
+def log_routes(diagnoses, **options):
+    return console_routes(LogConsole(diagnoses, PRICES), **options)
 
 
 def fill(monitor, *diagnoses):
@@ -115,6 +120,40 @@ def test_windows_and_filters(monitor, client_of, params, requests):
     assert overview["totals"]["requests"] == len(overview["recent"]) == requests
     assert sum(each["requests"] for each in overview["findings"]) == requests
     assert (overview["models"], overview["workspaces"]) == ([MODEL, "other"], ["acme", "zenith"])
+
+
+@pytest.mark.parametrize(("age_s", "window"), [(9, "hour"), (4000, "day"), (90_000, "week")])
+def test_it_opens_on_the_shortest_window_with_traffic(monitor, client_of, age_s, window):
+    fill(monitor, diagnosis(start_s=time.time() - age_s))
+
+    overview = client_of(routes(monitor)).get(OVERVIEW).json()
+
+    assert (overview["window"], overview["totals"]["requests"]) == (window, 1)
+
+
+def test_an_alert_is_active_while_its_fault_shows_and_once_across_a_restart(
+    open_monitor, client_of
+):
+    def misses(*ages_s, **fields):
+        return [diagnosis(start_s=time.time() - s, miss=miss(), **fields) for s in ages_s]
+
+    before, after = open_monitor(), open_monitor()
+    fill(before, *misses(3000, 2990, 2980, workspace="stopped"))
+    fill(before, *misses(2000, 1990, 1980, 1200, 400, workspace="lasting"))
+    fill(before, *misses(90, 80, 70, workspace="restarted"))
+    fill(after, *misses(60, 50, 40, workspace="restarted"))
+    fill(after, *misses(30, 29, 28, workspace="fixed"))
+    fill(after, *[diagnosis(read=2000, workspace="fixed") for _ in range(5)])
+
+    alerts = client_of(routes(after)).get(OVERVIEW).json()["alerts"]
+
+    assert [(alert["workspace"], alert["active"]) for alert in alerts] == [
+        ("fixed", False),
+        ("restarted", True),
+        ("restarted", False),
+        ("lasting", True),
+        ("stopped", False),
+    ]
 
 
 def test_a_model_without_a_price_is_not_shown_as_free(monitor, client_of):

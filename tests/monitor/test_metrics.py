@@ -1,7 +1,4 @@
 import json
-import os
-import shutil
-import subprocess
 import time
 from importlib.resources import files
 
@@ -9,25 +6,13 @@ import pytest
 import yaml
 from prometheus_client import generate_latest
 
+from tests.monitor.programs import promtool
 from tests.monitor.traffic import MODEL, diagnosis, miss
 from warmfront.diagnosis.results import Cause
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.monitor.metrics import MAX_MODELS
 
 RULES = str(files("warmfront.monitor") / "alert-rules.yml")
-
-
-@pytest.fixture
-def promtool():
-    if (program := shutil.which("promtool")) is None:
-        reason = "promtool is not on PATH: it comes with Prometheus"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-
-    def run(*arguments, stdin=b""):
-        done = subprocess.run([program, *arguments], input=stdin, capture_output=True)
-        assert done.returncode == 0, (done.stdout + done.stderr).decode()
-
-    return run
 
 
 @pytest.fixture
@@ -70,7 +55,7 @@ def test_clients_cannot_add_series_without_end(monitor):
     assert len({sample.labels.get("model", "other") for sample in samples}) == MAX_MODELS + 1
 
 
-def test_promtool_accepts_the_metrics_and_the_rules(busy, promtool):
+def test_promtool_accepts_the_metrics_and_the_rules(busy):
     promtool("check", "metrics", stdin=generate_latest(busy.metrics.registry))
     promtool("check", "rules", RULES)
 
@@ -104,7 +89,7 @@ HITS = [{"read": 2000}] * 2
         ([[{"uncached": 900, "miss": miss(Cause.BELOW_MINIMUM, 800)}]] * 45, ["MarkersDoNothing"]),
     ],
 )
-def test_the_rules_fire_on_the_metrics_as_exported(monitor, promtool, tmp_path, minutes, firing):
+def test_the_rules_fire_on_the_metrics_as_exported(monitor, tmp_path, minutes, firing):
     with open(RULES) as stream:
         names = [rule["alert"] for rule in yaml.safe_load(stream)["groups"][0]["rules"]]
     checks = [

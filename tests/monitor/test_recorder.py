@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tests.gateway.harness import wait_until
 from tests.monitor.traffic import MODEL, RULES_TEXT, diagnosis, exchange, miss, request, stamped
 from warmfront.errors import InputError
 from warmfront.logs.ledger import read_ledger
@@ -65,7 +66,10 @@ def test_the_state_folder_is_private_and_its_secret_lasts(open_monitor):
     monitor.record(diagnosis())
     monitor.flush()
 
-    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in monitor.state_dir.iterdir()}
+    # An open connection keeps SQLite's side files in place.
+    with closing(sqlite3.connect(monitor.ledger)) as db:
+        db.execute("SELECT * FROM alerts")
+        modes = {p.name: stat.S_IMODE(p.stat().st_mode) for p in monitor.state_dir.iterdir()}
     assert modes == dict.fromkeys(
         ["ledger.sqlite", "ledger.sqlite-wal", "ledger.sqlite-shm", "secret"], 0o600
     )
@@ -125,6 +129,7 @@ def test_no_text_of_a_client_reaches_a_file_a_log_line_a_metric_or_a_peer(monito
     found = canary_traffic(monitor)
 
     assert (len(found), sum(each.miss is not None for each in found)) == (13, 5)
+    monitor.close()
     files = [path.read_bytes() for path in monitor.state_dir.iterdir()]
     for content in (
         *files,
@@ -252,6 +257,18 @@ def test_retention_applies_as_rows_arrive(open_monitor):
     monitor.record(diagnosis(read=2))
 
     assert [each.usage.read_tokens for each in recorded(monitor)] == [2]
+
+
+def test_retention_applies_without_traffic(open_monitor, monkeypatch):
+    earlier = open_monitor()
+    earlier.record(diagnosis(start_s=time.time() - 90_000))
+    assert len(recorded(earlier)) == 1
+    earlier.close()
+    monkeypatch.setattr(recorder, "_IDLE_S", 0.01)
+
+    monitor = open_monitor(retention=Retention(days=1))
+
+    wait_until(lambda: not list(read_ledger(monitor.ledger)))
 
 
 def test_overload_drops_bodies_before_figures_and_never_waits(open_monitor, monkeypatch):

@@ -1,10 +1,8 @@
-import os
-import shutil
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+from tests.monitor.programs import program
+
 NO_BACKGROUND_NETWORK = [
     "--disable-gpu",
     "--disable-quic",
@@ -13,16 +11,15 @@ NO_BACKGROUND_NETWORK = [
     "--disable-component-update",
     "--disable-sync",
 ]
-PATIENCE_MS = int(os.environ.get("P", 60_000))
+PATIENCE_MS = 60_000
+
+HURRY = "{ const later = setTimeout; setTimeout = (action, ms) => later(action, ms / 8); }"
 
 
 # Not for longer: while Playwright runs, its event loop stops other tests from running theirs.
 @pytest.fixture(scope="module")
 def browser():
-    executable = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if executable is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("the browser tests need Chromium on PATH")
+    executable = program("chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=NO_BACKGROUND_NETWORK)
@@ -39,6 +36,7 @@ def page(browser):
 
     with browser.new_context(viewport={"width": 1280, "height": 900}, timezone_id="UTC") as context:
         context.set_default_timeout(PATIENCE_MS)
+        context.add_init_script(HURRY)
         page = context.new_page()
         page.on("console", on_message)
         page.on("pageerror", lambda error: faults.append(error.stack))

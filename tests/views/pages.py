@@ -67,7 +67,9 @@ def tab_to(page, target):
 def assert_tidy(page):
     """No value leaked unformatted, and on a phone nothing sticks out of the page."""
     text = page.locator("#page").inner_text()
-    assert [word for word in ("NaN", "undefined", "null", "Infinity", "[object") if word in text] == []
+    assert [
+        word for word in ("NaN", "undefined", "null", "Infinity", "[object") if word in text
+    ] == []
     size = page.viewport_size
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360

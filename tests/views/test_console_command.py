@@ -1,32 +1,37 @@
 """`warmfront console`: logs, the playground and the key, with no model and no upstream."""
 
-import os
+import argparse
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import closing
 
 import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from tests.monitor.traffic import diagnosis
 from tests.views.pages import HOSTILE, assert_tidy, tab_to, two_faults, write_log
+from warmfront.cli import console as command
 from warmfront.cli import main
+from warmfront.monitor import Monitor
+from warmfront.web.runner import serving
 
 
-@contextmanager
-def console(*paths, **environment):
-    words = [sys.executable, "-m", "warmfront", "console", "--port", "0", *paths]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
-        try:
-            yield next(word for word in process.stdout.readline().split() if "://" in word)
-        finally:
-            process.terminate()
+def console_app(*paths):
+    """The same application, without the time that a process takes to start."""
+    command.add_arguments(parser := argparse.ArgumentParser())
+    return command.create_app(parser.parse_args(list(map(str, paths))))
 
 
 @pytest.fixture(scope="module")
 def bare():
-    with console() as url:
-        yield url
+    words = [sys.executable, "-m", "warmfront", "console", "--port", "0"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(word for word in process.stdout.readline().split() if "://" in word)
+        finally:
+            process.terminate()
 
 
 @pytest.fixture
@@ -39,15 +44,19 @@ def playground(page, bare):
 def test_with_no_logs_it_says_what_to_run(page, bare):
     page.goto(bare.removesuffix("/console"))
 
-    expect(page.locator("pre")).to_contain_text(["warmfront console", "warmfront proxy", "warmfront serve"])
+    expect(page.locator("pre")).to_contain_text(
+        ["warmfront console", "warmfront proxy", "warmfront serve"]
+    )
     assert_tidy(page)
     page.get_by_role("link", name="Learn the rules").click()
     expect(page.locator(".presets button")).to_have_count(7)
 
 
-def test_old_logs_show_whole_once_the_key_is_given(page, tmp_path):
+def test_old_logs_show_whole_once_the_key_is_given(page, tmp_path, monkeypatch):
     log = write_log(tmp_path / "old.jsonl", two_faults())
-    with console(log, WARMFRONT_ADMIN_KEY="a-long-enough-dummy-key") as url:
+    monkeypatch.setenv("WARMFRONT_ADMIN_KEY", "a-long-enough-dummy-key")
+    with serving(console_app(log)) as origin:
+        url = f"{origin}/console"
         assert httpx2.get(f"{url}/api/conversations", trust_env=False).status_code == 401
         page.goto(url)
         key = page.get_by_label("Admin key")
@@ -70,6 +79,33 @@ def test_old_logs_show_whole_once_the_key_is_given(page, tmp_path):
         assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
 
+def test_a_ledger_in_use_is_followed(page, tmp_path):
+    with closing(Monitor(tmp_path, "transport")) as monitor:
+        monitor.record(diagnosis(written=2000))
+        monitor.flush()
+        with serving(console_app(tmp_path)) as url:
+            page.goto(url)
+            expect(page.locator(".lede")).to_contain_text("Live from the ledger")
+
+            monitor.record(diagnosis(read=2000, ping=True))
+            monitor.record(diagnosis(read=2000, ping_saved_usd=0.25))
+
+            expect(page.locator("h1")).to_have_text("No cache misses in 2 requests")
+            expect(page.locator("#keep-warm")).to_contain_text("$0.25 profit")
+            expect(page.locator("#keep-warm b")).to_have_text(["$0.25", "$0.0021"])
+            assert_tidy(page)
+
+
+def test_a_ledger_older_than_a_week_is_shown_whole(tmp_path):
+    with closing(Monitor(tmp_path, "transport")) as monitor:
+        monitor.record(diagnosis(start_s=time.time() - 9 * 86400))
+
+    with serving(console_app(tmp_path)) as url:
+        overview = httpx2.get(f"{url}/console/api/overview", trust_env=False).json()
+
+    assert (overview["window"], overview["totals"]["requests"]) == ("all", 1)
+
+
 def test_a_missing_log_is_named(tmp_path, capsys):
     assert main(["console", "--port", "0", str(tmp_path / "absent.jsonl")]) == 2
     assert "absent.jsonl" in capsys.readouterr().err
@@ -84,7 +120,7 @@ def test_another_sites_page_gets_no_answer(bare):
 def test_an_oversized_scenario_is_refused(bare):
     answer = httpx2.post(f"{bare}/api/playground", content=b" " * 2_000_001, trust_env=False)
 
-    assert answer.status_code == 413
+    assert (answer.status_code, "takes 2 MB" in answer.text) == (400, True)
 
 
 def test_each_lesson_shows_its_miss_and_its_fix_a_hit(playground):

@@ -1,104 +1,195 @@
 """The console in Chromium, with traffic through a real `serve` and a real `proxy`."""
 
+import json
+import queue
+import sqlite3
 import time
-from contextlib import contextmanager
+from contextlib import closing
 
 import anthropic
+import httpx2
 import pytest
 from playwright.sync_api import expect
+from starlette.applications import Starlette
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
 
-from tests.gateway.harness import proxy_process
-from tests.server.harness import command
+from tests.gateway.harness import open_door, proxy_process, wait_until
+from tests.monitor.programs import promtool
 from tests.server.prompts import PASSAGE
 from tests.views.pages import HANDBOOK, HOSTILE, assert_tidy, request, stamped, tile
 from warmfront.testing import FakeProvider
+from warmfront.web.runner import serving
 
 
-@contextmanager
-def proxy(folder, *flags):
+@pytest.fixture(scope="module")
+def neighbour():
+    """Another site on this machine: its address, and the alerts that were posted to it."""
+    posts = queue.Queue()
+
+    async def hook(incoming):
+        posts.put(await incoming.json())
+        return Response()
+
+    routes = [Route("/", HTMLResponse("<p>Hello")), Route("/hook", hook, methods=["POST"])]
+    with serving(Starlette(routes=routes)) as url:
+        yield url, posts
+
+
+@pytest.fixture(scope="module")
+def proxy(tmp_path_factory, neighbour):
+    flags = ("--store-excerpts", "--alert-webhook", f"{neighbour[0]}/hook")
     with (
         FakeProvider(clock=time.time).serve() as upstream,
-        proxy_process(upstream, folder, *flags) as process,
+        proxy_process(upstream, tmp_path_factory.mktemp("proxy"), *flags) as process,
     ):
         yield process
 
 
-@pytest.fixture(params=["serve", "proxy"])
-def server(request, tmp_path):
-    """Its `url` and `log`, and a system prompt that is long enough for it to cache."""
-    if request.param == "serve":
-        with command(tmp_path / "state", "--min-tokens", 64, "--store-excerpts") as process:
-            yield process, PASSAGE
-    else:
-        with proxy(tmp_path, "--store-excerpts") as process:
-            yield process, HANDBOOK
-
-
-def send(process, *bodies, key="dummy"):
-    with anthropic.Anthropic(base_url=process.url, api_key=key, max_retries=0) as client:
+def send(server, key, *bodies):
+    with anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0) as client:
         for body in bodies:
             client.messages.create(**body)
+
+
+def open_workspace(page, server, key):
+    """The servers are shared with other tests, and a workspace's key shows it alone."""
+
+    def accepted():
+        headers = {"x-api-key": key}
+        return httpx2.get(f"{server.url}/console", headers=headers, trust_env=False).is_success
+
+    wait_until(accepted)
+    page.add_init_script(f"sessionStorage.setItem('warmfront-admin-key', {json.dumps(key)})")
+    page.goto(f"{server.url}/console")
 
 
 def expect_requests(page, count):
     expect(page.locator("#recent tbody tr")).to_have_count(count)
 
 
-def test_a_timestamp_shows_as_a_finding_and_one_alert_and_healthy_traffic_as_neither(page, server):
-    process, system = server
-    page.goto(f"{process.url}/console")
-    expect(page.locator("h1")).to_have_text("Waiting for the first request")
-    expect(page.locator("pre").first).to_have_text(f"export ANTHROPIC_BASE_URL={process.url}")
+def break_the_cache(page, server, key, system):
+    """Healthy traffic raises nothing. A timestamp is a finding and one alert within five."""
+    send(server, f"{key}-other", request(system))
+    send(server, key, request(system))
+    open_workspace(page, server, key)
+    send(server, key, *(request(system, question=f"What is on page {n}?") for n in range(5)))
 
-    send(process, *(request(system, question=f"What is on page {n}?") for n in range(8)))
-
-    expect_requests(page, 8)
-    expect(page.locator("h1")).to_have_text("No cache misses in 8 requests")
+    expect_requests(page, 6)
+    expect(page.locator("h1")).to_have_text("No cache misses in 6 requests")
     expect(page.locator(".alert, .finding")).to_have_count(0)
-    expect(page.locator("#recent .verdict")).to_contain_text(["Hit"] * 7 + ["First write"])
-    expect(page.locator("#entries").get_by_role("cell", name="7", exact=True)).to_be_visible()
+    expect(page.locator("#recent .verdict")).to_contain_text(["Hit"] * 5 + ["First write"])
+    expect(page.locator("#entries").get_by_role("cell", name="5", exact=True)).to_be_visible()
     expect(tile(page, "First token on a hit")).to_contain_text("on a miss")
 
-    send(process, *(request(stamped(n, system)) for n in range(5)))
+    send(server, key, *(request(stamped(n, system)) for n in range(5)))
 
-    expect_requests(page, 13)
+    expect_requests(page, 11)
     expect(page.locator(".alert")).to_have_count(1)
     expect(page.locator(".alert")).to_contain_text("system.0.text")
     finding = page.locator(".finding", has=page.locator(".tag", has_text="timestamp"))
     expect(finding).to_contain_text("The system prompt changed")
     finding.click()
     expect(page.locator(".change p")).to_have_text("Point of change at system.0.text, character 23")
-    expect(page.locator(".change").locator("del, ins")).to_have_text(["3", "4"])
 
-    send(process, *(request(stamped(n, system)) for n in range(5, 8)))
+    send(server, key, *(request(stamped(n, system)) for n in range(5, 7)))
 
-    expect_requests(page, 16)
+    expect_requests(page, 13)
     expect(page.locator(".alert")).to_have_count(1)
+    expect(page.locator("#past-alerts")).to_have_count(0)
     assert_tidy(page)
 
 
+def test_a_timestamp_through_serve(page, served, key):
+    break_the_cache(page, served, key, PASSAGE)
+
+    expect(page.locator(".finding-body")).to_contain_text("No prompt text is stored")
+    expect(page.locator("#entries tbody tr").first).to_contain_text("MB")
+    expect(page.locator("main")).not_to_contain_text("$")
+
+
+def test_a_timestamp_through_the_proxy(page, proxy, neighbour, key):
+    break_the_cache(page, proxy, key, HANDBOOK)
+
+    expect(page.locator(".change").locator("del, ins")).to_have_text(["3", "4"])
+    expect(page.locator("h1")).to_contain_text("$")
+    posted = neighbour[1].get(timeout=60)
+    assert (posted["kind"], posted["pattern"]) == ("reads_at_zero", "timestamp")
+    log = proxy.log.read_text()
+    assert (
+        log.count(f"ALERT reads_at_zero model=claude-sonnet-4-6 workspace={posted['workspace']}")
+        == 1
+    )
+    for secret in ("Now:", "handbook", key):
+        assert secret not in log + json.dumps(posted)
+
+
+@pytest.fixture(params=["served", "proxy"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_promtool_accepts_what_a_running_server_exports(server, key):
+    send(server, key, request(PASSAGE))
+
+    def counted():
+        text = httpx2.get(f"{server.url}/metrics", trust_env=False).content
+        return b"warmfront_first_token_seconds_count" in text and text
+
+    promtool("check", "metrics", stdin=wait_until(counted))
+
+
+def test_another_sites_page_can_neither_read_nor_frame_them(browser, proxy, neighbour):
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(neighbour[0])
+        for path in ("/metrics", "/console/api/overview"):
+            with pytest.raises(Exception, match="Failed to fetch"):
+                page.evaluate("url => fetch(url)", f"{proxy.url}{path}")
+        page.set_content(f'<iframe src="{proxy.url}/console"></iframe>')
+
+        assert page.frames[1].url.startswith("chrome-error:")
+
+
+def test_a_locked_ledger_fails_no_request_and_the_console_says_so(page, proxy, key):
+    send(proxy, key, request())
+    open_workspace(page, proxy, key)
+    file = proxy.log.with_name("state") / "ledger.sqlite"
+    with closing(sqlite3.connect(file, timeout=60, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        send(proxy, key, request())
+        expect(page.get_by_role("alert")).to_contain_text("database is locked")
+    send(proxy, key, request())
+
+    expect_requests(page, 3)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_an_update_keeps_the_focus_the_selected_text_and_the_open_finding(page, tmp_path):
-    with proxy(tmp_path) as process:
-        send(process, *(request(stamped(n)) for n in range(2)))
-        page.goto(f"{process.url}/console")
+    with (
+        FakeProvider(clock=time.time).serve() as upstream,
+        open_door("proxy", upstream, tmp_path) as server,
+    ):
+        page.goto(f"{server.url}/console")
+        expect(page.locator("h1")).to_have_text("Waiting for the first request")
+        expect(page.locator("pre").first).to_have_text(f"export ANTHROPIC_BASE_URL={server.url}")
+        send(server, "first", *(request(stamped(n)) for n in range(2)))
         finding = page.locator(".finding", has_text="timestamp")
         finding.press("Enter")
-        expect(page.locator(".finding-body")).to_contain_text("--store-excerpts")
-        expect(page.locator(".excerpts")).to_have_count(0)
         page.locator(".change code").evaluate("code => getSelection().selectAllChildren(code)")
 
         # Dearer findings push the open one down the list.
         other = "Be brief, and give the date of each source. " * 900
-        send(process, *(request(other + " " * n, HOSTILE) for n in range(2)), key="second")
-        send(process, *(request(other + " " * n) for n in range(2)), key="second")
+        send(server, "second", *(request(other + " " * n) for n in range(2)))
+        send(server, "second", request(model=HOSTILE))
 
-        expect_requests(page, 6)
+        expect_requests(page, 5)
         expect(finding.locator(".rank")).not_to_have_text("1")
         expect(finding).to_be_focused()
         assert page.evaluate("getSelection().toString()") == "system.0.text"
 
         page.get_by_label("Model", exact=True).select_option(HOSTILE)
-        expect_requests(page, 2)
+        expect_requests(page, 1)
         expect(page.locator("img")).to_have_count(0)
         page.get_by_label("Model", exact=True).select_option("")
         page.get_by_role("button", name="Week").click()
@@ -108,7 +199,7 @@ def test_an_update_keeps_the_focus_the_selected_text_and_the_open_finding(page, 
             page.get_by_label("Workspace", exact=True).select_option(index=index)
             expect(page.locator("main")).to_have_attribute("aria-busy", "false")
             rows.append(page.locator("#recent tbody tr").count())
-        assert sorted(rows) == [2, 4]
+        assert sorted(rows) == [2, 3]
 
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     expect(page.locator("#recent")).to_be_visible()

@@ -42,16 +42,20 @@ def test_findings_come_dearest_first_and_open_to_the_point_of_change(page, show)
     expect(page.locator("h1")).to_have_text("$0.12 lost to 4 cache misses")
     expect(tile(page, "Cost")).to_contain_text("$0.18")
     expect(tile(page, "Cost")).to_contain_text("$0.025 more against $0.16 uncached")
-    expect(tile(page, "Write amortisation")).to_contain_text("0.08×▼Below the break-even of 0.28×")  # noqa: RUF001
+    expect(tile(page, "Write amortisation")).to_contain_text("0.08×✕Below the break-even of 0.28×")  # noqa: RUF001
     findings = page.locator(".finding")
-    expect(findings.locator(".what strong")).to_have_text(["The system prompt changed", "The entry expired"])
+    expect(findings.locator(".what strong")).to_have_text(
+        ["The system prompt changed", "The entry expired"]
+    )
     expect(findings.locator("b")).to_have_text(["$0.10", "$0.014"])
     expect(findings.first).to_contain_text("Move the date or time")
 
     findings.first.click()
 
     opened = page.locator(".finding-body")
-    expect(opened.locator(".change p")).to_have_text("Point of change at system.0.text, character 23")
+    expect(opened.locator(".change p")).to_have_text(
+        "Point of change at system.0.text, character 23"
+    )
     expect(opened.locator("del")).to_have_text("0")
     expect(opened.locator("ins")).to_have_text("1")
     expect(opened.locator(".fate")).to_have_text(["Lost", "New"])
@@ -104,7 +108,9 @@ def test_the_keyboard_alone_reaches_a_miss_and_its_conversation(page, show):
     expect(chosen).to_contain_text("The entry expired")
 
     page.keyboard.press("ArrowLeft")
-    expect(bars).to_have_attribute("aria-valuetext", "Request 2: Read 4,000, Written 0, Uncached 10")
+    expect(bars).to_have_attribute(
+        "aria-valuetext", "Request 2: Read 4,000, Written 0, Uncached 10"
+    )
     expect(chosen).to_contain_text("Nothing reusable was lost")
 
     next_miss = page.get_by_role("button", name="Next miss")
@@ -118,7 +124,9 @@ def test_hostile_text_stays_text(page, show, tmp_path):
     fields = {"conversation": HOSTILE, "written": 3000}
     model = f"<!--<script>{HOSTILE * 5}"
     changes = ("<svg onload=alert(2)>\u202e\x00", "</script><b>&amp;\u2028`")
-    lines = [line(request(f"{text} {HANDBOOK}", model), n, **fields) for n, text in enumerate(changes)]
+    lines = [
+        line(request(f"{text} {HANDBOOK}", model), n, **fields) for n, text in enumerate(changes)
+    ]
     log = write_log(tmp_path / "<img src=x onerror=alert(3)>.jsonl", [*lines, HOSTILE])
 
     show(log)
@@ -157,7 +165,9 @@ def test_every_finding_of_the_example_log_opens(page, show):
     expect(page.locator("h1")).to_contain_text(f"${summary.totals.lost_usd:.2f} lost")
     for finding, button in zip(summary.findings, page.locator(".finding").all(), strict=False):
         button.click()
-        expect(page.locator(".finding-body")).to_contain_text(f"{finding.example.miss.lost_tokens:,} tokens")
+        expect(page.locator(".finding-body")).to_contain_text(
+            f"{finding.example.miss.lost_tokens:,} tokens"
+        )
         expect(page.locator(".finding-body .fate.lost").first).to_be_visible()
     assert_tidy(page)
 
@@ -206,7 +216,9 @@ def test_30000_requests_with_no_bodies_make_a_small_page(page, show):
     def turn(n):
         """Every thousandth comes after an hour's pause."""
         usage = {"read": 5000} if n % 1000 else {"written": 5000}
-        return line(None, n + 3600 * (n // 1000), conversation=f"c{max(0, n // 100 - 199)}", **usage)
+        return line(
+            None, n + 3600 * (n // 1000), conversation=f"c{max(0, n // 100 - 199)}", **usage
+        )
 
     html = show(map(turn, range(30_000)))
 

@@ -4,7 +4,6 @@ import argparse
 import sys
 import threading
 import webbrowser
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,8 +18,10 @@ from warmfront.analysis import analyze
 from warmfront.cache.prices import PriceBook
 from warmfront.cli.options import add_address
 from warmfront.diagnosis.results import Diagnosis
+from warmfront.logs.files import find_files
 from warmfront.logs.models_file import load_models
-from warmfront.monitor.routes import log_routes
+from warmfront.monitor.console import Console, LedgerConsole, LogConsole
+from warmfront.monitor.routes import console_routes
 from warmfront.prompt.jsontext import encode
 from warmfront.views.conversations import pack_conversations
 from warmfront.views.terminal_progress import print_problems, progress_bar
@@ -45,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     log_to_stderr()
     with bind(arguments.host, arguments.port) as listener:
-        prices = PriceBook(load_models(arguments.models).prices)
-        app = console_app(_diagnose(arguments), prices, arguments.host)
+        app = create_app(arguments)
         url = f"{url_of(listener)}/console"
         print(f"The console is at {url} (Ctrl-C stops it)", flush=True)
         if sys.stdout.isatty() and not arguments.no_browser:
@@ -56,16 +56,28 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def console_app(diagnoses: Sequence[Diagnosis], prices: PriceBook, host: str) -> ASGIApp:
+def create_app(arguments: argparse.Namespace) -> ASGIApp:
+    console, extra = _open(arguments)
+    routes = console_routes(console, bound_host=arguments.host, extra=extra)
+    home = Route("/", RedirectResponse("console"))
+    return BrowserGuard(Starlette(routes=[home, *routes]), bound_host=arguments.host)
+
+
+def _open(arguments: argparse.Namespace) -> tuple[Console, list[Route]]:
+    """A ledger in use is followed where it lies, whatever its size. All else is read once."""
+    prices = PriceBook(load_models(arguments.models).prices)
+    found = find_files(arguments.paths)
+    alone = len(found.ledgers) == 1 and not found.logs
+    if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():
+        return followed, []
+    diagnoses = _diagnose(arguments)
     packed = cache(lambda: encode(pack_conversations(diagnoses)))
 
     async def conversations(request: Request) -> Response:
         return Response(await run_in_threadpool(packed), media_type="application/json")
 
     extra = [Route("/console/api/conversations", conversations)] if diagnoses else []
-    routes = log_routes(diagnoses, bound_host=host, prices=prices, extra=extra)
-    home = Route("/", RedirectResponse("/console"))
-    return BrowserGuard(Starlette(routes=[home, *routes]), bound_host=host)
+    return LogConsole(diagnoses, prices), extra
 
 
 def _diagnose(arguments: argparse.Namespace) -> list[Diagnosis]:

@@ -22,6 +22,8 @@ SPAN_REQUESTS = 20
 PAYBACK_S = 600
 _MAX_SCOPES = 2000
 _MAX_TRACKED = 32
+_MAX_CONVERSATIONS = 20_000
+_TRIVIAL_TOKENS = 100
 
 # Healthy traffic pauses, and starts several requests at once on a cold cache.
 _BENIGN = (Cause.EXPIRED, Cause.CONCURRENT_WRITE)
@@ -40,17 +42,32 @@ class Kind(StrEnum):
 class Alerts:
     def __init__(self) -> None:
         self._scopes: OrderedDict[tuple[str, str], _Scope] = OrderedDict()
+        self._last_lost: OrderedDict[str, int] = OrderedDict()
 
     def observe(self, row: Row) -> list[AlertRow]:
-        """The alerts that this exchange raises, and those that it resolves."""
-        if row.ping or not row.billed or not _prompt_tokens(row):
+        """The alerts that this exchange raises, prolongs or resolves."""
+        if row.ping or not row.billed or not row.prompt_tokens:
             return []
         key = (row.workspace, row.model)
         scope = self._scopes[key] = self._scopes.get(key) or _Scope()
         self._scopes.move_to_end(key)
         if len(self._scopes) > _MAX_SCOPES:
             self._scopes.popitem(last=False)
-        return list(scope.observe(row))
+        growing = self._is_growing(row)
+        return list(scope.observe(row, serious=_is_serious(row) and not growing))
+
+    def _is_growing(self, row: Row) -> bool:
+        """A young conversation will outgrow the minimum. A fixed prefix never does."""
+        lost_tokens = row.lost_tokens or 0
+        earlier_tokens = self._last_lost.pop(row.conversation, lost_tokens)
+        self._last_lost[row.conversation] = lost_tokens
+        if len(self._last_lost) > _MAX_CONVERSATIONS:
+            self._last_lost.popitem(last=False)
+        return row.cause == Cause.BELOW_MINIMUM and lost_tokens > earlier_tokens
+
+
+def is_raised_by(alert: AlertRow, row: Row) -> bool:
+    return alert.id == _alert_id(row)
 
 
 class _Suspect(NamedTuple):
@@ -66,7 +83,6 @@ class _Streak:
 
     last_s: float = 0.0
     misses: int = 0
-    lost_tokens: int = 0
     conversations: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_TRACKED))
     hits: int = 0
     """Since the last miss, in the conversations that missed."""
@@ -90,10 +106,10 @@ class _Span:
     def add(self, row: Row) -> None:
         self.start_s = self.start_s if self.requests else row.start_s
         self.requests += 1
-        self.writes += _written_tokens(row) > 0
-        self.prompt_tokens += _prompt_tokens(row)
+        self.writes += row.written_tokens > 0
+        self.prompt_tokens += row.prompt_tokens
         self.read_tokens += row.read_tokens
-        self.written_tokens += _written_tokens(row)
+        self.written_tokens += row.written_tokens
         self.break_even_tokens += row.break_even_tokens or 0
         if row.cause and (len(self.lost) < _MAX_TRACKED or _suspect(row) in self.lost):
             self.lost[_suspect(row)] += row.lost_tokens or 0
@@ -107,10 +123,13 @@ class _Scope:
         self._usual_ratio = 0.0
         self._payback = _Span()
 
-    def observe(self, row: Row) -> Iterator[AlertRow]:
+    def observe(self, row: Row, serious: bool) -> Iterator[AlertRow]:
+        if self._symptom and (row.cause or (row.written_tokens and not row.read_tokens)):
+            self._symptom = self._symptom._replace(last_s=row.start_s)
+            yield self._symptom
         if row.cause is None and row.read_tokens:
             yield from self._note_hit(row)
-        elif _is_serious(row):
+        elif serious:
             yield from self._note_miss(row)
         yield from self._watch_ratio(row)
         yield from self._watch_payback(row)
@@ -134,16 +153,17 @@ class _Scope:
         streak = self._streak_of(row)
         if streak is None:
             return
-        # A young conversation outgrows the minimum. A fixed prefix never does.
-        growing = row.cause == Cause.BELOW_MINIMUM and (row.lost_tokens or 0) > streak.lost_tokens
         stale = row.start_s - streak.last_s > STREAK_GAP_S
-        streak.misses = 1 if growing or stale else streak.misses + 1
-        streak.last_s, streak.lost_tokens = row.start_s, row.lost_tokens or 0
+        streak.misses = 1 if stale else streak.misses + 1
+        streak.last_s = row.start_s
         streak.hits = streak.other_hits = 0
         if row.conversation not in streak.conversations:
             streak.conversations.append(row.conversation)
         known = self._symptom is not None and self._symptom.cause == row.cause
-        if streak.misses >= STREAK_MISSES and streak.alert is None and not known:
+        if streak.alert:
+            streak.alert = streak.alert._replace(last_s=row.start_s)
+            yield streak.alert
+        elif streak.misses >= STREAK_MISSES and not known:
             streak.alert = _streak_alert(row)
             yield streak.alert
 
@@ -214,13 +234,15 @@ class _Scope:
 def _is_serious(row: Row) -> bool:
     if row.cause is None or row.cause in _BENIGN:
         return False
-    large = (row.lost_tokens or 0) >= _prompt_tokens(row) / 10
+    if row.cause == Cause.BELOW_MINIMUM and (row.lost_tokens or 0) < _TRIVIAL_TOKENS:
+        return False
+    large = (row.lost_tokens or 0) >= row.prompt_tokens / 10
     return large or not row.read_tokens or row.cause in _ALWAYS_SERIOUS
 
 
 def _streak_alert(row: Row) -> AlertRow:
     suspect = _suspect(row)._replace(place=row.path and public_path(row.path))
-    untouched = not row.read_tokens and not _written_tokens(row)
+    untouched = not row.read_tokens and not row.written_tokens
     lost = f"{row.lost_tokens or 0:,} tokens"
     if row.markers and (untouched or row.cause in (Cause.NO_MARKER, Cause.BELOW_MINIMUM)):
         text = f"Markers do nothing for a repeated prefix of {lost}"
@@ -234,31 +256,25 @@ def _streak_alert(row: Row) -> AlertRow:
 
 
 def _alert(row: Row, kind: Kind, text: str, suspect: _Suspect) -> AlertRow:
-    cause, place, pattern, fix = suspect
-    text += f": {cause}" if cause else ""
-    text += f" at {place}" if place else ""
-    text += f" ({pattern})" if pattern else ""
     return AlertRow(
-        f"{row.uid:016x}",
-        row.start_s,
-        None,
-        kind.value,
-        row.workspace,
-        row.model,
-        cause,
-        place,
-        pattern,
-        f"{text}. {fix}".strip(),
+        id=_alert_id(row),
+        time_s=row.start_s,
+        last_s=row.start_s,
+        resolved_s=None,
+        kind=kind.value,
+        workspace=row.workspace,
+        model=row.model,
+        cause=suspect.cause,
+        path=suspect.place,
+        pattern=suspect.pattern,
+        symptom=text,
+        fix=suspect.fix,
     )
+
+
+def _alert_id(row: Row) -> str:
+    return f"{row.uid:016x}"
 
 
 def _suspect(row: Row) -> _Suspect:
     return _Suspect(row.cause, row.place and public_path(row.place), row.pattern, row.fix or "")
-
-
-def _written_tokens(row: Row) -> int:
-    return row.short_write_tokens + row.long_write_tokens
-
-
-def _prompt_tokens(row: Row) -> int:
-    return row.uncached_tokens + row.read_tokens + _written_tokens(row)

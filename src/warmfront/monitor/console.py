@@ -1,12 +1,13 @@
 """The console's answers, over a live ledger or over logs. Nothing here knows HTTP."""
 
 import heapq
+import math
 import sqlite3
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +21,9 @@ from warmfront.logs.ledger.rows import Row, insert, to_diagnosis, to_miss, to_ro
 from warmfront.logs.ledger.schema import MIGRATIONS, checked_version, migrate
 from warmfront.logs.report import miss_json, usage_json
 from warmfront.monitor import queries
-from warmfront.monitor.queries import Object, Selection
+from warmfront.monitor.queries import Selection
 from warmfront.monitor.recorder import Monitor
-from warmfront.views.figures import step_s_for
+from warmfront.views.figures import Object, step_s_for
 
 MAX_ENTRIES = 200
 _ROWS_AT_ONCE = 10_000
@@ -37,40 +38,45 @@ class Query(NamedTuple):
 
 
 class Console(ABC):
-    windows: Mapping[str, Window]
-    default_window: str
+    source: str
+    """`serve`, `proxy`, `ledger` or `logs`."""
+    windows: Mapping[str, Window] = WINDOWS
+    timed = True
 
     def overview(self, query: Query) -> Object:
-        selection = self._select(query)
-        everything = selection._replace(model=None, workspace=query.only_workspace)
         with self._connect() as db:
+            newest_s = queries.newest_s(db, query.only_workspace)
+            window = query.window or self._default_window(newest_s)
+            selection = self._select(query, window)
+            everything = selection._replace(model=None, workspace=query.only_workspace)
             return {
+                "source": self.source,
+                "timed": self.timed,
                 "windows": list(self.windows),
-                "window": query.window or self.default_window,
+                "window": window,
                 "now_s": selection.now_s,
-                "start_s": selection.start_s,
                 "step_s": selection.window.step_s,
-                "empty": not queries.has_rows(db, query.only_workspace),
+                "empty": newest_s is None,
                 "only_workspace": query.only_workspace,
                 **queries.choices(db, everything),
                 **queries.figures(db, selection),
                 **queries.findings(db, selection),
-                "alerts": queries.alerts(db, selection, self._open_since_s()),
+                "alerts": queries.alerts(db, selection),
                 "recent": [self._exchange(*each) for each in queries.recent(db, selection)],
                 **self._state(selection),
             }
 
     def misses(self, query: Query, finding: str) -> Object:
+        selection = self._select(query, query.window or list(self.windows)[-1])
         with self._connect() as db:
-            found = queries.misses(db, self._select(query), finding)
+            found = queries.misses(db, selection, finding)
         return {"misses": [self._exchange(*each) | _miss_object(each[1]) for each in found]}
 
-    def _select(self, query: Query) -> Selection:
-        window = self.windows.get(query.window or self.default_window)
-        if window is None:
+    def _select(self, query: Query, window: str) -> Selection:
+        if window not in self.windows:
             raise InputError(f"window must be one of: {', '.join(self.windows)}.")
         workspace = query.workspace if query.only_workspace is None else query.only_workspace
-        return Selection(window, self._now_s(), query.model, workspace)
+        return Selection(self.windows[window], self._now_s(), query.model, workspace)
 
     def _exchange(self, row_id: int, row: Row) -> Object:
         diagnosis = self._original(row_id, row)
@@ -90,6 +96,10 @@ class Console(ABC):
             "cause": diagnosis.miss and diagnosis.miss.cause,
         }
 
+    def _state(self, selection: Selection) -> Object:
+        """The fields that only a running server knows."""
+        return {"problem": None, "cache": None}
+
     @abstractmethod
     def _connect(self) -> AbstractContextManager[sqlite3.Connection]: ...
 
@@ -97,38 +107,34 @@ class Console(ABC):
     def _now_s(self) -> float: ...
 
     @abstractmethod
-    def _open_since_s(self) -> float:
-        """An older alert that is not resolved was left so by a process that has ended."""
-
-    @abstractmethod
-    def _state(self, selection: Selection) -> Object:
-        """The fields that do not come from the tables."""
+    def _default_window(self, newest_s: float | None) -> str: ...
 
     @abstractmethod
     def _original(self, row_id: int, row: Row) -> Diagnosis:
         """The exchange behind a row, with its own file, line and time."""
 
 
-class LiveConsole(Console):
-    def __init__(self, monitor: Monitor) -> None:
-        self.windows, self.default_window = WINDOWS, "hour"
-        self._monitor = monitor
-        self._started_s = time.time()
+class LedgerConsole(Console):
+    """Follows a ledger that any process may be writing."""
 
-    def workspace_of(self, credential: str) -> str | None:
-        """The workspace of a provider's key, once the provider has accepted that key."""
-        workspace = self._monitor.workspace_id(credential)
-        with self._connect() as db:
-            return workspace if queries.has_rows(db, workspace, billed=True) else None
+    source = "ledger"
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def is_current(self) -> bool:
+        """Whether the file can be read where it lies, and holds something for a window to show."""
+        with suppress(sqlite3.Error), self._connect() as db:
+            return _window_holding(queries.newest_s(db, None)) is not None
+        return False
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
-        file = self._monitor.ledger
-        if file.exists():
-            with closing(connect_read_only(file)) as db:
+        if self._file.exists():
+            with closing(connect_read_only(self._file)) as db:
                 # One snapshot, so that the figures of an answer agree with each other.
                 db.execute("BEGIN")
-                if checked_version(db, file) == len(MIGRATIONS):
+                if checked_version(db, self._file) == len(MIGRATIONS):
                     yield db
                     return
         with closing(_empty_ledger()) as db:
@@ -137,21 +143,29 @@ class LiveConsole(Console):
     def _now_s(self) -> float:
         return time.time()
 
-    def _open_since_s(self) -> float:
-        return self._started_s
+    def _default_window(self, newest_s: float | None) -> str:
+        return _window_holding(newest_s) or "hour"
 
     def _original(self, row_id: int, row: Row) -> Diagnosis:
         # Row ids would tell one workspace how busy the others are.
         return to_diagnosis(row, "", 0)
 
+
+class LiveConsole(LedgerConsole):
+    """Within the process that writes the ledger, where the cache itself can be seen."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor.ledger)
+        self.source, self._monitor = monitor.source, monitor
+
+    def workspace_of(self, credential: str) -> str | None:
+        """The workspace of a provider's key, once the provider has accepted that key."""
+        workspace = self._monitor.workspace_id(credential)
+        with self._connect() as db:
+            return workspace if queries.was_billed(db, workspace) else None
+
     def _state(self, selection: Selection) -> Object:
-        return {
-            "source": self._monitor.source,
-            "timed": True,
-            "problem": self._monitor.problem,
-            "excerpts": self._monitor.store_excerpts,
-            "cache": self._cache(selection),
-        }
+        return {"problem": self._monitor.problem, "cache": self._cache(selection)}
 
     def _cache(self, selection: Selection) -> Object:
         view = self._monitor.cache()
@@ -165,7 +179,6 @@ class LiveConsole(Console):
         whole = selection.workspace is None
         return {
             "count": len(entries),
-            "tokens": sum(entry.tokens for entry in entries),
             "memory_bytes": view.memory_bytes if whole else None,
             "disk_bytes": view.disk_bytes if whole else None,
             "entries": [
@@ -188,17 +201,17 @@ class LiveConsole(Console):
 class LogConsole(Console):
     """Logs in a ledger of their own, in memory. Its windows end where the logs do."""
 
+    source = "logs"
+
     def __init__(self, diagnoses: Iterable[Diagnosis], prices: PriceBook) -> None:
         self._diagnoses = list(diagnoses)
         times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
-        self._timed = len(times_s) == len(self._diagnoses)
-        if not self._timed:
+        self.timed = len(times_s) == len(self._diagnoses)
+        if not self.timed:
             times_s = [float(count) for count in range(1, len(self._diagnoses) + 1)]
         self._end_s = max(times_s, default=time.time())
         whole = _covering(min(times_s, default=self._end_s), self._end_s)
-        self.windows = {**(WINDOWS if self._timed else {}), "all": whole}
-        self.default_window = "all"
-        self._excerpts = any(each.miss and each.miss.before is not None for each in self._diagnoses)
+        self.windows = {**(WINDOWS if self.timed else {}), "all": whole}
         self._db, self._using = _empty_ledger(), threading.Lock()
         self._load(times_s, prices)
 
@@ -207,7 +220,7 @@ class LogConsole(Console):
         for start in range(0, len(times_s), _ROWS_AT_ONCE):
             some = slice(start, start + _ROWS_AT_ONCE)
             rows = [
-                to_row(each if self._timed else _moved(each, time_s), "logs", time_s, prices)
+                to_row(each if self.timed else _moved(each, time_s), "logs", time_s, prices)
                 for each, time_s in zip(self._diagnoses[some], times_s[some], strict=True)
             ]
             insert(self._db, rows, steps_s)
@@ -220,20 +233,17 @@ class LogConsole(Console):
     def _now_s(self) -> float:
         return self._end_s
 
-    def _open_since_s(self) -> float:
-        return self._end_s
+    def _default_window(self, newest_s: float | None) -> str:
+        return "all"
 
     def _original(self, row_id: int, row: Row) -> Diagnosis:
         return self._diagnoses[row_id - 1]
 
-    def _state(self, selection: Selection) -> Object:
-        return {
-            "source": "logs",
-            "timed": self._timed,
-            "problem": None,
-            "excerpts": self._excerpts,
-            "cache": None,
-        }
+
+def _window_holding(time_s: float | None) -> str | None:
+    """The shortest that ends now."""
+    age_s = math.inf if time_s is None else time.time() - time_s
+    return next((name for name, w in WINDOWS.items() if age_s < w.step_s * w.buckets), None)
 
 
 def _miss_object(row: Row) -> Object:

@@ -12,16 +12,15 @@ _alerts = logging.getLogger("warmfront.alerts")
 def log_exchange(row: Row) -> None:
     if not _requests.isEnabledFor(logging.INFO):
         return
-    wait_s = None if row.first_token_s is None else row.first_token_s - row.start_s
     fields = {
         "status": row.status,
         "model": row.model,
         "workspace": row.workspace or None,
         "read": row.read_tokens,
-        "written": row.short_write_tokens + row.long_write_tokens,
+        "written": row.written_tokens,
         "uncached": row.uncached_tokens,
         "output": row.output_tokens,
-        "first_token": None if wait_s is None else f"{wait_s * 1000:.0f}ms",
+        "first_token": None if row.wait_s is None else f"{row.wait_s * 1000:.0f}ms",
         "cause": row.cause,
         "path": row.path and public_path(row.path),
         "offset": row.char_offset,

@@ -62,7 +62,7 @@ class Metrics:
             _add(self._pings, 1, *labels)
             _add(self._ping_cost, cost_usd, *labels)
             return
-        result = result_of(row)
+        result = _result_of(row)
         _add(self._requests, 1, *labels, result)
         for kind in _TOKEN_KINDS:
             _add(self._tokens, getattr(row, f"{kind}_tokens"), *labels, kind)
@@ -73,8 +73,8 @@ class Metrics:
             _add(self._misses, 1, *labels, row.cause)
             _add(self._lost_tokens, row.lost_tokens, *labels, row.cause)
             _add(self._lost_usd, row.lost_usd, *labels, row.cause)
-        if row.first_token_s is not None and result != "error":
-            self._first_token.labels(*labels, result).observe(row.first_token_s - row.start_s)
+        if row.wait_s is not None and result != "error":
+            self._first_token.labels(*labels, result).observe(row.wait_s)
 
     def _labels(self, model: str, origin: str) -> tuple[str, str]:
         if len(self._models) < MAX_MODELS:
@@ -100,14 +100,14 @@ class Metrics:
         return Counter(f"warmfront_{name}", meaning, labels, registry=self.registry)
 
 
-def result_of(row: Row) -> str:
+def _result_of(row: Row) -> str:
     if row.status is not None and row.status >= 400:
         return "error"
     if row.cause is not None:
         return "miss"
     if row.read_tokens:
         return "hit"
-    return "write" if row.short_write_tokens or row.long_write_tokens else "uncached"
+    return "write" if row.written_tokens else "uncached"
 
 
 def _add(counter: Counter, amount: float | None, *labels: str) -> None:

@@ -45,22 +45,16 @@ _MAX_TEXT_LENGTH = 1000
 
 def scrub(diagnosis: Diagnosis, digest: Callable[[str], str], *, excerpts: bool) -> Diagnosis:
     """A copy that is safe to keep. With `excerpts`, its miss keeps its text and its whole path."""
-    # A name that no provider accepted or lists is only something that a client typed.
-    vouched = diagnosis.billed is not None or diagnosis.cost is not None
     stop_reason = diagnosis.stop_reason
     return replace(
         diagnosis,
-        model=public_model(diagnosis.model) if vouched else UNKNOWN_MODEL,
+        model=_public_model(diagnosis),
         workspace=plain(diagnosis.workspace, _MAX_NAME_LENGTH),
         conversation=digest(f"conversation {diagnosis.workspace} {diagnosis.conversation}"),
         stop_reason=stop_reason if stop_reason and _STOP_REASON.fullmatch(stop_reason) else None,
         rejection=diagnosis.rejection and _public_rejection(diagnosis.rejection),
         miss=diagnosis.miss and _scrub_miss(diagnosis.miss, excerpts),
     )
-
-
-def public_model(model: str) -> str:
-    return model if _MODEL.fullmatch(model) else UNKNOWN_MODEL
 
 
 def public_path(path: str) -> str:
@@ -80,6 +74,13 @@ def plain(text: str, limit: int = _MAX_TEXT_LENGTH) -> str:
     """One line with nothing in it that a terminal would act on."""
     text = text[:limit]
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def _public_model(diagnosis: Diagnosis) -> str:
+    """A name that no provider accepted or lists is only something that a client typed."""
+    listed = diagnosis.cost is not None and _MODEL.fullmatch(diagnosis.model)
+    vouched = diagnosis.billed is not None or listed
+    return plain(diagnosis.model, _MAX_NAME_LENGTH) if vouched else UNKNOWN_MODEL
 
 
 def _is_known(word: str) -> bool:

@@ -2,14 +2,14 @@
 
 import sqlite3
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmfront.cache.usage import Usage
 from warmfront.logs.ledger.rollups import TOTALS, Window
 from warmfront.logs.ledger.rows import COLUMNS, AlertRow, Row
 from warmfront.logs.report import usage_json
-
-Object = dict[str, Any]
+from warmfront.monitor.alerts import STREAK_GAP_S
+from warmfront.views.figures import Object
 
 MAX_FINDINGS = 100
 MAX_MISSES = 20
@@ -121,15 +121,24 @@ def choices(db: sqlite3.Connection, selection: Selection) -> Object:
     }
 
 
-def alerts(db: sqlite3.Connection, selection: Selection, open_since_s: float) -> list[Object]:
-    """Those raised in the window, and those raised since `open_since_s` that are still open."""
+def alerts(db: sqlite3.Connection, selection: Selection) -> list[Object]:
+    """The latest first. One is active until it is resolved or its fault has not shown for a while.
+
+    So an alert also ends when its traffic stops, or the process that raised it does.
+    """
     found = db.execute(
-        f"""SELECT * FROM alerts
-        WHERE (time_s >= :start_s OR time_s >= :since_s AND resolved_s IS NULL){selection.filters}
-        ORDER BY time_s DESC LIMIT {MAX_ALERTS}""",
-        selection.parameters | {"since_s": open_since_s},
+        f"""SELECT * FROM alerts WHERE last_s >= :start_s{selection.filters}
+        ORDER BY last_s DESC LIMIT {MAX_ALERTS}""",
+        selection.parameters,
     )
-    return [AlertRow._make(values)._asdict() for values in found]
+    listed, faults = [], set()
+    for alert in map(AlertRow._make, found):
+        # A restarted process raises a lasting fault anew.
+        fault = (alert.workspace, alert.model, alert.kind, alert.cause, alert.path)
+        fresh = selection.now_s - alert.last_s < STREAK_GAP_S and fault not in faults
+        listed.append(alert._asdict() | {"active": fresh and alert.resolved_s is None})
+        faults.add(fault)
+    return sorted(listed, key=lambda alert: -alert["time_s"])
 
 
 def recent(db: sqlite3.Connection, selection: Selection) -> list[tuple[int, Row]]:
@@ -143,11 +152,16 @@ def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[t
     return _newest(db, selection, "finding", condition, {"finding": finding}, MAX_MISSES)
 
 
-def has_rows(db: sqlite3.Connection, workspace: str | None, *, billed: bool = False) -> bool:
-    query = "SELECT 1 FROM exchanges WHERE billed >= :billed"
-    query += "" if workspace is None else " AND workspace = :workspace"
-    found = db.execute(f"{query} LIMIT 1", {"workspace": workspace, "billed": billed})
-    return bool(found.fetchall())
+def newest_s(db: sqlite3.Connection, workspace: str | None) -> float | None:
+    where = "" if workspace is None else " WHERE workspace = :workspace"
+    found = db.execute(f"SELECT max(start_s) FROM exchanges{where}", {"workspace": workspace})
+    start_s: float | None = found.fetchone()[0]
+    return start_s
+
+
+def was_billed(db: sqlite3.Connection, workspace: str) -> bool:
+    query = "SELECT 1 FROM exchanges WHERE workspace = ? AND billed LIMIT 1"
+    return bool(db.execute(query, (workspace,)).fetchall())
 
 
 def _newest(

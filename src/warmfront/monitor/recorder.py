@@ -19,7 +19,7 @@ from warmfront.logs.ledger.rows import AlertRow, Row, to_row
 from warmfront.logs.ledger.schema import FILE_NAME
 from warmfront.logs.ledger.writer import Retention
 from warmfront.monitor import keys, lines, peers
-from warmfront.monitor.alerts import Alerts
+from warmfront.monitor.alerts import Alerts, is_raised_by
 from warmfront.monitor.live import CacheView, LiveEntry, Snapshots
 from warmfront.monitor.metrics import Metrics
 from warmfront.monitor.privacy import scrub
@@ -31,7 +31,7 @@ from warmfront.prompt.jsontext import encode
 QUEUE_BYTES = 144 * 2**20
 _ITEM_BYTES = 1000
 _BATCH_DELAY_S = 0.25
-_RETRY_S = 2.0
+_IDLE_S = 2.0
 _CLOSE_TIMEOUT_S = 10.0
 _DEFAULT_RETENTION = Retention()
 
@@ -93,7 +93,7 @@ class Monitor:
             name="warmfront-monitor",
             limit_bytes=QUEUE_BYTES,
             delay_s=_BATCH_DELAY_S,
-            idle_s=_RETRY_S,
+            idle_s=_IDLE_S,
         )
         atexit.register(self.close)
 
@@ -104,7 +104,9 @@ class Monitor:
 
     def digest(self, text: str) -> str:
         """A name for `text` that tells nothing to anyone without the secret."""
-        return hmac.digest(self._secret, text.encode(errors="surrogatepass"), "sha256")[:12].hex()
+        # Unlike `hmac.digest`, this keeps the interpreter lock, which is slow to win back.
+        keyed = hmac.new(self._secret, text.encode(errors="surrogatepass"), "sha256")
+        return keyed.hexdigest()[:24]
 
     def workspace_id(self, credential: str) -> str:
         return self.digest(f"workspace {credential}")[:16]
@@ -178,8 +180,6 @@ class Monitor:
                 self._handle_item(batch.pop(), rows, alerts)
             except Exception as error:
                 log_fault("Recording an exchange", error)
-            # Hands the interpreter to a waiting request, which would otherwise wait 5 ms for it.
-            time.sleep(0)
         self.metrics.dropped.inc(self._store.write(rows, alerts))
 
     def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
@@ -197,7 +197,7 @@ class Monitor:
         lines.log_exchange(row)
         for alert in self._alerts.observe(row):
             alerts.append(alert)
-            self._announce(alert)
+            self._announce(alert, row)
         if self._share:
             self._share(peers.encode(row, diagnosis, self._prices))
 
@@ -215,9 +215,11 @@ class Monitor:
         diagnosis.ping, diagnosis.ping_saved_usd = seen.ping, seen.ping_saved_usd
         return diagnosis
 
-    def _announce(self, alert: AlertRow) -> None:
-        lines.log_alert(alert)
-        if alert.resolved_s is None:
+    def _announce(self, alert: AlertRow, row: Row) -> None:
+        if alert.resolved_s is not None:
+            lines.log_alert(alert)
+        elif is_raised_by(alert, row):
+            lines.log_alert(alert)
             self.metrics.alerts.labels(alert.kind).inc()
             if self._webhook:
                 self._webhook.send(alert)

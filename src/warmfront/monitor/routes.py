@@ -13,12 +13,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from warmfront.cache.prices import PriceBook
-from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.monitor import keys
 from warmfront.monitor.access import Access, Caller
-from warmfront.monitor.console import Console, LiveConsole, LogConsole, Query
+from warmfront.monitor.console import Console, LiveConsole, Query
 from warmfront.monitor.recorder import Monitor
 from warmfront.views.page import console_page
 from warmfront.views.playground.routes import routes as playground_routes
@@ -84,25 +82,20 @@ def routes(
     ]
 
 
-def log_routes(
-    diagnoses: Iterable[Diagnosis],
-    *,
-    bound_host: str = "127.0.0.1",
-    prices: PriceBook | None = None,
-    extra: Iterable[Route] = (),
+def console_routes(
+    console: Console, *, bound_host: str = "127.0.0.1", extra: Iterable[Route] = ()
 ) -> list[Route]:
-    """The console over logs that have been diagnosed. `extra` routes get the same key check."""
+    """The console alone, with no server behind it. `extra` routes get the same key check."""
     key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
-    local = is_loopback(bound_host)
-    if key is None and not local:
+    if key is None and not is_loopback(bound_host):
         raise InputError(f"off loopback the console needs a key: set {keys.ADMIN_KEY_VARIABLE}.")
     access = Access(key, lambda _: None, open_console=key is None, open_metrics=False)
-    return _console_routes(LogConsole(diagnoses, prices or PriceBook()), access, extra)
+    return _console_routes(console, access, extra)
 
 
 def _console_routes(console: Console, access: Access, extra: Iterable[Route] = ()) -> list[Route]:
-    html, page_headers = console_page()
-    headers = _PRIVATE | {name.lower(): value for name, value in page_headers.items()}
+    html, policy = console_page()
+    headers = _PRIVATE | {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
 
     async def page(request: Request) -> Response:
         # The page holds no data, and is what asks for the key.

@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from warmfront.errors import InputError
@@ -42,6 +43,7 @@ class Store:
         self._rows += rows
         self._alerts |= {alert.id: alert for alert in alerts}
         if not self._rows and not self._alerts:
+            self._rest()
             return 0
         try:
             self._writer.append(self._rows, list(self._alerts.values()))
@@ -64,6 +66,13 @@ class Store:
         self._writer.close()
         if self._rows:
             _log.warning("%d exchanges could not be written to %s.", len(self._rows), self._file)
+
+    def _rest(self) -> None:
+        """Rows grow old without traffic too. A closed ledger is one whole file, safe to copy."""
+        with suppress(OSError, sqlite3.Error, InputError):
+            if self._file.exists():
+                self._prune_if_due()
+        self._writer.close()
 
     def _prune_if_due(self) -> None:
         now_s = time.time()

@@ -58,7 +58,7 @@ class Webhook:
         # Slack shows `text`, and reads `<...>` in it as a link or a mention.
         text = html.escape(f"warmfront, {alert.model}: {alert.message}", quote=False)
         body = {"text": text, **alert._asdict()}
-        del body["resolved_s"]
+        del body["last_s"], body["resolved_s"]
         try:
             with httpx2.stream("POST", self._url, json=body, timeout=_TIMEOUT_S) as response:
                 return None if response.is_success else f"status {response.status_code}"

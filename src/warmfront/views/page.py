@@ -21,8 +21,8 @@ _ICON = quote(
 
 class Page(NamedTuple):
     html: str
-    headers: dict[str, str]
-    """To send with it over HTTP. The page holds its content security policy itself too."""
+    policy: str
+    """Its content security policy, which the page also holds itself."""
 
 
 @cache
@@ -58,13 +58,7 @@ def build_page(
 <script type="module">{script}</script>
 </html>
 """
-    headers = {
-        "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
-        "X-Content-Type-Options": "nosniff",
-        "Referrer-Policy": "no-referrer",
-        "Cache-Control": "no-store",
-    }
-    return Page(html, headers)
+    return Page(html, policy)
 
 
 def _modules(name: str, found: dict[str, str]) -> dict[str, str]:

@@ -68,6 +68,18 @@ class Row(NamedTuple):
     text_after: str | None = None
     outline: str | None = None
 
+    @property
+    def written_tokens(self) -> int:
+        return self.short_write_tokens + self.long_write_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.uncached_tokens + self.read_tokens + self.written_tokens
+
+    @property
+    def wait_s(self) -> float | None:
+        return None if self.first_token_s is None else self.first_token_s - self.start_s
+
 
 COLUMNS = ", ".join(Row._fields)
 
@@ -77,6 +89,8 @@ class AlertRow(NamedTuple):
 
     id: str
     time_s: float
+    last_s: float
+    """When the latest request that showed the fault began."""
     resolved_s: float | None
     kind: str
     workspace: str
@@ -84,7 +98,16 @@ class AlertRow(NamedTuple):
     cause: str | None
     path: str | None
     pattern: str | None
-    message: str
+    symptom: str
+    fix: str
+
+    @property
+    def message(self) -> str:
+        text = self.symptom
+        text += f": {self.cause}" if self.cause else ""
+        text += f" at {self.path}" if self.path else ""
+        text += f" ({self.pattern})" if self.pattern else ""
+        return f"{text}. {self.fix}".strip()
 
 
 def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook) -> Row:

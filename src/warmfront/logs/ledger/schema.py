@@ -47,11 +47,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (step_s, bucket, finding, workspace, model)
         ) WITHOUT ROWID""",
         """CREATE TABLE alerts (
-            id TEXT PRIMARY KEY, time_s REAL NOT NULL, resolved_s REAL, kind TEXT NOT NULL,
-            workspace TEXT NOT NULL, model TEXT NOT NULL, cause TEXT, path TEXT, pattern TEXT,
-            message TEXT NOT NULL
+            id TEXT PRIMARY KEY, time_s REAL NOT NULL, last_s REAL NOT NULL, resolved_s REAL,
+            kind TEXT NOT NULL, workspace TEXT NOT NULL, model TEXT NOT NULL,
+            cause TEXT, path TEXT, pattern TEXT, symptom TEXT NOT NULL, fix TEXT NOT NULL
         )""",
-        "CREATE INDEX alerts_by_time ON alerts (time_s)",
+        "CREATE INDEX alerts_by_time ON alerts (last_s)",
     ),
 )
 

@@ -48,7 +48,8 @@ class LedgerWriter:
             # A newer replica may have migrated the file since it was opened.
             checked_version(db, self._file)
             insert(db, rows, (window.step_s for window in rollups.WINDOWS.values()))
-            db.executemany("REPLACE INTO alerts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", alerts)
+            slots = ", ".join("?" * len(AlertRow._fields))
+            db.executemany(f"REPLACE INTO alerts VALUES ({slots})", alerts)
 
     def prune(self, now_s: float) -> bool:
         """Delete some of the oldest rows past a limit, and say whether more may be due."""
@@ -63,7 +64,7 @@ class LedgerWriter:
             ).rowcount or self._shrink(db)
             db.execute(
                 """DELETE FROM alerts
-                WHERE time_s < (SELECT coalesce(min(start_s), ?) FROM exchanges)""",
+                WHERE last_s < (SELECT coalesce(min(start_s), ?) FROM exchanges)""",
                 (now_s,),
             )
             rollups.drop_past(db, now_s)

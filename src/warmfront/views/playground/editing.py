@@ -65,5 +65,6 @@ def cycle_marker(draft: Draft, block: int) -> Draft:
         del holder[old.path[-1]]
     if old is None or old.ttl_s == rules.short_ttl_s:
         ttl_s = rules.short_ttl_s if old is None else rules.long_ttl_s
-        body = add_markers(body, draft.prompt, [Marker(index, ttl_s, ())])
+        marker = Marker(index, ttl_s, (*shown[block].path, "cache_control"))
+        body = add_markers(body, draft.prompt, [marker])
     return read_draft(draft.name, json.dumps(body, indent=2, ensure_ascii=False))

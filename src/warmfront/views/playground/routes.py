@@ -1,9 +1,9 @@
-"""The playground's two HTTP routes. Whoever mounts them decides who may call them."""
+"""The playground's routes. Whoever mounts them checks keys and answers `InputError`."""
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from warmfront.errors import InputError
@@ -31,14 +31,7 @@ async def _playground(request: Request) -> Response:
         body += chunk
         if len(body) > MAX_SCENARIO_BYTES:
             limit = f"{MAX_SCENARIO_BYTES // 10**6} MB"
-            return _error(413, f"The playground takes {limit}. Use `warmfront diff` for more.")
-    try:
-        # Off the event loop, which may be carrying live traffic.
-        outcome = await run_in_threadpool(play, read_scenario(bytes(body)))
-    except InputError as error:
-        return _error(400, str(error))
+            raise InputError(f"The playground takes {limit}. Use `warmfront diff` for more.")
+    # Off the event loop, which may be carrying live traffic.
+    outcome = await run_in_threadpool(play, read_scenario(bytes(body)))
     return Response(encode(outcome), media_type="application/json")
-
-
-def _error(status: int, message: str) -> Response:
-    return JSONResponse({"error": {"message": message}}, status)

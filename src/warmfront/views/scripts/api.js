@@ -4,6 +4,8 @@ import { update } from "./state.js";
 
 // Session storage ends with the tab, and unlike a cookie is never sent on another site's behalf.
 const KEY_ITEM = "warmfront-admin-key";
+// Relative to the page, which a reverse proxy may serve under a prefix.
+const API = `${location.origin}${location.pathname.replace(/\/$/, "")}/api`;
 
 export const hasKey = () => sessionStorage.getItem(KEY_ITEM) != null;
 export const rememberKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
@@ -16,7 +18,7 @@ export async function call(route, { query = {}, body } = {}) {
     headers: { ...headers, "Content-Type": "application/json" },
     body: JSON.stringify(body),
   };
-  const response = await fetch(`/console/api/${route}?${new URLSearchParams(query)}`, { headers, ...post }).catch(() => {
+  const response = await fetch(`${API}/${route}?${new URLSearchParams(query)}`, { headers, ...post }).catch(() => {
     throw new Error("The server does not answer. Is warmfront still running?");
   });
   if (response.ok) return response.json();

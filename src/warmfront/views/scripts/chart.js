@@ -24,19 +24,20 @@ const KEY_STEPS = {
 /**
  * `bars` and `lines` are lists of `{name, fill, values}`, and `flags` the indexes to mark.
  * `format` writes a value, `tick` an axis value, `title(i)` names a column, `xLabel(i)` briefly.
- * `isLabelled(i)` chooses the columns that get a label, where round counts will not do.
+ * `isLabelled(i)` chooses the columns that get a label, where round counts will not do, and
+ * `ticks` the values on the axis.
  * With `selected` and `select`, the caller keeps the cursor, and keys may step past either end.
  */
 export function chart(spec) {
   const { id, label, bars = [], lines = [], flags = [] } = spec;
   const length = (bars[0] ?? lines[0]).values.length;
-  const slots = bars.length ? Math.max(length, FEWEST_SLOTS) : length;
+  const slots = bars.length ? Math.max(length, spec.fewestSlots ?? FEWEST_SLOTS) : length;
   const clamp = (index) => Math.max(0, Math.min(length - 1, index));
   const cursor = clamp(spec.selected ?? state[`cursor:${id}`] ?? length - 1);
   const select = spec.select ?? ((index) => update({ [`cursor:${id}`]: clamp(index) }));
   const hovered = state.hover?.id === id ? clamp(state.hover.index) : null;
   const heights = stackHeights(bars, length);
-  const ticks = axisTicks(largest([...heights, ...lines.flatMap((line) => line.values)]));
+  const ticks = spec.ticks ?? axisTicks(largest([...heights, ...lines.flatMap((line) => line.values)]));
   const top = ticks.at(-1);
   const indexAt = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
@@ -76,7 +77,7 @@ export function chart(spec) {
       h("div.cursor", { style: column(cursor) }),
       hovered != null && h("div.hover", { style: column(hovered) }),
       layers(bars, slots, top),
-      lines.map((line) => linePath(line, slots, top, bars.length > 0)),
+      lines.map((line) => linePath(line, slots, top)),
       lines.map((line) => line.fill !== "baseline" && dots(line, at)),
       flags.map((index) => h("span.flag", { style: at(index, heights[index]) })),
       tip(spec, hovered ?? cursor, slots),
@@ -125,12 +126,11 @@ function layers(bars, slots, top) {
   return drawn.reverse();
 }
 
-/** Over bars a line is drawn as steps, one across each bar. */
-function linePath({ fill, values }, slots, top, stepped) {
+function linePath({ fill, values }, slots, top) {
   const moves = values.map((value, index) => {
     if (value == null) return "";
     const [start, y] = [values[index - 1] == null ? "M" : "L", top ? 100 - (100 * value) / top : 100];
-    return stepped ? `${start}${index} ${y}h1` : `${start}${index + 0.5} ${y}`;
+    return `${start}${index + 0.5} ${y}`;
   });
   return h(
     `svg.line.line-${fill}`,

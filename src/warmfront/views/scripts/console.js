@@ -5,7 +5,7 @@ import { conversationsCard } from "./conversations.js";
 import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { headline, tiles } from "./headline.js";
-import { entriesCard, keepWarmCard, openAlerts, pastAlertsCard, recentCard } from "./live.js";
+import { activeAlerts, entriesCard, keepWarmCard, pastAlertsCard, recentCard } from "./live.js";
 import { choice, prose } from "./parts.js";
 import { playground } from "./playground.js";
 import { openPlayground } from "./scenario.js";
@@ -17,6 +17,8 @@ import { emptyState, keyPrompt } from "./welcome.js";
 import { capitalised } from "./words.js";
 
 const POLL_MS = 2000;
+// A day or a week takes the server longer to sum, and changes less.
+const SLOW_POLL_MS = 10_000;
 let pollTimer = null;
 
 const TABS = {
@@ -39,7 +41,7 @@ async function poll() {
   const isLive = state.overview?.source !== "logs" || state.outage != null;
   clearTimeout(pollTimer);
   if (isLive && !document.hidden && currentTab() === "#overview" && state.keyRequest == null) {
-    pollTimer = setTimeout(poll, POLL_MS);
+    pollTimer = setTimeout(poll, ["day", "week"].includes(state.overview?.window) ? SLOW_POLL_MS : POLL_MS);
   }
 }
 
@@ -66,14 +68,14 @@ const MISS_SOURCE = {
   async load({ id }) {
     state.openMisses = null;
     try {
-      const { misses } = await call("misses", { query: { ...state.filters, finding: id } });
+      const { misses } = await call("misses", { query: { window: state.overview.window, ...state.filters, finding: id } });
       if (state.openFinding === id) update({ openMisses: misses });
     } catch (error) {
       update({ outage: error.message, openFinding: null });
     }
   },
   extra: (miss) =>
-    !state.overview.excerpts &&
+    (miss.before ?? miss.after) == null &&
     miss.offset != null &&
     h("p.muted", prose("No prompt text is stored. Start with `--store-excerpts` to see the text before and after.")),
 };
@@ -110,24 +112,28 @@ function dashboard(overview) {
       h(
         "div.lede",
         hasTraffic ? headline(totals) : h("h1", "No requests in this period"),
-        source === "logs"
-          ? h("p.muted", "From logs")
-          : h("p.muted", h("span.pulse", { class: state.outage ? "stopped" : null }), state.outage ? "Last seen" : "Live", ` from warmfront ${source}`),
+        originLine(source),
       ),
       filterBar(overview),
     ),
-    openAlerts(overview.alerts),
+    activeAlerts(overview),
     hasTraffic && [
       tiles(totals),
       h("div.columns.wide-first", costCard(overview), causesCard(overview.causes)),
       findingsCard(overview.findings, MISS_SOURCE),
       h("div.trends", readRatioCard(overview), amortisationCard(overview), firstTokenCard(overview)),
     ],
-    keepWarmCard(overview.keep_warm),
-    entriesCard(overview.cache, overview.workspaces.length > 1),
-    recentCard(overview.recent),
+    (overview.cache ?? overview.keep_warm) != null &&
+      h("div.columns.wide-first", entriesCard(overview), keepWarmCard(overview.keep_warm)),
+    recentCard(overview),
     pastAlertsCard(overview.alerts),
   ];
+}
+
+function originLine(source) {
+  if (source === "logs") return h("p.muted", "From logs");
+  const origin = source === "ledger" ? "the ledger" : `warmfront ${source}`;
+  return h("p.muted", h("span.pulse", { class: state.outage ? "stopped" : null }), `${state.outage ? "Last seen" : "Live"} from ${origin}`);
 }
 
 function filterBar({ windows, window, models, workspaces, only_workspace: onlyWorkspace, timed }) {

@@ -16,7 +16,7 @@ export const times = known((value) => `${value.toFixed(value < 100 ? 2 : 0)}×`)
 export const usd = known((value) =>
   value !== 0 && Math.abs(value) < 0.095 ? FRACTIONS(value) : CENTS(value),
 );
-export const shortUsd = known((value) => (value > 0 && value < 1 ? usd(value) : `$${COMPACT(value)}`));
+export const shortUsd = known((value) => (Number.isInteger(value) ? `$${COMPACT(value)}` : usd(value)));
 
 export const percent = known((share) => {
   // Rounding must not turn "nearly all" into all, nor "a little" into none.
@@ -38,6 +38,11 @@ export const duration = known((seconds) => {
   if (whole < 86400) return inUnits(Math.round(whole / 60), 60, "h", "min");
   return inUnits(Math.round(whole / 3600), 24, "d", "h");
 });
+
+export function countdown(seconds) {
+  const whole = Math.ceil(seconds);
+  return whole > 3600 ? duration(whole) : `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
+}
 
 function inUnits(amount, perLarge, large, small) {
   const rest = amount % perLarge;

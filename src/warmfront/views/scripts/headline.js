@@ -1,10 +1,12 @@
 // The sentence and the figures at the top of a page. `totals` has the names of `report --json`.
 
 import { h } from "./dom.js";
-import { compact, count, duration, extent, percent, plural, sum, times, usd } from "./format.js";
-import { TOKEN_KINDS, bar, usageBar, verdict } from "./parts.js";
+import { compact, count, duration, extent, percent, plural, times, usd } from "./format.js";
+import { bar, promptTokens, usageBar, verdict } from "./parts.js";
 
 export const isPriced = (totals) => totals.cost_usd != null;
+
+export const readShare = (usage) => (promptTokens(usage) > 0 ? usage.cache_read_input_tokens / promptTokens(usage) : null);
 
 export function headline(totals) {
   if (totals.misses === 0) return h("h1", `No cache misses in ${plural(totals.requests, "request")}`);
@@ -67,13 +69,16 @@ function lostTile(totals) {
   );
 }
 
+/** The ratio leaves out writes, so a cache that rewrites half of its prompts can score 100%. */
 function readRatioTile(totals) {
   return tile(
     "Read ratio",
     "read / (read + uncached)",
     percent(totals.read_ratio),
-    bar(totals.read_ratio, 1, "read"),
-    `${compact(totals.cache_read_input_tokens)} tokens read, ${compact(totals.input_tokens)} uncached`,
+    usageBar(totals),
+    totals.cache_creation_input_tokens > 0
+      ? `${percent(readShare(totals))} with written tokens counted too`
+      : `${compact(totals.cache_read_input_tokens)} tokens read, ${compact(totals.input_tokens)} uncached`,
   );
 }
 
@@ -97,8 +102,6 @@ function firstTokenTile({ hit_first_token_s: hit, miss_first_token_s: miss }) {
     "Mean time from request to first token",
     duration(hit ?? miss),
     bar(hit ?? miss, Math.max(hit, miss), hit == null ? "lost" : "read"),
-    hit != null && miss != null ? `Against ${duration(miss)} on a miss` : other,
+    hit != null && miss != null ? `Against ${duration(miss)} on a miss or a first write` : other,
   );
 }
-
-const promptTokens = (usage) => sum(TOKEN_KINDS.map(({ field }) => usage[field]));

@@ -1,95 +1,104 @@
 // What only a running server knows: alerts, live entries, keep-warm and the latest requests.
 
 import { h } from "./dom.js";
-import { bytes, compact, count, duration, largest, moment, plural, second, sum, usd } from "./format.js";
-import { TOKEN_KINDS, bar, card, facts, legend, prose, table, usageBar, verdict } from "./parts.js";
-import { capitalised, causeTitle, lifetime, spelled } from "./words.js";
+import { whatMissed } from "./findings.js";
+import { bytes, count, countdown, duration, largest, moment, plural, second, usd } from "./format.js";
+import { fixLine } from "./miss.js";
+import { TOKEN_KINDS, bar, card, facts, legend, promptTokens, table, usageBar, verdict } from "./parts.js";
+import { causeTitle, lifetime } from "./words.js";
 
-const isOpen = (alert) => alert.resolved_s == null;
-const alertKey = (alert) => JSON.stringify([alert.time_s, alert.kind, alert.model, alert.workspace]);
-const alertTitle = (alert) => capitalised(spelled(alert.kind));
+const byId = ({ id }) => id;
 
-export function openAlerts(alerts) {
-  const banner = (alert) =>
-    h(
+export function activeAlerts({ alerts, workspaces, now_s: now }) {
+  const banner = (alert) => {
+    const scope = [
+      alert.model,
+      workspaces.length > 1 && `workspace ${alert.workspace}`,
+      `since ${moment(alert.time_s)}`,
+      `last seen ${duration(Math.max(1, Math.round(now - alert.last_s)))} ago`,
+    ];
+    return h(
       "div.notice.alarm.alert",
-      { key: alertKey(alert) },
-      h("div.spread", h("strong", verdict("bad", alertTitle(alert))), h("span.muted", `Since ${moment(alert.time_s)}`)),
-      h("p", prose(alert.message)),
+      { key: alert.id },
+      // The time moves with each update, and must not be read out each time.
+      h("div.spread", h("h2", verdict("bad", alert.symptom)), h("span.muted", { "aria-live": "off" }, scope.filter(Boolean).join(" · "))),
+      h("div.together", alert.cause != null && whatMissed(alert), fixLine(alert.fix)),
     );
-  return h("div.stack.alerts", { "aria-live": "polite" }, alerts.filter(isOpen).map(banner));
+  };
+  return h("div.stack.alerts", { "aria-live": "polite" }, alerts.filter((alert) => alert.active).map(banner));
 }
 
 export function pastAlertsCard(alerts) {
-  const past = alerts.filter((alert) => !isOpen(alert));
+  const past = alerts.filter((alert) => !alert.active);
   const columns = [
     { title: "Raised", cell: (alert) => moment(alert.time_s) },
-    { title: "Alert", cell: alertTitle },
+    { title: "Ended", cell: (alert) => (alert.resolved_s == null ? verdict("plain", "Not seen since") : verdict("good", "Resolved")) },
+    { title: "Lasted", class: "number", cell: (alert) => duration(Math.max(0, Math.round(alert.last_s - alert.time_s))) },
+    { title: "Cause", cell: (alert) => (alert.cause == null ? alert.symptom : whatMissed(alert)) },
     { title: "Model", cell: (alert) => alert.model },
-    { title: "Cause", cell: (alert) => alert.cause && causeTitle(alert.cause) },
-    { title: "Lasted", class: "number", cell: (alert) => duration(alert.resolved_s - alert.time_s) },
   ];
-  return past.length > 0 && card("past-alerts", "Resolved alerts", null, table("Resolved alerts", columns, past, alertKey));
+  return past.length > 0 && card("past-alerts", "Earlier alerts", null, table("Earlier alerts", columns, past, byId));
 }
 
-export function entriesCard(cache, manyWorkspaces) {
+export function entriesCard({ cache, workspaces }) {
   if (cache == null) return null;
+  const { entries } = cache;
   const columns = [
-    { title: "Model", cell: (entry) => entry.model },
-    manyWorkspaces && { title: "Workspace", cell: (entry) => h("code", entry.workspace) },
-    { title: "Held in", cell: (entry) => entry.tier },
     { title: "Tokens", class: "number", cell: (entry) => count(entry.tokens) },
-    cache.entries.some((entry) => entry.size_bytes != null) && { title: "Size", class: "number", cell: (entry) => bytes(entry.size_bytes) },
+    entries.some((entry) => entry.size_bytes != null) && { title: "Size", class: "number", cell: (entry) => bytes(entry.size_bytes) },
     { title: "Reads", class: "number", cell: (entry) => count(entry.reads) },
-    { title: "Time left", class: "number", cell: (entry) => `${duration(Math.max(0, Math.round(entry.left_s)))} of ${lifetime(entry.ttl_s)}` },
+    { title: "Time left", class: "number", cell: (entry) => [countdown(entry.left_s), h("span.muted", ` of ${lifetime(entry.ttl_s)}`)] },
     { title: h("span.unseen", "Share of lifetime left"), class: "gauge", cell: (entry) => bar(entry.left_s, entry.ttl_s, "read") },
+    entries.some((entry) => entry.tier === "disk") && { title: "Held in", cell: (entry) => entry.tier },
+    { title: "Model", cell: (entry) => entry.model },
+    workspaces.length > 1 && { title: "Workspace", cell: (entry) => h("code", entry.workspace) },
   ];
   const sizes = [
     plural(cache.count, "entry", "entries"),
-    `${compact(cache.tokens)} tokens`,
+    entries[0]?.tier === "provider" && "at the provider, by its rules",
     cache.memory_bytes != null && `${bytes(cache.memory_bytes)} in memory`,
     cache.disk_bytes > 0 && `${bytes(cache.disk_bytes)} on disk`,
-    cache.entries.length < cache.count && `the largest ${count(cache.entries.length)} shown`,
+    entries.length < cache.count && `the largest ${count(entries.length)} shown`,
   ];
   return card(
     "entries",
     "Live entries",
     h("span.muted", sizes.filter(Boolean).join(" · ")),
-    cache.entries.length === 0
-      ? h("p.nothing", "Nothing is cached right now.")
-      : table("Live entries", columns.filter(Boolean), cache.entries, (entry) => entry.id),
+    entries.length === 0 ? h("p.nothing", "Nothing is cached right now.") : table("Live entries", columns.filter(Boolean), entries, byId),
   );
 }
 
 export function keepWarmCard(keepWarm) {
   if (keepWarm == null) return null;
-  const net = keepWarm.net_usd ?? 0;
+  const { saved_usd: saved, spent_usd: spent, net_usd: net } = keepWarm;
+  const side = (name, dollars, fill) =>
+    h("li", h("div.cause", name, h("b.number", usd(dollars))), bar(dollars, Math.max(saved, spent), fill));
   return card(
     "keep-warm",
     "Keep-warm",
     net < 0 ? verdict("bad", `${usd(-net)} loss`) : verdict(net > 0 ? "good" : "plain", `${usd(net)} profit`),
-    facts([
-      ["Saved by entries kept alive", usd(keepWarm.saved_usd)],
-      ["Spent on pings", usd(keepWarm.spent_usd)],
-      ["Pings", count(keepWarm.pings)],
-      ["Pings that missed", count(keepWarm.missed_pings)],
-    ]),
+    h(
+      "div.stack",
+      h("ul.causes", side("Rewrites avoided", saved, "read"), side("Spent on pings", spent, "paid")),
+      facts([
+        ["Pings", count(keepWarm.pings)],
+        ["Pings that missed", count(keepWarm.missed_pings)],
+      ]),
+    ),
   );
 }
 
-export function recentCard(recent) {
-  const most = largest(recent.map(({ usage }) => sum(TOKEN_KINDS.map(({ field }) => usage[field]))));
+export function recentCard({ recent, window, timed }) {
+  const most = largest(recent.map(({ usage }) => promptTokens(usage)));
   const columns = [
-    { title: "Time", cell: (request) => h("span", { title: moment(request.time_s) }, second(request.time_s)) },
+    timed && { title: "Time", cell: (request) => (window === "hour" ? second : moment)(request.time_s) },
     { title: "Outcome", cell: outcome },
     { title: "Prompt", class: "gauge", cell: (request) => usageBar(request.usage, most) },
     ...TOKEN_KINDS.map(({ name, field }) => ({ title: name, class: "number", cell: (request) => count(request.usage[field]) })),
     { title: "First token", class: "number", cell: (request) => duration(request.first_token_s) },
     { title: "Model", cell: (request) => request.model },
   ];
-  // A row is known by its time, so that text selected in it stays with it as newer rows arrive.
-  const keyOf = (request) => request.time_s;
-  return recent.length > 0 && card("recent", "Latest requests", legend(TOKEN_KINDS), table("Latest requests", columns, recent, keyOf));
+  return recent.length > 0 && card("recent", "Latest requests", legend(TOKEN_KINDS), table("Latest requests", columns.filter(Boolean), recent, byId));
 }
 
 function outcome({ status, cause, ping, usage }) {

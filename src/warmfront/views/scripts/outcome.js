@@ -32,6 +32,7 @@ export function outcomeSummary(outcome) {
       facts([
         ["Shared prefix", `${plural(outcome.shared_blocks, "block")}, ${count(outcome.shared_tokens)} tokens`],
         ...TOKEN_KINDS.map(({ name, field }) => [name, count(usage[field])]),
+        outcome.input_cost_usd != null && [`Input cost of ${sends.length > 2 ? `all ${sends.length}` : "both"}`, usd(outcome.input_cost_usd.as_sent)],
       ]),
     ),
     miss && fixLine(miss.fix),
@@ -50,6 +51,7 @@ export function sendsCard({ sends }) {
     legend([...TOKEN_KINDS, { name: "Miss", fill: "flag" }]),
     chart({
       id: "sends",
+      fewestSlots: 4,
       label: "Tokens of each request",
       ...tokenSeries(sends.map(({ usage }) => usage)),
       flags: sends.flatMap(({ cause }, index) => (cause ? [index] : [])),

@@ -10,6 +10,8 @@ export const TOKEN_KINDS = [
   { name: "Uncached", fill: "uncached", field: "input_tokens" },
 ];
 
+export const promptTokens = (usage) => sum(TOKEN_KINDS.map(({ field }) => usage[field]));
+
 export function card(id, title, aside, ...body) {
   return h(
     "section.card",
@@ -35,7 +37,7 @@ export function bar(part, whole, fill) {
   return h("span.bar", { "aria-hidden": true }, part > 0 && h(`span.fill-${fill}`, { style }));
 }
 
-export function usageBar(usage, whole = sum(TOKEN_KINDS.map(({ field }) => usage[field]))) {
+export function usageBar(usage, whole = promptTokens(usage)) {
   const label = TOKEN_KINDS.map(({ name, field }) => `${name} ${count(usage[field])}`).join(", ");
   return h(
     "span.bar.stacked",
@@ -48,7 +50,7 @@ export function usageBar(usage, whole = sum(TOKEN_KINDS.map(({ field }) => usage
 
 /** A word with a sign before it, so that its colour is not the only signal. */
 export function verdict(tone, text) {
-  const sign = { good: "✓", bad: "▼", plain: "○" }[tone];
+  const sign = { good: "✓", bad: "✕", plain: "○" }[tone];
   return h(`span.verdict.${tone}`, h("span.sign", { "aria-hidden": true }, sign), text);
 }
 

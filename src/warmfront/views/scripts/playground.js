@@ -1,6 +1,6 @@
 // The playground: a lesson, the two requests to edit, and what the cache makes of them.
 
-import { blockLegend, blockList } from "./blocks.js";
+import { blockLegend, blockList, blockStrip } from "./blocks.js";
 import { h } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { costComparisonCard, outcomeSummary, sendsCard } from "./outcome.js";
@@ -16,6 +16,8 @@ export function playground() {
   const { presets, outcome, fault } = state;
   const faultNotice = fault != null && h("p.notice.alarm.fault", { role: "alert" }, fault);
   if (presets == null || outcome == null) return faultNotice;
+  const requests = h("div.columns", { key: "requests" }, outcome.requests.map(requestCard));
+  const charts = h("div.columns", { key: "charts" }, sendsCard(outcome), costComparisonCard(outcome));
   return h(
     "div.playground",
     { "aria-busy": isPlaying() },
@@ -25,8 +27,8 @@ export function playground() {
       { class: fault != null ? "outdated" : null },
       lessonCard(state.preset),
       outcomeSummary(outcome),
-      h("div.columns", outcome.requests.map(requestCard)),
-      h("div.columns", sendsCard(outcome), costComparisonCard(outcome)),
+      // A lesson about timing has its point in the charts, which belong beside the sliders.
+      state.preset.mistake.sends > 2 ? [charts, requests] : [requests, charts],
       faultNotice,
     ),
   );
@@ -80,11 +82,13 @@ function requestCard(request, index) {
     h(
       "div.stack.request-editor",
       rejections.map((reason) => h("p.notice.alarm", h("strong", "The API would answer 400: "), reason)),
+      blockStrip(blocks),
       blockList(blocks, {
         marker: (block, position) => block.markable && markerButton(block, () => cycleMarker(index, position)),
         below: (_, position) => position === lastShared && h("p.shared-end", "Shared prefix ends"),
       }),
       blockLegend(blocks),
+      h("p.muted.hint", "Press + to add a marker, press a marker to change it, or edit the request:"),
       h("textarea", editor),
     ),
   );

@@ -2,8 +2,8 @@
 
 import { MOST_X_LABELS, chart } from "./chart.js";
 import { h } from "./dom.js";
-import { compact, count, day, dayAndMinute, duration, minute, moment, percent, second, shortUsd, times, usd } from "./format.js";
-import { isPriced } from "./headline.js";
+import { compact, count, day, dayAndMinute, duration, largest, minute, moment, percent, second, shortUsd, times, usd } from "./format.js";
+import { isPriced, readShare } from "./headline.js";
 import { TOKEN_KINDS, card, choice, legend } from "./parts.js";
 import { state, update } from "./state.js";
 
@@ -25,36 +25,51 @@ export function costCard(period) {
 }
 
 export function readRatioCard(period) {
-  const lines = [{ name: "Read ratio", fill: "disc", values: column(period.series, "read_ratio") }];
-  return timeCard("read-ratio", "Read ratio", period, { lines, format: percent, tick: percent });
+  const lines = [
+    { name: "Read ratio", fill: "disc", values: column(period.series, "read_ratio") },
+    { name: "With writes counted", fill: "square", values: period.series.map(readShare) },
+  ];
+  return timeCard("read-ratio", "Read ratio", period, { lines, ticks: [0, 0.5, 1], format: percent, tick: percent });
 }
 
+// Linear up to 1 and logarithmic above, so that a break-even of 0.28 shows beside a ratio of 100.
+const toHeight = (ratio) => (ratio > 1 ? 1 + Math.log10(ratio) : ratio);
+const toRatio = (height) => (height > 1 ? 10 ** (height - 1) : height);
+
 export function amortisationCard(period) {
+  const { series, totals } = period;
   const lines = [
-    { name: "Read per token written", fill: "disc", values: column(period.series, "write_amortization") },
-    { name: "Break-even", fill: "baseline", values: period.series.map((bucket) => bucket.break_even ?? period.totals.break_even) },
-  ];
-  return timeCard("amortisation", "Write amortisation", period, { lines, format: times, tick: (value) => `${compact(value)}×` });
+    { name: "Read per token written", fill: "disc", values: column(series, "write_amortization").map(toHeight) },
+    totals.break_even != null && { name: "Break-even", fill: "baseline", values: series.map(() => toHeight(totals.break_even)) },
+  ].filter(Boolean);
+  const top = Math.max(2, Math.ceil(largest(lines[0].values)));
+  return timeCard("amortisation", "Write amortisation", period, {
+    lines,
+    ticks: Array.from({ length: top + 1 }, (_, height) => height),
+    format: (height) => times(toRatio(height)),
+    tick: (height) => `${compact(toRatio(height))}×`,
+  });
 }
 
 export function firstTokenCard(period) {
   const lines = [
     { name: "Hits", fill: "disc", values: column(period.series, "hit_first_token_s") },
-    { name: "Misses", fill: "wedge", values: column(period.series, "miss_first_token_s") },
+    { name: "Misses and first writes", fill: "wedge", values: column(period.series, "miss_first_token_s") },
   ];
   return timeCard("first-token", "Time to first token", period, { lines, format: duration, tick: duration });
 }
 
 const column = (series, field) => series.map((bucket) => bucket[field]);
 
+/** A bar is as high as its cost would be with no caching, unless misses made it dearer than that. */
 function costSeries(series) {
-  const lost = series.map((bucket) => bucket.lost_usd ?? 0);
+  const positive = (amount) => series.map((bucket) => Math.max(0, amount(bucket) ?? 0));
   return {
     bars: [
-      { name: "Needed", fill: "paid", values: series.map((b, i) => Math.max(0, (b.cost_usd ?? 0) - lost[i])) },
-      { name: "Lost to misses", fill: "lost", values: lost },
+      { name: "Needed", fill: "paid", values: positive((bucket) => bucket.cost_usd - bucket.lost_usd) },
+      { name: "Lost to misses", fill: "lost", values: positive((bucket) => bucket.lost_usd) },
+      { name: "Saved", fill: "saved", values: positive((bucket) => bucket.uncached_cost_usd - bucket.cost_usd) },
     ],
-    lines: [{ name: "With no caching", fill: "baseline", values: series.map((b) => (b.requests ? b.uncached_cost_usd : null)) }],
     format: usd,
     tick: shortUsd,
   };

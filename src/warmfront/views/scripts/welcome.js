@@ -18,20 +18,21 @@ const FIRST_STEPS = {
     pointClient("Point an Anthropic client here", "Its API key stays as it is."),
     ["Or an OpenAI client", "If that is the provider behind this proxy.", `export OPENAI_BASE_URL=${location.origin}/v1`],
   ],
-  logs: () => [
-    ["Open your logs", "Our log format, Claude Code transcripts, HAR files, cassettes or Bedrock logs.", "warmfront console path/to/logs"],
-    ["Watch live traffic", "The proxy serves this console for all that passes through it.", "warmfront proxy anthropic"],
-    ["Serve an open model", "With a real prompt cache, and this console too.", "warmfront serve"],
-  ],
 };
+const COMMANDS = [
+  ["Open your logs", "Our log format, Claude Code transcripts, HAR files, cassettes or Bedrock logs.", "warmfront console path/to/logs"],
+  ["Watch live traffic", "The proxy serves this console for all that passes through it.", "warmfront proxy anthropic"],
+  ["Serve an open model", "With a real prompt cache, and this console too.", "warmfront serve"],
+];
 
 export function emptyState(source) {
+  const isServer = source in FIRST_STEPS;
   const step = ([title, text, command]) => h("li", h("h2", title), h("p.muted", text), h("pre", command));
   return h(
     "section.card.welcome",
-    h("h1", source === "logs" ? "No logs are open" : "Waiting for the first request"),
-    source !== "logs" && h("p.muted", "This page fills in by itself."),
-    h("ul.steps", FIRST_STEPS[source]().map(step)),
+    h("h1", isServer ? "Waiting for the first request" : "No logs are open"),
+    isServer && h("p.muted", "This page fills in by itself."),
+    h("ul.steps", (isServer ? FIRST_STEPS[source]() : COMMANDS).map(step)),
     h("p", h("a.button.primary", { href: "#playground" }, "Learn the rules in the playground")),
   );
 }
