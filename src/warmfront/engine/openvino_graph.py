@@ -14,7 +14,7 @@ from warmfront.engine.checkpoint import Checkpoint, Tensor
 from warmfront.engine.layout import Layout
 from warmfront.engine.openvino_runtime import PagedAttention, ops, ov
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 Node = Any
 
 _TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}
@@ -80,26 +80,32 @@ class _Graph:
         self._inputs[name].output(0).set_names({name})
         return self._inputs[name]
 
-    def _vector(self, name: str) -> Node:
-        return ops.constant(self._tensors[name].read().astype(np.float32))
-
-    def _linear(self, rows: Node, name: str) -> Node:
-        weights = _constant(self._tensors[f"{name}.weight"].read())
-        product = ops.matmul(rows, weights, transpose_a=False, transpose_b=True)
-        if f"{name}.bias" in self._tensors:
-            return ops.add(product, self._vector(f"{name}.bias"))
-        return product
+    def _linear(self, rows: Node, *names: str) -> Node:
+        """The results of one or more layers, side by side."""
+        weights = [self._tensors[f"{name}.weight"].read() for name in names]
+        if len({each.dtype for each in weights}) > 1:
+            weights = [each.astype(np.float32) for each in weights]
+        product = ops.matmul(rows, _constant(np.concatenate(weights)), False, transpose_b=True)
+        biases = [self._tensors.get(f"{name}.bias") for name in names]
+        if not any(biases):
+            return product
+        shifts = [
+            bias.read().astype(np.float32) if bias else np.zeros(len(each), np.float32)
+            for bias, each in zip(biases, weights, strict=True)
+        ]
+        return ops.add(product, ops.constant(np.concatenate(shifts)))
 
     def _norm(self, rows: Node, name: str) -> Node:
         # Spelled exactly as the CPU plugin's pattern for its fused RMS norm.
         variance = ops.reduce_mean(ops.power(rows, np.float32(2)), [-1], keep_dims=True)
         deviation = ops.sqrt(ops.add(variance, np.float32(self._layout.rms_norm_eps)))
         scaled = ops.multiply(rows, ops.power(deviation, np.float32(-1)))
-        return ops.multiply(self._vector(f"{name}.weight"), scaled)
+        gains = self._tensors[f"{name}.weight"].read().astype(np.float32)
+        return ops.multiply(ops.constant(gains), scaled)
 
     def _rotated(self, rows: Node, name: str, head_count: int) -> Node:
         size = self._layout.head_dim
-        heads = ops.reshape(self._linear(rows, name), [0, head_count, 1, size], special_zero=True)
+        heads = ops.reshape(rows, [0, head_count, 1, size], special_zero=True)
         if f"{name}_norm.weight" in self._tensors:
             heads = self._norm(heads, f"{name}_norm")
         # Spelled exactly as the pattern for the fused rotary embedding.
@@ -113,10 +119,14 @@ class _Graph:
 
     def _attend(self, rows: Node, layer: int) -> Node:
         layout = self._layout
+        names = [f"blk.{layer}.attn_{side}" for side in "qkv"]
+        widths = [self._tensors[f"{name}.weight"].shape[0] for name in names]
+        # One product in place of three: short passes spend much of their time between nodes.
+        queries, keys, values = ops.variadic_split(self._linear(rows, *names), 1, widths).outputs()
         inputs = [
-            self._rotated(rows, f"blk.{layer}.attn_q", layout.num_attention_heads),
-            self._rotated(rows, f"blk.{layer}.attn_k", layout.num_key_value_heads),
-            self._linear(rows, f"blk.{layer}.attn_v"),
+            self._rotated(queries, names[0], layout.num_attention_heads),
+            self._rotated(keys, names[1], layout.num_key_value_heads),
+            values,
             self._input(f"key_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             self._input(f"value_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             *(self._inputs[name] for name in _PAGE_TABLES),
@@ -127,7 +137,8 @@ class _Graph:
             *_switched_off("i32[0]", "i32[0]", "i32[0]", "f32[0]", "f32[0]", "i32", "i32"),
             *_switched_off("f32[0,0,0,0]", "i32", *["i32[0]"] * 4, "u8[0]", "i32[0]"),
         ]
-        return PagedAttention([node.output(0) for node in inputs]).output(0)
+        outputs = [each if each is values else each.output(0) for each in inputs]
+        return PagedAttention(outputs).output(0)
 
 
 def _constant(weights: Tensor) -> Node:
