@@ -1,0 +1,174 @@
+"""What the server is compared with. Each peer runs in this process, and is given token ids."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+from gguf import GGMLQuantizationType, LlamaFileType, TokenType
+
+from benchmarks.serve_client import Timing
+from warmfront.engine.base import Feed, Model, State
+from warmfront.engine.checkpoint import Stored, read_checkpoint
+from warmfront.engine.gguf_export import write_gguf
+from warmfront.engine.loader import load_engine
+from warmfront.engine.openvino_runtime import ov  # Before GenAI, which must not report either.
+from warmfront.engine.storage import build_once
+
+
+class Peer(Protocol):
+    name: str
+
+    def generate(
+        self, ids: list[int], max_tokens: int, conversation: int = 0
+    ) -> tuple[Timing, list[int]]:
+        """Greedy tokens, reusing as much of earlier prompts as it can. Nothing stops it early."""
+
+
+class GenAi:
+    """OpenVINO GenAI's pipeline, with prefix caching on."""
+
+    def __init__(self, model: Model) -> None:
+        import openvino_genai as genai
+
+        self.name = "OpenVINO GenAI"
+        scheduler = genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = True
+        scheduler.cache_size = 2
+        scheduler.max_num_batched_tokens = 1024
+        has_bf16 = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16
+        self._pipeline = genai.LLMPipeline(
+            str(_gguf(model, LlamaFileType.MOSTLY_F16)),  # It cannot read bf16.
+            "CPU",
+            scheduler_config=scheduler,
+            KV_CACHE_PRECISION="bf16" if has_bf16 else "f16",
+        )
+
+        class Stopwatch(genai.StreamerBase):
+            def write(self, token: int) -> Any:
+                times.append(time.perf_counter())
+                return genai.StreamingStatus.RUNNING
+
+            def end(self) -> None:
+                pass
+
+        self._times = times = []
+        self._stopwatch = Stopwatch()
+
+    def generate(
+        self, ids: list[int], max_tokens: int, conversation: int = 0
+    ) -> tuple[Timing, list[int]]:
+        prompt = ov.Tensor(np.array([ids], np.int64))
+        settings = self._pipeline.get_generation_config()
+        settings.max_new_tokens, settings.ignore_eos, settings.do_sample = max_tokens, True, False
+        self._times.clear()
+        start_s = time.perf_counter()
+        tokens = self._pipeline.generate(prompt, settings, self._stopwatch).tokens[0]
+        return Timing(self._times[0] - start_s, self._times[-1] - start_s, len(tokens)), tokens
+
+
+class LlamaCpp:
+    """llama-cpp-python, with a context of its own for each conversation."""
+
+    def __init__(self, model: Model, *, flash: bool, conversations: int = 1) -> None:
+        import llama_cpp
+
+        self.name = f"llama.cpp, flash {'on' if flash else 'off'}"
+        self._library = llama_cpp
+        # The faster 16-bit type for each kind of attention.
+        bf16 = not flash and b"AVX512_BF16 = 1" in llama_cpp.llama_print_system_info()
+        weights = LlamaFileType.MOSTLY_BF16 if bf16 else LlamaFileType.MOSTLY_F16
+        keys = GGMLQuantizationType.BF16 if bf16 else GGMLQuantizationType.F16
+        threads = min(psutil.cpu_count(logical=False), psutil.cpu_count())
+        settings = {"n_ctx": model.context_tokens, "flash_attn": flash, "verbose": False}
+        settings |= {"type_k": keys, "type_v": keys}
+        settings |= {"n_threads": threads, "n_threads_batch": threads}
+        path = str(_gguf(model, weights))
+        self._contexts = [llama_cpp.Llama(path, **settings) for _ in range(conversations)]
+
+    def generate(
+        self, ids: list[int], max_tokens: int, conversation: int = 0
+    ) -> tuple[Timing, list[int]]:
+        llama = self._contexts[conversation]
+        llama.n_tokens = _shared_length(llama.input_ids[: llama.n_tokens].tolist(), ids[:-1])
+        fed, tokens, times = ids[llama.n_tokens :], [], []
+        start_s = time.perf_counter()
+        for _ in range(max_tokens):
+            llama.eval(fed)
+            logits = self._library.llama_get_logits_ith(llama.ctx, -1)
+            fed = [int(np.ctypeslib.as_array(logits, (llama.n_vocab(),)).argmax())]
+            tokens += fed
+            times.append(time.perf_counter() - start_s)
+        return Timing(times[0], times[-1], max_tokens), tokens
+
+
+class BarePass:
+    """The server's own engine with nothing around it: one forward pass over a tail."""
+
+    def __init__(self, model: Model, prefix: list[int]) -> None:
+        self._engine = engine = load_engine(model, "openvino", 1 << 30, model.context_tokens)
+        self._prefix: State = engine.open()
+        for start in range(0, len(prefix), engine.info.chunk_tokens):
+            chunk = prefix[start : start + engine.info.chunk_tokens]
+            engine.run([Feed(self._prefix, chunk, decoding=False, want_logits=False)])
+
+    def seconds(self, ids: list[int]) -> float:
+        state = self._engine.open(self._prefix)
+        feed = Feed(state, ids[state.length :], decoding=False, want_logits=True)
+        start_s = time.perf_counter()
+        self._engine.run([feed])
+        elapsed_s = time.perf_counter() - start_s
+        # As after any reply, the next tail finds the graph shaped for decoding.
+        self._engine.run([Feed(state, ids[-1:], decoding=True, want_logits=True)])
+        self._engine.close(state)
+        return elapsed_s
+
+
+def llama_peers(model: Model, conversations: int = 1) -> list[Peer]:
+    return [LlamaCpp(model, flash=flash, conversations=conversations) for flash in (True, False)]
+
+
+def _shared_length(first: Iterable[int], second: Sequence[int]) -> int:
+    length = 0
+    for ours, theirs in zip(first, second, strict=False):
+        if ours != theirs:
+            break
+        length += 1
+    return length
+
+
+def _gguf(model: Model, kind: LlamaFileType) -> Path:
+    """The model's weights and tokenizer in one file."""
+
+    def convert(folder: Path) -> None:
+        checkpoint = read_checkpoint(model.path)
+        if kind is LlamaFileType.MOSTLY_F16:
+            tensors = {
+                name: Stored(each.shape, lambda each=each: each.read().astype(np.float16))
+                for name, each in checkpoint.tensors.items()
+            }
+            checkpoint = replace(checkpoint, tensors=tensors)
+        tokenizer = json.loads(model.tokenizer_json)
+        vocabulary = tokenizer["model"]["vocab"]
+        tokens = sorted(vocabulary, key=vocabulary.get)
+        control = {token["content"] for token in tokenizer["added_tokens"]}
+        kinds = [TokenType.CONTROL if token in control else TokenType.NORMAL for token in tokens]
+        metadata = {
+            "general.name": model.name,
+            "general.file_type": int(kind),
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "smollm",
+            "tokenizer.ggml.tokens": tokens,
+            "tokenizer.ggml.token_type": [*map(int, kinds)],
+            "tokenizer.ggml.merges": tokenizer["model"]["merges"],
+            "tokenizer.ggml.bos_token_id": vocabulary["<|im_start|>"],
+            "tokenizer.ggml.eos_token_id": vocabulary["<|im_end|>"],
+            "tokenizer.chat_template": model.chat_template,
+        }
+        write_gguf(checkpoint, folder / "model.gguf", metadata)
+
+    return build_once(f"benchmarks/{model.fingerprint[:32]}-{kind.name}", convert) / "model.gguf"
