@@ -28,9 +28,7 @@ def only_markers_added(before, after):
 def claude_would_take(body):
     """At most four markers, the longer lifetime first, and none where none may stand."""
     ordered = [body.get(name) for name in ("tools", "toolConfig", "system", "messages")]
-    marked = [
-        each for each in _objects(ordered) if each.get("cache_control") or "cachePoint" in each
-    ]
+    marked = [it for it in _objects(ordered) if it.get("cache_control") or "cachePoint" in it]
     markers = [each.get("cache_control") or each["cachePoint"] for each in marked]
     markers += [body["cache_control"]] if body.get("cache_control") else []
     ttls = [marker.get("ttl", "5m") for marker in markers]

@@ -1,7 +1,17 @@
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from tests.gateway.harness import Upstream, open_door
 from warmfront.testing import FakeProvider
+
+
+@pytest.fixture(autouse=True)
+def _quick_shutdowns(monkeypatch):
+    """Uvicorn naps for a fifth of a second as it stops, and nearly every test here starts one."""
+    hasty = {**vars(asyncio), "sleep": lambda seconds: asyncio.sleep(seconds / 10)}
+    monkeypatch.setattr("uvicorn.server.asyncio", SimpleNamespace(**hasty))
 
 
 @pytest.fixture

@@ -60,7 +60,9 @@ def ledger(*state_dirs):
 def chat(turns, system="rule", **fields):
     """An unmarked conversation, up to its user's `turns`th message."""
     roles = ("user", "assistant")
-    messages = [{"role": roles[n % 2], "content": prose(n, 60)} for n in range(2 * turns - 1)]
+    messages = [
+        {"role": roles[n % 2], "content": prose(f"{system}{n}-", 30)} for n in range(2 * turns - 1)
+    ]
     return ask(system=system, messages=messages, **fields)
 
 
@@ -228,11 +230,15 @@ class _BlockingStream(httpx2.SyncByteStream):
 
 
 @contextmanager
-def proxy_process(upstream, folder, *flags):
-    """The real command. Yields the process, with its `url` and its `log` file."""
+def proxy_process(upstream, folder, *flags, prelude=""):
+    """The real command. Yields the process, with its `url` and its `log` file.
+
+    `prelude` is Python to run in the process first.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "output.log"
-    command = [sys.executable, "-m", "warmfront", "proxy", upstream, "--port", "0", *flags]
+    script = f"{prelude}\nfrom warmfront.cli import main\nraise SystemExit(main())"
+    command = [sys.executable, "-c", script, "proxy", upstream, "--port", "0", *flags]
     with log.open("wb") as output:
         process = subprocess.Popen(
             [*command, "--state-dir", folder / "state"], stdout=output, stderr=output
@@ -259,7 +265,7 @@ def unmarked(value):
     if not isinstance(value, list):
         return value
     items = [unmarked(i) for i in value if not (isinstance(i, dict) and "cachePoint" in i)]
-    if len(items) == 1 and isinstance(only := items[0], dict):
-        if only.keys() == {"type", "text"} and only["type"] in ("text", "input_text"):
-            return only["text"]
+    match items:
+        case [{"type": "text" | "input_text", "text": text, **rest}] if not rest:
+            return text
     return items

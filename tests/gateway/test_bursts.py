@@ -18,7 +18,8 @@ def clock():
 
 
 @pytest.fixture
-def door(kind, upstream, tmp_path, clock):
+def door(kind, upstream, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("warmfront.gateway.hold.SETTLE_S", 0.01)
     with open_door(kind, upstream.url, tmp_path, clock=clock) as opened:
         yield opened
 
@@ -121,7 +122,7 @@ def test_nobody_waits_past_the_deadline(door, upstream, pool, held, clock):
 @pytest.mark.parametrize("kind", ["proxy"])
 def test_a_leader_whose_client_leaves_hands_over(door, upstream, pool, held):
     upstream.script = lambda visit: visit.hang() if b"Leader" in visit.body else visit.answer()
-    with httpx2.Client(timeout=httpx2.Timeout(PATIENCE_S, read=1)) as impatient:
+    with httpx2.Client(timeout=httpx2.Timeout(PATIENCE_S, read=0.4)) as impatient:
         leaving = door._replace(client=impatient)
         leader = pool.submit(leaving.post, ask("Leader?"), f"{door.url}/v1/messages")
         wait_until(lambda: upstream.visits)

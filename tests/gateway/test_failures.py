@@ -2,6 +2,8 @@
 
 import json
 import socket
+import sqlite3
+from contextlib import closing
 
 import httpx2
 import pytest
@@ -28,7 +30,9 @@ def test_an_error_comes_back_once_and_unaltered(door, upstream, status):
 
 @pytest.mark.parametrize("status", [400, 403, 413, 422])
 def test_rejected_markers_are_withdrawn_and_stay_away(door, upstream, status):
-    upstream.script = lambda v: v.answer(status, ERROR) if b"cache_control" in v.body else v.answer()
+    upstream.script = lambda v: (
+        v.answer(status, ERROR) if b"cache_control" in v.body else v.answer()
+    )
     first, second = json.dumps(ask("One?")).encode(), json.dumps(ask("Two?")).encode()
 
     assert door.post(first).text == MESSAGE
@@ -39,7 +43,9 @@ def test_rejected_markers_are_withdrawn_and_stay_away(door, upstream, status):
 
 
 def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(door, upstream):
-    upstream.script = lambda visit: visit.answer(400, b"ours" if b"cache_c" in visit.body else ERROR)
+    upstream.script = lambda visit: visit.answer(
+        400, b"ours" if b"cache_c" in visit.body else ERROR
+    )
     assert door.post(ask()).content == ERROR
 
     upstream.script = lambda visit: visit.answer()
@@ -89,6 +95,28 @@ def test_a_reset_in_mid_stream_reaches_the_client_as_a_broken_stream(door, upstr
     assert door.recorded(1)[0].billed.written_tokens == 3000
 
 
+def test_all_that_came_before_a_break_reaches_the_client(door, upstream):
+    head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+
+    def script(visit):
+        visit.wfile.write(head + b"%x\r\n%s\r\n" % (len(FIRST_EVENT), FIRST_EVENT))
+        visit.connection.shutdown(socket.SHUT_WR)
+
+    upstream.script, chunks = script, []
+    with door.stream(ask(stream=True)) as response, pytest.raises(httpx2.TransportError):
+        chunks.extend(response.iter_raw())
+
+    assert b"".join(chunks) == FIRST_EVENT
+
+
+def test_a_locked_ledger_fails_no_request_and_loses_none(proxy, tmp_path):
+    with closing(sqlite3.connect(proxy.pipeline.monitor.ledger)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        assert [proxy.post(ask(f"{number}?")).text for number in range(3)] == [MESSAGE] * 3
+
+    assert len(proxy.recorded(3)) == 3
+
+
 def test_a_reset_before_any_answer_is_a_502_and_is_not_sent_twice(proxy, upstream):
     upstream.script = lambda visit: visit.reset()
 
@@ -122,7 +150,7 @@ def test_a_client_that_gives_up_on_a_hanging_upstream_frees_it(door, upstream):
     upstream.script = lambda visit: visit.hang()
 
     with pytest.raises(httpx2.ReadTimeout):
-        door.post(ask(), timeout=httpx2.Timeout(60, read=0.5))
+        door.post(ask(), timeout=httpx2.Timeout(60, read=0.3))
 
     wait_until(lambda: all(visit.abandoned for visit in upstream.visits))
     wait_until(lambda: not door.pipeline.unanswered)

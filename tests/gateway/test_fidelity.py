@@ -16,6 +16,7 @@ from tests.gateway.harness import (
     MESSAGE,
     PATIENCE_S,
     ask,
+    chat,
     open_door,
     prose,
     unmarked,
@@ -82,6 +83,48 @@ def test_a_body_that_is_sealed_or_unreadable_goes_untouched(proxy, upstream, cap
     assert [visit.body for visit in upstream.visits] == [body]
     assert proxy.recorded(1)[0].billed.written_tokens == 3000
     assert "failed" not in caplog.text
+
+
+NOVA = {
+    "system": [{"text": prose("w")}],
+    "messages": [{"role": "user", "content": [{"text": "?"}]}],
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "marked"),
+    [
+        ("/model/us.amazon.nova-pro-v1:0/converse", NOVA, True),
+        ("/model/us.amazon.nova-pro-v1:0/invoke", NOVA, False),
+        ("/model/meta.llama3-3-70b-instruct-v1:0/converse", NOVA, False),
+        ("/model/us.amazon.nova-pro-v1:0/converse?X-Amz-Signature=1", NOVA, False),
+        ("/v1beta/models/gemini-2.5-pro:generateContent", {"contents": [{"parts": []}]}, False),
+        ("/v1/messages?beta=true", ask(), True),
+        ("/v1/messages?beta=true", ask(thread={"type": "create"}), False),
+        ("/v1/messages", ask(thread={"type": "continue", "previous_message_id": "m"}), False),
+        ("/v1/threads/t/messages", {"role": "user", "content": prose("w")}, False),
+    ],
+)
+def test_what_takes_markers_and_what_is_only_observed(proxy, upstream, path, body, marked):
+    proxy.post(body, path)
+
+    assert [visit.body != json.dumps(body).encode() for visit in upstream.visits] == [marked]
+
+
+@pytest.mark.parametrize("said", [[], [{"role": "assistant", "content": "Well"}]])
+def test_a_retry_with_a_fallback_credit_matches_the_refused_request(proxy, upstream, said):
+    upstream.script = lambda visit: visit.answer(200, MESSAGE.replace("end_turn", "refusal"))
+    first = chat(3)
+    proxy.post(first)
+    proxy.recorded(1)
+    retry = {**first, "model": "claude-opus-5", "fallback_credit_token": "t"}
+    proxy.post({**retry, "messages": first["messages"] + said})
+    proxy.post(unknown := chat(2, "other", fallback_credit_token="t"))
+
+    refused, retried, other = (json.loads(visit.body) for visit in upstream.visits)
+    assert refused != first
+    assert retried == retry | {"system": refused["system"], "messages": refused["messages"] + said}
+    assert other == unknown
 
 
 def test_observing_changes_nothing_and_still_records(kind, upstream, tmp_path):

@@ -1,9 +1,19 @@
 import json
 import threading
 
+import httpx2
 import pytest
 
-from tests.gateway.harness import KEY, MODEL, PATIENCE_S, chat, open_door, wait_until
+from tests.gateway.harness import (
+    KEY,
+    MODEL,
+    PATIENCE_S,
+    chat,
+    ledger,
+    open_door,
+    proxy_process,
+    wait_until,
+)
 from warmfront.cache.prices import PriceBook
 from warmfront.gateway.budget import FileBudget
 from warmfront.testing import FakeProvider
@@ -39,7 +49,9 @@ def write_usd(provider):
 
 
 @pytest.fixture
-def opened(upstream, provider, tmp_path):
+def opened(upstream, provider, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmfront.gateway.pinger._POLL_S", 0.02)
+
     def open_with(usd, kind="proxy"):
         options = {"keep_warm_usd_per_day": usd, "clock": provider.clock}
         return open_door(kind, upstream.url, tmp_path, **options)
@@ -121,6 +133,50 @@ def test_a_ping_is_paid_for_on_disk_before_it_is_sent(opened, upstream, provider
         converse(restarted)
         pause(restarted, provider)
     assert len(pings(upstream)) == 1
+
+
+# Pings fall due at once, rather than after 285 seconds.
+HASTE = """
+from warmfront.gateway import pinger
+from warmfront.policy import pings
+pinger._POLL_S, pings.ping_interval_s = 0.02, lambda ttl_s: 0
+"""
+
+
+def test_the_cap_and_the_ledger_survive_a_kill_in_mid_ping(upstream, provider, tmp_path):
+    upstream.script = lambda v: v.hang() if v in pings(upstream) else v.answer_as(provider)
+    flags = ("--keep-warm", "0.02")
+
+    def talk(process):
+        for turn in (1, 2):
+            httpx2.post(f"{process.url}/v1/messages", json=chat(turn), headers=KEY)
+
+    with proxy_process(upstream.url, tmp_path, *flags, prelude=HASTE) as process:
+        talk(process)
+        wait_until(lambda: pings(upstream) and len(ledger(tmp_path / "state")) == 2)
+        process.kill()
+    with proxy_process(upstream.url, tmp_path, *flags, prelude=HASTE) as process:
+        talk(process)
+        wait_until(lambda: "could pass the daily cap" in process.log.read_text())
+
+    assert write_usd(provider) < 0.02 < 2 * write_usd(provider)
+    assert len(pings(upstream)) == 1
+    assert len(ledger(tmp_path / "state")) == 4
+
+
+def test_a_slow_ping_does_not_make_the_next_one_late(opened, upstream, provider):
+    with opened(1.0) as door:
+        converse(door)
+        provider.clock.advance(100)
+        for turn in (1, 2):
+            door.post(chat(turn, "later"))
+        door.recorded(4)
+        upstream.script = lambda visit: visit.hang()
+        for count, seconds in ((1, DUE_S - 100), (2, 100)):
+            provider.clock.advance(seconds)
+            wait_until(lambda count=count: len(pings(upstream)) == count)
+
+        assert not any(visit.abandoned for visit in pings(upstream))
 
 
 def test_a_refused_ping_costs_nothing(opened, upstream, provider, tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
-from tests.gateway.harness import Upstream, ask, open_door, proxy_process
+from tests.gateway.harness import PATIENCE_S, Upstream, ask, open_door, proxy_process
 from warmfront.cli import main
 from warmfront.gateway.upstream import upstream_url
 from warmfront.gateway.wire import Request, caller_of, tunnel_for
@@ -141,12 +143,32 @@ def test_bad_usage_says_what_to_do(flags, message, tmp_path, capsys, monkeypatch
     monkeypatch.delenv("AWS_REGION", raising=False)
     monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
     monkeypatch.setattr("warmfront.web.runner.log_to_stderr", lambda: None)
+    monkeypatch.setattr("warmfront.cli.proxy.tune_process", lambda: None)
 
     assert main(["proxy", *flags, "--port", "0", "--state-dir", str(tmp_path)]) == 2
 
     said = capsys.readouterr().err
     assert message in said
     assert "hidden" not in said
+
+
+FEW_FILES = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+"""
+
+
+def test_streams_are_not_bounded_by_the_shells_limit_on_open_files(upstream, tmp_path):
+    together = threading.Barrier(50)
+    upstream.script = lambda visit: (together.wait(PATIENCE_S), visit.answer())
+    with (
+        proxy_process(upstream.url, tmp_path, "--observe", prelude=FEW_FILES) as process,
+        httpx2.Client(base_url=process.url, timeout=PATIENCE_S) as client,
+        ThreadPoolExecutor(50) as pool,
+    ):
+        responses = pool.map(lambda _: client.post("/v1/messages", json=ask()), range(50))
+
+        assert {response.status_code for response in responses} == {200}
 
 
 def test_the_command_keeps_no_key_and_no_prompt_whatever_happens(upstream, tmp_path):

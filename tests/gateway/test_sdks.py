@@ -9,6 +9,7 @@ import pytest
 
 from tests.gateway.harness import chat, ledger, prose
 from warmfront.gateway import AsyncTransport, Transport
+from warmfront.testing import assert_hit, assert_nothing_lost
 
 GPT = "gpt-5.6"
 
@@ -25,7 +26,10 @@ def _openai(url, http):
 
 
 def _question(turn):
-    return [{"role": "developer", "content": prose("rule")}, {"role": "user", "content": f"{turn}?"}]
+    return [
+        {"role": "developer", "content": prose("rule")},
+        {"role": "user", "content": f"{turn}?"},
+    ]
 
 
 def completions(url, http, turn, stream):
@@ -94,6 +98,16 @@ def test_the_sdk_raises_its_own_error_for_an_overloaded_upstream(door, upstream)
         messages(door.url, door.client, 1, False)
 
     assert raised.value.status_code == 529
+
+
+def test_the_tool_runner_does_without_threads_and_is_marked(proxy, provider):
+    client = anthropic.Anthropic(base_url=proxy.url, api_key="test-key", http_client=proxy.client)
+    for turn in (1, 2):
+        client.beta.messages.tool_runner(**chat(turn), tools=[]).until_done()
+
+    assert "thread" in provider.calls[0].body
+    assert_hit(provider, at_least=0.9)
+    assert_nothing_lost(provider)
 
 
 def test_a_transport_can_wrap_another(provider, tmp_path):

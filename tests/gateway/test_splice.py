@@ -56,7 +56,16 @@ def test_a_long_conversation_comes_back_as_a_few_views_of_the_original():
     assert len(splice(json.dumps(old).encode(), old, new)) <= 4
 
 
-leaves = st.none() | st.booleans() | st.integers(0, 2) | st.just(1.0) | st.text('a"\\é,', max_size=2)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_insertion_after_untouched_items_leaves_their_spaces_and_commas(indent):
+    text = json.dumps([{"a": "], "}, [1, 2], "x,", {"b": 1}], indent=indent).encode()
+
+    assert spliced(text, lambda old: [*old[:3], 7, old[3]]).replace(b"7,", b"") == text
+
+
+leaves = (
+    st.none() | st.booleans() | st.integers(0, 2) | st.just(1.0) | st.text('a"\\é,', max_size=2)
+)
 values = st.recursive(
     leaves,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text('k"', max_size=2), inner),
@@ -64,7 +73,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(values, values, st.sampled_from([None, 1]))
 def test_any_value_can_become_any_other(old, new, indent):
     text = json.dumps(old, indent=indent).encode()

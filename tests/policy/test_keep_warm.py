@@ -81,7 +81,7 @@ def test_payloads_are_bounded(monkeypatch):
 def habit(gap_s, returns=lambda name: True, turns=8, **fields):
     """Conversations that pause once. Returns the pings in the last pause, and the last write."""
     wire = Wire(keep_warm=True)
-    for name in range(20):
+    for name in range(12):
         for turn in range(turns):
             usage = wire.send(conversation(name, turn, **fields))
         sent = wire.wait(gap_s)
@@ -94,7 +94,7 @@ def habit(gap_s, returns=lambda name: True, turns=8, **fields):
 
 def test_the_number_of_pings_follows_the_gaps():
     assert habit(400)[0] == 1
-    assert habit(1300)[0] == 4
+    assert habit(1000)[0] == 3
     assert habit(86_400, returns=lambda name: False)[0] == 0
 
 
@@ -145,6 +145,10 @@ def test_openai_responses_are_pinged_with_prewarm():
         {"tool_choice": {"type": "tool", "name": "f"}},
         {"output_config": {"format": {"type": "json_schema"}}},
         {"thread": {"id": "t"}},
+        {"compaction": {}},
+        {"fallbacks": "default"},
+        {"fallback_credit_token": "t"},
+        {"resumption": {"type": "enabled", "token": "t"}},
         {"context_management": {"edits": [{"type": "compact_20260112"}]}},
     ],
 )

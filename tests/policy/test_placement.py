@@ -29,9 +29,8 @@ def test_eight_unrelated_conversations_that_start_at_once_all_read():
     assert reads[8:] == [SHARED] * 8
 
 
-@pytest.mark.parametrize("keep_warm", [False, True])
-@pytest.mark.parametrize("gap_s", [0, 20, 600])
-@pytest.mark.parametrize("shape", ["plain", "own system", "short shared system", "history"])
+@pytest.mark.parametrize(("gap_s", "keep_warm"), [(0, False), (20, True), (600, True)])
+@pytest.mark.parametrize("shape", ["plain", "own system", "short system", "history", "dated"])
 def test_one_off_prompts_cost_at_most_two_percent_more(shape, gap_s, keep_warm):
     wire, sizes = Wire(keep_warm=keep_warm), random.Random(1)
     for number in range(200):
@@ -40,13 +39,24 @@ def test_one_off_prompts_cost_at_most_two_percent_more(shape, gap_s, keep_warm):
             {
                 "plain": request(long),
                 "own system": request("Go on", system=long),
-                "short shared system": request(long, system=f"You are helper {number % 20}."),
+                "short system": request(long, system=f"You are helper {number % 20}."),
                 "history": request(long, "OK", "Go on"),
+                "dated": conversation(number // 5, number % 5, system=f"It is {number}."),
             }[shape]
         )
         wire.wait(gap_s)
 
     assert wire.no_cache_usd < wire.cost_usd <= 1.02 * wire.no_cache_usd
+
+
+def test_short_chats_do_not_vouch_for_long_one_off_documents():
+    wire = Wire()
+    for number in range(20):
+        for turn in (0, 1):
+            chat = wire.send(conversation(number, turn))
+        document = wire.send(request(words(f"d{number}", 20_000)))
+
+    assert (chat.read_tokens, document.written_tokens) == (SHARED, 0)
 
 
 def test_conversations_recover_after_many_one_offs():

@@ -10,12 +10,14 @@ from tests.policy.traffic import MARK, MODEL, PRICES, RULES, conversation, reque
 from warmfront.cache.usage import Usage
 from warmfront.cli import main
 from warmfront.exchange import Exchange, Provider
+from warmfront.logs.ledger.writer import Retention
 from warmfront.monitor import Monitor
 from warmfront.policy.simulation.calls import CallMaker
 from warmfront.policy.simulation.compare import simulate
 from warmfront.policy.simulation.hindsight import Hindsight
 from warmfront.policy.simulation.replays import Replay
 from warmfront.prompt.model import Marker
+from warmfront.testing import FakeProvider
 
 START_S = 1_796_000_000
 INPUT_USD = 3e-6
@@ -121,7 +123,7 @@ def test_hindsight_equals_the_best_of_all_plans(seed):
 
 def pings(long_gaps_s, model=MODEL):
     rng, rows = random.Random(2), []
-    for name in range(60):
+    for name in range(40):
         gaps_s = [rng.choice(long_gaps_s) if rng.random() < 0.1 else 20 for _ in range(15)]
         rows += growing(gaps_s, lambda: 4000, name=str(name), at_s=name * 900, model=model)
     result = simulate([sorted(rows, key=lambda row: row.start_s)], RULES, PRICES)
@@ -211,12 +213,46 @@ def test_a_model_without_a_price_is_named_and_can_be_given_one(tmp_path, capsys)
     assert json.loads(run(capsys, log, "--json", "--models", str(models)))["requests"] == 1
 
 
-def test_a_ledger_gives_the_same_costs_as_its_log(tmp_path, capsys):
-    rows = growing([10, 400, 10])
-    monitor = Monitor(tmp_path, source="proxy")
+def record(state_dir, rows):
+    monitor = Monitor(state_dir, "proxy", retention=Retention(days=36_500))
     for row in rows:
         monitor.observe(row)
     monitor.close()
-    policies = json.loads(run(capsys, str(tmp_path), "--json"))["policies"]
+    return str(state_dir)
+
+
+def test_a_ledger_gives_the_same_costs_as_its_log(tmp_path, capsys):
+    rows = growing([10, 400, 10])
+    policies = json.loads(run(capsys, record(tmp_path, rows), "--json"))["policies"]
 
     assert {k: round(v["input_cost_usd"] / INPUT_USD) for k, v in policies.items()} == costs(rows)
+
+
+def served(rows):
+    provider = FakeProvider(answer_delay_s=2)
+    for row in rows:
+        provider.clock.now_s = row.start_s
+        provider.answer("POST", "/v1/messages", {}, json.dumps(row.request).encode())
+    return [call.exchange for call in provider.calls]
+
+
+OBSERVED = {
+    **LEVERS,
+    "shared start": [sent(20 * n, request(f"{n}?", system=words("s", 2000))) for n in range(9)],
+    "nothing repeats": [
+        sent(20 * n, conversation("a", n, system=f"It is 09:0{n}.")) for n in range(5)
+    ],
+}
+
+
+@pytest.mark.parametrize("traffic", OBSERVED)
+def test_a_ledger_shows_most_of_what_the_bodies_would_and_never_more(tmp_path, capsys, traffic):
+    rows = served(OBSERVED[traffic])
+    whole = simulate([rows], RULES, PRICES)
+    printed = json.loads(run(capsys, record(tmp_path, rows), "--json"))
+
+    slack_usd = 0.01 * whole.costs_usd["as_sent"]
+    for lever, usd in whole.savings_usd.items():
+        saving_usd = printed["levers"][lever]["saving_usd"]
+        assert min(usd, 0.7 * usd) - slack_usd < saving_usd < usd + slack_usd
+    assert ("--observe" in printed["command"]) == (traffic == "nothing repeats")

@@ -82,15 +82,18 @@ def _advice(result: Comparison) -> str:
     least_usd = _WORTHWHILE_SHARE * result.costs_usd["as_sent"]
     savings = result.savings_usd
     flags = {k: flag for k, flag in _flags(result).items() if not flag or savings[k] > least_usd}
-    worthwhile = sum(savings[lever] for lever in flags) > least_usd
-    chosen = filter(None, flags.values()) if worthwhile else ["--observe"]
+    # No saving is no reason to observe: the log may be of traffic that the gateway already marks.
+    costs_more = sum(savings[lever] for lever in flags) < -least_usd
+    chosen = ["--observe"] if costs_more else filter(None, flags.values())
     return " ".join(["warmfront proxy UPSTREAM", *chosen])
 
 
 def _notes(result: Comparison) -> list[str]:
     notes = {
-        "came with usage but no body, so only lifetimes and pings are compared, and the "
-        "gateway is taken to choose every 5-minute marker": result.without_body,
+        "came with usage but no body, so what could be reused is inferred from the bills and "
+        "any diagnoses, and the gateway is taken to choose every 5-minute marker": (
+            result.without_body
+        ),
         "had no time, so nothing expires and nothing is pinged": result.without_time,
         "went to a model that takes no markers, and cost the same under every policy but "
         "no_cache": result.without_markers,

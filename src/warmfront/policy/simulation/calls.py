@@ -7,7 +7,7 @@ from warmfront.cache.effective import as_cached
 from warmfront.cache.prices import PriceBook, Rates, billing_terms
 from warmfront.cache.rules import RuleBook, Rules, undated
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Cause, Diagnosis, Pattern
 from warmfront.exchange import Exchange, Provider
 from warmfront.policy.pings import can_ping
 from warmfront.policy.stabilize import Stabilizer
@@ -27,6 +27,15 @@ from warmfront.prompt.parts import Memo
 
 _UNTIMED_STEP_S = 1e-6
 _UNKNOWN_BLOCK = make_block(Tier.MESSAGES, "user", "text", (), {}, markable=True)
+# A ledger keeps no bodies, but its diagnoses say how much of each prompt had been sent before.
+_CURABLE_CAUSES = (Cause.NO_MARKER, Cause.OUT_OF_LOOKBACK, Cause.CONCURRENT_WRITE)
+_CHANGE_CAUSES = (
+    Cause.TOOLS_CHANGED,
+    Cause.SYSTEM_CHANGED,
+    Cause.MESSAGES_CHANGED,
+    Cause.SETTINGS_CHANGED,
+)
+_ORDER_PATTERNS = (Pattern.REORDERED_TOOLS, Pattern.KEY_ORDER)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -112,7 +121,7 @@ class CallMaker:
             has_body=prompt is not None,
         )
         if prompt is None:
-            self._piece_together(call, exchange, usage or Usage())
+            self._piece_together(call, exchange, row if isinstance(row, Diagnosis) else None)
         elif exchange.request is not None:
             call.pingable &= can_ping(exchange.request, prompt.dialect)
             body = self._stabilizer.restore(exchange.request, prompt.dialect, call.workspace)
@@ -162,37 +171,52 @@ class CallMaker:
         self._tokens.update(zip(keys, sizes, strict=True))
         return [min(size, usage.prompt_tokens) for size in sizes] if usage else sizes
 
-    def _piece_together(self, call: Call, exchange: Exchange, usage: Usage) -> None:
-        """Make up a prompt of two blocks: what the request before it left, and what is new."""
+    def _piece_together(self, call: Call, exchange: Exchange, diagnosis: Diagnosis | None) -> None:
+        """Make up a prompt of two blocks: what an earlier request left, and what is new."""
         name = repr((exchange.workspace, exchange.model, exchange.conversation or exchange.file))
         call.conversation = name.encode()
-        chain, read = self._chains.get(call.conversation), usage.read_tokens
+        usage, chain = exchange.usage or Usage(), self._chains.get(call.conversation)
+        read, key = usage.read_tokens, next(self._new_keys)
         cached = read + usage.written_tokens
         size, reusable = cached or usage.prompt_tokens, 0
-        if chain is None:
+        left, miss = chain.key if chain else b"", diagnosis.miss if diagnosis else None
+        if miss and miss.cause in _CURABLE_CAUSES:
+            # Without a conversation, it is a start that requests share, known by where it ends.
+            left = left or repr((exchange.workspace, exchange.model, miss.path)).encode()
+            reusable = min(read + miss.lost_tokens, usage.prompt_tokens)
+        elif chain is None:
             call.given_tokens = read
+        elif miss and miss.cause in _CHANGE_CAUSES:
+            reusable = read
         elif call.start_s - chain.start_s >= chain.ttl_s and read < chain.tokens:
             reusable, call.given_tokens = (chain.tokens if size >= chain.tokens else 0), read
-        elif read or chain.was_cached:
+        elif read or chain.was_cached or (diagnosis and diagnosis.markers is not None):
             reusable = read
         elif exchange.conversation and size >= chain.tokens:
             reusable = chain.tokens
-        if chain and reusable:
-            call.keys, call.tokens = [chain.key], [reusable]
-        if size > reusable or not call.keys:
-            call.keys, call.tokens = [*call.keys, next(self._new_keys)], [*call.tokens, size]
         ttl_s = call.rules.short_ttl_s
         if usage.long_write_tokens and not usage.short_write_tokens:
             ttl_s = call.rules.long_ttl_s
         elif chain and not usage.written_tokens:
             ttl_s = chain.ttl_s
-        # The long lifetime can only be the client's own choice, which the gateway would respect.
-        markers = (Marker(len(call.keys) - 1, ttl_s, ()),) * (ttl_s > call.rules.short_ttl_s)
-        blocks = (_UNKNOWN_BLOCK,) * len(call.keys)
-        call.prompt = Prompt(call.prompt.dialect, exchange.model, blocks, markers, (), len(markers))
+        if chain and miss and miss.cause is Cause.TOOLS_CHANGED and miss.pattern in _ORDER_PATTERNS:
+            call.stabilized = replace(call)
+            restored = min(read + miss.lost_tokens, size - 1)
+            _set_blocks(call.stabilized, {left: restored, key: size}, ttl_s)
+        ends = {left: reusable} if reusable else {}
+        _set_blocks(call, ends if 0 < size <= reusable else {**ends, key: size}, ttl_s)
         self._chains[call.conversation] = _Chain(
             call.keys[-1], call.start_s, ttl_s, size, cached > 0
         )
+
+
+def _set_blocks(call: Call, ends: dict[bytes, int], ttl_s: int) -> None:
+    """`ends` gives each block's key, and the tokens through it."""
+    call.keys, call.tokens = list(ends), list(ends.values())
+    # The long lifetime can only be the client's own choice, which the gateway would respect.
+    markers = (Marker(len(ends) - 1, ttl_s, ()),) * (ttl_s > call.rules.short_ttl_s)
+    blocks = (_UNKNOWN_BLOCK,) * len(ends)
+    call.prompt = replace(call.prompt, blocks=blocks, markers=markers, marker_slots=len(markers))
 
 
 def _without_bodies(row: Diagnosis) -> Exchange:
