@@ -76,7 +76,6 @@ def test_totals_findings_and_keep_warm(monitor, client_of):
             "lost_tokens": 2000,
             "cost_usd": 2 * 0.00903 + 3 * 0.00213,
             "uncached_cost_usd": 4 * 0.00753,
-            "saved_usd": 0.00567,
             "lost_usd": 0.0069,
             "read_ratio": 4000 / 4040,
             "write_amortization": 1,
@@ -168,12 +167,14 @@ def test_a_model_without_a_price_is_not_shown_as_free(monitor, client_of):
 
 
 def test_a_proxy_shows_the_entries_that_the_rules_predict(monitor, client_of):
-    monitor.observe(exchange(request(), time.time() - 20, written=2600))
-    monitor.observe(exchange(request(), time.time() - 10, read=2600))
+    body = request(model=f"{MODEL}-20250929")
+    monitor.observe(exchange(body, time.time() - 20, written=2600))
+    monitor.observe(exchange(body, time.time() - 10, read=2600))
     monitor.flush()
 
-    (entry,) = client_of(routes(monitor)).get(OVERVIEW).json()["cache"]["entries"]
+    overview = client_of(routes(monitor)).get(OVERVIEW, params={"model": body["model"]}).json()
 
+    (entry,) = overview["cache"]["entries"]
     assert (entry["tokens"], entry["reads"], entry["tier"]) == (2600, 1, "provider")
     assert 200 < entry["left_s"] <= 290
 

@@ -75,9 +75,11 @@ def test_bars_are_drawn_to_scale(page, show):
         """Hit testing follows a clip path, so it tells which series shows at a point."""
         return plot.evaluate(
             """(plot, [x, y]) => {
-                for (const layer of plot.querySelectorAll(".layer")) layer.style.pointerEvents = "auto";
-                const box = plot.getBoundingClientRect();
-                return document.elementFromPoint(box.left + x * box.width, box.bottom - y * box.height).className;
+                for (const layer of plot.querySelectorAll(".layer")) {
+                    layer.style.pointerEvents = "auto";
+                }
+                const { left, bottom, width, height } = plot.getBoundingClientRect();
+                return document.elementFromPoint(left + x * width, bottom - y * height).className;
             }""",
             [(request - 0.5) / 12, tokens / 5000],
         )
@@ -172,10 +174,13 @@ def test_every_finding_of_the_example_log_opens(page, show):
     assert_tidy(page)
 
 
-def test_a_change_of_white_space_can_be_seen(page, show):
-    show([line(request(HANDBOOK + end), n, written=3000) for n, end in enumerate(("", " \t"))])
+@pytest.mark.parametrize(
+    ("ends", "marked"), [(("", " \t"), ["", "␣⇥"]), (("Be nice.", "Be nicer."), ["nice", "nicer"])]
+)
+def test_a_small_change_can_be_seen(page, show, ends, marked):
+    show([line(request(HANDBOOK + end), n, written=3000) for n, end in enumerate(ends)])
 
-    expect(page.locator(".request ins")).to_have_text("␣⇥")
+    expect(page.locator(".request").locator("del, ins")).to_have_text(marked)
 
 
 def test_a_healthy_log_says_so(page, show):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.cache.prices import PriceBook
+from warmfront.cache.rules import undated
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.logs.ledger.reader import connect_read_only
@@ -169,11 +170,13 @@ class LiveConsole(LedgerConsole):
 
     def _cache(self, selection: Selection) -> Object:
         view = self._monitor.cache()
+        # A model's snapshot shares its entries with its alias.
+        model = selection.model and undated(selection.model)
         entries = [
             entry
             for entry in view.entries
             if selection.workspace in (None, entry.workspace)
-            and selection.model in (None, entry.model)
+            and model in (None, undated(entry.model))
         ]
         # The cache's size would tell one workspace how much the others hold.
         whole = selection.workspace is None

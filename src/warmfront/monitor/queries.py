@@ -182,7 +182,6 @@ def _figures(sums: Mapping[str, float], priced: bool) -> Object:
     money = {
         "cost_usd": sums["cost_usd"],
         "uncached_cost_usd": sums["uncached_cost_usd"],
-        "saved_usd": sums["uncached_cost_usd"] - sums["cost_usd"],
         "lost_usd": sums["lost_usd"],
     }
     return {

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { count } from "./format.js";
 
 const SPACES = { " ": "␣", "\t": "⇥", "\n": "↵", "\r": "␍" };
+const LETTER = /[A-Za-z_]/;
 // Control and format characters draw nothing, or reorder what is around them.
 const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 
@@ -26,6 +27,10 @@ function excerpts(before, after) {
   let [head, tail] = [0, 0];
   while (head < shortest && before[head] === after[head]) head++;
   while (head + tail < shortest && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+  // A mark that starts or ends within a word is hard to read.
+  const splitsWord = (at) => [before, after].some((text) => LETTER.test(text.at(at - 1) ?? "") && LETTER.test(text.at(at) ?? ""));
+  while (head > 0 && splitsWord(head)) head--;
+  while (tail > 0 && splitsWord(-tail)) tail--;
   const line = (label, tag, characters) => {
     const end = characters.length - tail;
     const text = (from, to) => characters.slice(from, to).join("");

@@ -5,6 +5,7 @@ const numbers = (options) => new Intl.NumberFormat("en-US", options).format;
 const WHOLE = numbers({ maximumFractionDigits: 0 });
 const COMPACT = numbers({ notation: "compact", maximumSignificantDigits: 3 });
 const SIGNIFICANT = numbers({ maximumSignificantDigits: 3 });
+const DOLLARS = numbers({ style: "currency", currency: "USD", maximumFractionDigits: 0 });
 const CENTS = numbers({ style: "currency", currency: "USD" });
 const FRACTIONS = numbers({ style: "currency", currency: "USD", maximumSignificantDigits: 2 });
 const known = (format) => (value) => (value == null ? UNKNOWN : format(value));
@@ -13,9 +14,11 @@ export const count = known(WHOLE);
 export const compact = known(COMPACT);
 export const times = known((value) => `${value.toFixed(value < 100 ? 2 : 0)}×`);
 
-export const usd = known((value) =>
-  value !== 0 && Math.abs(value) < 0.095 ? FRACTIONS(value) : CENTS(value),
-);
+export const usd = known((value) => {
+  const size = Math.abs(value);
+  if (size >= 1000) return DOLLARS(value);
+  return size > 0 && size < 0.095 ? FRACTIONS(value) : CENTS(value);
+});
 export const shortUsd = known((value) => (Number.isInteger(value) ? `$${COMPACT(value)}` : usd(value)));
 
 export const percent = known((share) => {

@@ -83,7 +83,7 @@ function readRatioTile(totals) {
 }
 
 function amortisationTile({ write_amortization: ratio, break_even: breakEven }) {
-  const scale = Math.max(ratio ?? 0, 2 * (breakEven ?? 0));
+  const scale = Math.max(ratio ?? 0, 2 * (breakEven ?? 1));
   const pays = ratio >= breakEven;
   const gauge = bar(ratio, scale, pays ? "read" : "lost");
   let note = ratio == null ? "No writes were billed" : "Tokens read for each one written";
