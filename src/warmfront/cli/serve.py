@@ -2,16 +2,18 @@
 
 import argparse
 import logging
-from contextlib import closing
+import socket
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import get_args
 
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir, positive_int, size_bytes
+from warmfront.cluster.service import open_cluster
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
 from warmfront.server.app import create_app
-from warmfront.server.service import Settings, open_service
+from warmfront.server.service import Backend, Settings, open_service
 from warmfront.server.workspaces import read_keys
 from warmfront.web import runner
 from warmfront.web.guard import is_loopback
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests running or waiting, beyond which the answer is 529 (default: %(default)s)",
     )
     _add_cache_arguments(parser)
+    _add_replica_arguments(parser)
     monitoring.add_arguments(parser)
 
 
@@ -87,6 +90,21 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def _add_replica_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("replicas")
+    group.add_argument(
+        "--replicas",
+        type=positive_int,
+        metavar="N",
+        help="run N copies of the model on Ray Serve, each with the memory, disk and queue above",
+    )
+    group.add_argument(
+        "--ray",
+        metavar="ADDRESS",
+        help="run them on this Ray cluster, as HOST:PORT or auto (default: start a local Ray)",
+    )
+
+
 def settings_from(arguments: argparse.Namespace) -> Settings:
     if arguments.keys is None and not is_loopback(arguments.host):
         raise InputError(f"{arguments.host} can be reached from other machines: give --keys FILE.")
@@ -106,13 +124,24 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     )
 
 
+def _open(
+    arguments: argparse.Namespace, settings: Settings, port: int
+) -> AbstractContextManager[Backend]:
+    if arguments.replicas is None:
+        if arguments.ray:
+            raise InputError("--ray needs --replicas N.")
+        return open_service(settings)
+    name = f"warmfront-{socket.gethostname()}-{port}"
+    return open_cluster(settings, arguments.replicas, address=arguments.ray, name=name)
+
+
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     runner.log_to_stderr()
     with (
         runner.bind(arguments.host, arguments.port) as listener,
         closing(monitoring.open_monitor(arguments, "serve")) as monitor,
-        open_service(settings) as service,
+        _open(arguments, settings, listener.getsockname()[1]) as service,
     ):
         app, url = create_app(service, monitor), runner.url_of(listener)
         logger.info("Serving %s on %s (console: %s/console)", service.model_name, url, url)

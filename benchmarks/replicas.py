@@ -1,0 +1,144 @@
+"""Cache reads of 8 interleaved conversations: one replica, two routed by prefix, two at random.
+
+    python -m benchmarks.replicas [MODEL] [--turns N]
+
+It needs the ray extra and Linux. Once the model is fetched, it runs again in a network namespace
+that has loopback alone.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+
+from benchmarks.isolation import is_isolated, isolated, why_not_isolated
+from warmfront.cluster.service import PREFIX_ROUTER, open_cluster
+from warmfront.demo.tour import document
+from warmfront.engine.models import load_model
+from warmfront.monitor import Monitor
+from warmfront.server.app import create_app
+from warmfront.server.service import Settings, open_service
+from warmfront.web.runner import serving
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSATIONS = 8
+SETUPS = {
+    "one process": (0, None),
+    "1 replica": (1, PREFIX_ROUTER),
+    "2 replicas, by prefix": (2, PREFIX_ROUTER),
+    "2 replicas, at random": (2, "benchmarks.random_router.RandomRouter"),
+}
+MARKER = {"type": "ephemeral"}
+SYSTEM_CHARS, TURN_CHARS = 1200, 400
+HITS = 30
+
+
+class Tally(NamedTuple):
+    read: int
+    computed: int
+    seconds: float
+
+
+def turn(conversation, number, *, shared):
+    """A request whose system prompt is its conversation's own, or the same for all."""
+    text = document()
+    system = f"Desk {0 if shared else conversation}. {text[:SYSTEM_CHARS]}"
+    messages = []
+    for index in range(number + 1):
+        start = SYSTEM_CHARS + 37 * conversation + index * TURN_CHARS % 4000
+        words = f"Caller {conversation}, note {index}: {text[start : start + TURN_CHARS]}"
+        messages += [{"role": "user", "content": words}, {"role": "assistant", "content": "Noted."}]
+    return {
+        "model": "any-name",
+        "max_tokens": 1,
+        "system": [{"type": "text", "text": system, "cache_control": MARKER}],
+        "messages": messages[:-1],
+        "cache_control": MARKER,
+    }
+
+
+def converse(url, key, turns, *, shared):
+    """All conversations at once, each sending its next turn as soon as it has an answer."""
+    with httpx2.Client(base_url=url, headers={"x-api-key": key}, timeout=600) as client:
+
+        def talk(conversation):
+            bodies = (turn(conversation, number, shared=shared) for number in range(turns))
+            replies = (client.post("/v1/messages", json=body) for body in bodies)
+            return [reply.raise_for_status().json()["usage"] for reply in replies]
+
+        began_s = time.monotonic()
+        with ThreadPoolExecutor(CONVERSATIONS) as pool:
+            usages = [usage for each in pool.map(talk, range(CONVERSATIONS)) for usage in each]
+    return Tally(
+        sum(usage["cache_read_input_tokens"] for usage in usages),
+        sum(usage["input_tokens"] + usage["cache_creation_input_tokens"] for usage in usages),
+        time.monotonic() - began_s,
+    )
+
+
+def hit_ms(url):
+    """The median time of a lone request that reads all but its last few tokens."""
+    times_s = []
+    with httpx2.Client(base_url=url, timeout=600) as client:
+        for _ in range(HITS):
+            reply = client.post("/v1/messages", json=turn(0, 0, shared=True)).raise_for_status()
+            times_s.append(reply.elapsed.total_seconds())
+    return 1000 * statistics.median(times_s)
+
+
+def measure(model, name, turns):
+    """One line of figures for a set-up."""
+    replicas, router = SETUPS[name]
+    with tempfile.TemporaryDirectory() as folder, closing(Monitor(folder, "serve")) as monitor:
+        settings = Settings(state_dir=Path(folder), model=model, min_tokens=64)
+        opened = (
+            open_cluster(settings, replicas, router=router) if router else open_service(settings)
+        )
+        with opened as backend, serving(create_app(backend, monitor)) as url:
+            own, shared = (converse(url, f"k{same}", turns, shared=same) for same in (False, True))
+            print(*own, *shared, hit_ms(url))
+
+
+def compare(model, turns):
+    figures = {}
+    for name in SETUPS:
+        command = [sys.executable, "-m", __spec__.name, model, f"--turns={turns}", "--only", name]
+        output = subprocess.run(isolated(command), stdout=subprocess.PIPE, text=True, check=True)
+        figures[name] = [float(word) for word in output.stdout.splitlines()[-1].split()]
+    for title, start in (("own system prompts", 0), ("one shared system prompt", 3)):
+        print(f"\n{CONVERSATIONS} conversations of {turns} turns, {title}")
+        print(f"{'':24}{'read':>8}{'of 1 replica':>14}{'computed':>10}{'seconds':>9}")
+        for name, row in figures.items():
+            read, computed, seconds = row[start : start + 3]
+            share = read / figures["1 replica"][start]
+            print(f"{name:24}{read:8,.0f}{share:14.1%}{computed:10,.0f}{seconds:9.1f}")
+    print("\nA lone hit:", "; ".join(f"{name} {row[-1]:.0f} ms" for name, row in figures.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--only", choices=SETUPS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.only:
+        if not is_isolated():
+            sys.exit("Ray starts only in a network namespace that has loopback alone.")
+        measure(arguments.model, arguments.only, arguments.turns)
+        return
+    if reason := why_not_isolated():
+        sys.exit(reason)
+    load_model(arguments.model)
+    compare(arguments.model, arguments.turns)
+
+
+if __name__ == "__main__":
+    main()

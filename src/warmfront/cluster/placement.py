@@ -1,0 +1,145 @@
+"""Which replica runs a request. It does no I/O and reads no clock.
+
+A request goes to the replica that holds its longest prefix, under the very keys that the cache
+uses, which are rooted in the workspace. It goes elsewhere, at the price of a prefill, when:
+
+- many requests are running on that one prefix, and another replica has room;
+- the holder is far busier than another replica, whatever it runs;
+- so many conversations have grown from the prefix that they would fill one replica's memory.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from warmfront.cache.lookup import Prefix
+
+HOT_REQUESTS = 4
+"""This many running on one prefix, and this many more than elsewhere, spread it."""
+LOAD_FACTOR = 1.5
+LOAD_SLACK = 8
+"""No replica is given more than `LOAD_FACTOR` times the lowest load, plus this."""
+BRANCHES_PER_COPY = 32
+MAX_KEYS = 250_000
+
+
+class Kept(NamedTuple):
+    """A prefix that a replica holds, or will hold once a request has run."""
+
+    key: bytes
+    ttl_s: float
+
+
+@dataclass(eq=False)
+class Route:
+    """What a request reads and writes."""
+
+    reads: Sequence[Prefix]
+    """Longest first."""
+    writes: Sequence[Kept] = ()
+    known_tokens: int = 0
+    """Set when it is placed: the longest prefix sent to any replica, even one that is gone."""
+    over: bool = False
+    """Set by the sender, from any thread, once the request no longer loads its replica."""
+
+
+@dataclass(slots=True)
+class _Copies:
+    ttl_s: float
+    expires_s: dict[str, float] = field(default_factory=dict)
+    """By replica, the one used last at the end."""
+    branches: int = 0
+
+    def holders(self, now_s: float) -> list[str]:
+        return [replica for replica, end_s in self.expires_s.items() if now_s < end_s]
+
+
+class _Flight(NamedTuple):
+    replica: str
+    kept: dict[bytes, float]
+
+
+class Placement:
+    def __init__(self, max_keys: int = MAX_KEYS) -> None:
+        self._max_keys = max_keys
+        self._copies: OrderedDict[bytes, _Copies] = OrderedDict()
+        self._flights: dict[Route, _Flight] = {}
+        self._last_turn: dict[str, int] = {}
+        self._turns = count(1)
+
+    def learn(self, replica: str, prefixes: Iterable[tuple[bytes, float]], now_s: float) -> None:
+        """Note that a replica holds these keys, each for its lifetime from now."""
+        for key, ttl_s in prefixes:
+            copies = self._copies.setdefault(key, _Copies(ttl_s))
+            self._copies.move_to_end(key)
+            copies.ttl_s = max(copies.ttl_s, ttl_s)
+            copies.expires_s = {each: copies.expires_s[each] for each in copies.holders(now_s)}
+            copies.expires_s.pop(replica, None)
+            copies.expires_s[replica] = now_s + copies.ttl_s
+        while len(self._copies) > self._max_keys:
+            self._copies.popitem(last=False)
+
+    def holders(self, key: bytes, now_s: float) -> list[str]:
+        """The replicas that were sent a prefix within its lifetime, the latest last."""
+        copies = self._copies.get(key)
+        return copies.holders(now_s) if copies else []
+
+    def place(self, route: Route, replicas: Sequence[str], now_s: float) -> str:
+        """Choose one of the live replicas. Placing a route again takes back the earlier choice."""
+        self._flights.pop(route, None)
+        running = self._running(replicas)
+        longest: dict[str, Prefix] = {}
+        for prefix in route.reads:
+            for holder in self.holders(prefix.key, now_s):
+                longest.setdefault(holder, prefix)
+        route.known_tokens = max((prefix.tokens for prefix in longest.values()), default=0)
+        lowest = min(map(len, running.values()))
+
+        def rank(replica: str) -> tuple[int, int, int]:
+            prefix = longest.get(replica)
+            tokens = prefix.tokens if prefix and not self._is_crowded(prefix, route, now_s) else 0
+            return -tokens, len(running[replica]), self._last_turn.get(replica, 0)
+
+        fit = (each for each in replicas if _has_room(running[each], longest.get(each), lowest))
+        chosen = min(fit, key=rank)
+        self._send(route, chosen, longest.get(chosen), now_s)
+        return chosen
+
+    def _running(self, replicas: Sequence[str]) -> dict[str, list[_Flight]]:
+        running: dict[str, list[_Flight]] = {replica: [] for replica in replicas}
+        for route, flight in list(self._flights.items()):
+            if route.over:
+                del self._flights[route]
+            elif flight.replica in running:
+                running[flight.replica].append(flight)
+        return running
+
+    def _is_crowded(self, prefix: Prefix, route: Route, now_s: float) -> bool:
+        copies = self._copies[prefix.key]
+        enough = BRANCHES_PER_COPY * len(copies.holders(now_s))
+        return _extends(route, prefix) and copies.branches >= enough
+
+    def _send(self, route: Route, replica: str, read: Prefix | None, now_s: float) -> None:
+        kept = dict(route.writes)
+        if read:
+            copies = self._copies[read.key]
+            copies.branches += _extends(route, read)
+            kept.setdefault(read.key, copies.ttl_s)
+        if read is None or self._copies[read.key].branches > 1:
+            # New conversations take turns, so that idle replicas fill evenly.
+            self._last_turn[replica] = next(self._turns)
+        self._flights[route] = _Flight(replica, kept)
+        self.learn(replica, kept.items(), now_s)
+
+
+def _extends(route: Route, prefix: Prefix) -> bool:
+    return bool(route.writes) and route.writes[-1].key != prefix.key
+
+
+def _has_room(flights: list[_Flight], prefix: Prefix | None, lowest: int) -> bool:
+    if len(flights) >= LOAD_FACTOR * lowest + LOAD_SLACK:
+        return False
+    sharing = sum(prefix.key in flight.kept for flight in flights) if prefix else 0
+    return min(sharing, len(flights) - lowest) < HOT_REQUESTS

@@ -1,0 +1,134 @@
+"""Starts a private Ray on this machine, or joins a cluster.
+
+Ray reads its settings from the environment as it is imported, so it is imported only here, late.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from warmfront.errors import InputError
+
+_CONNECT_TIMEOUT_S = 5
+_OBJECT_STORE_BYTES = 80 * 2**20
+# A socket's path may have about 100 bytes, and Ray adds some 70 to its folder's.
+_MAX_TEMP_PATH = 16
+_INLINE_BYTES = str(128 * 2**20)
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DEDUP_LOGS": "0",
+    # Under `uv run`, Ray would upload the current folder to the cluster.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # A job travels within its call. In the object store, its prompt could be spilled to disk.
+    "RAY_max_direct_call_object_size": _INLINE_BYTES,
+    "RAY_task_rpc_inlined_bytes_limit": _INLINE_BYTES,
+}
+_PRIVATE = {
+    # Despite its name, on every system this is what keeps Ray's ports on loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Without a token, any user of this machine could run code through those ports.
+    "RAY_AUTH_MODE": "token",
+    # Serve's controller would print warnings about its own use of Ray.
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+def require_ray() -> None:
+    if not (find_spec("ray") and find_spec("fastapi")):
+        raise InputError(
+            "--replicas needs Ray Serve. Install warmfront with its ray extra "
+            "(in a clone: pip install '.[ray]')."
+        )
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """A Ray that only this process can use, and of which nothing is left afterwards."""
+    os.environ.update(_ALWAYS | _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private import services
+    from ray._private.node import Node
+
+    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
+    with ExitStack() as stack:
+        temp = tempfile.TemporaryDirectory(prefix="wf-", dir=parent, ignore_cleanup_errors=True)
+        stack.enter_context(temp)
+        groups = stack.enter_context(ExitStack())
+        stack.callback(ray.shutdown, wait_for_processes=True)
+
+        def start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+            """A signal to our process group must not end Ray before the replicas have saved."""
+            process = subprocess.Popen(*arguments, **options, start_new_session=True)
+            groups.callback(_end_group, process)
+            return process
+
+        # Only on Linux do Ray's processes follow this one in death without sharing its group.
+        start = start_apart if sys.platform == "linux" else services.ConsolePopen
+        with (
+            patch.object(services, "ConsolePopen", start),
+            # Even with the dashboard and usage reports off, the dashboard's process would start
+            # and query the clouds' metadata addresses. The monitor is for autoscaling.
+            patch.object(Node, "start_api_server"),
+            patch.object(Node, "start_monitor"),
+        ):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=temp.name,
+            )
+        yield
+
+
+def _end_group(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    if address != "auto":
+        _check_reachable(address)
+    os.environ.update(_ALWAYS)
+    import ray
+    from ray.exceptions import AuthenticationError
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, AuthenticationError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.path or not parts.hostname or not parts.port:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
+    except ValueError:
+        raise InputError("--ray takes auto, or the HOST:PORT of the cluster's head.") from None
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}.") from error

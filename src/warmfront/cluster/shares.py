@@ -1,0 +1,59 @@
+"""How replicas divide the machines that they run on."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from warmfront.errors import InputError
+
+
+class Share(NamedTuple):
+    per_node: int
+    """The most replicas on one node."""
+    cpus: float
+    gpus: float
+    """What each replica reserves in Ray."""
+
+
+def share_of(nodes: Sequence[Mapping[str, float]], replicas: int, *, use_gpus: bool) -> Share:
+    """Spread replicas evenly over nodes with these free resources: those with GPUs, if any."""
+    usable = [node for node in nodes if node.get("CPU")]
+    if not usable:
+        raise InputError("no node of the Ray cluster has a CPU free.")
+    with_gpus = [node for node in usable if use_gpus and node.get("GPU", 0) >= 1]
+    usable = with_gpus or usable
+    per_node = math.ceil(replicas / len(usable))
+    cpus = min(1, _part(min(node["CPU"] for node in usable), per_node))
+    gpus = _part(min(int(node["GPU"]) for node in with_gpus), per_node) if with_gpus else 0
+    return Share(per_node, cpus, gpus)
+
+
+def _part(total: float, takers: int) -> float:
+    """Ray takes whole numbers, or a fraction of one device to four places."""
+    if total >= takers:
+        return total // takers
+    return math.floor(min(total, 1) / math.ceil(takers / max(int(total), 1)) * 1e4) / 1e4
+
+
+def cpus_of(cores: Sequence[set[int]], rank: int, per_node: int) -> set[int]:
+    """The CPUs of one replica: whole cores, which no other has unless there are too few."""
+    rank %= per_node
+    start, stop = (len(cores) * edge // per_node for edge in (rank, rank + 1))
+    return set().union(*cores[start : max(stop, start + 1)])
+
+
+def take_cores(rank: int, per_node: int) -> None:
+    """Keep this process to its share. Both engines start as many threads as they find cores."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
+    own = cpus_of(list(cores.values()), rank, per_node)
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), own)

@@ -1,0 +1,175 @@
+"""Routing and the division of machines, without Ray."""
+
+import random
+import sys
+from collections import Counter
+
+import pytest
+
+from warmfront.cache.lookup import Prefix
+from warmfront.cli import main
+from warmfront.cluster.placement import (
+    BRANCHES_PER_COPY,
+    LOAD_FACTOR,
+    LOAD_SLACK,
+    Kept,
+    Placement,
+    Route,
+)
+from warmfront.cluster.shares import Share, cpus_of, share_of
+from warmfront.errors import InputError
+
+
+def route(*blocks):
+    """A request of 1,000 tokens a block, marked on its first block and its last."""
+    keys = ["/".join(map(str, blocks[: end + 1])).encode() for end in range(len(blocks))]
+    reads = [Prefix(block, key, 1000 * (block + 1)) for block, key in enumerate(keys)]
+    return Route(reads[::-1], [Kept(key, 300) for key in dict.fromkeys([keys[0], keys[-1]])])
+
+
+def visit(placement, *blocks, replicas="ab", now_s=0.0):
+    """Place a request that ends before the next one comes."""
+    request = route(*blocks)
+    chosen = placement.place(request, replicas, now_s)
+    request.over = True
+    return chosen
+
+
+def test_new_conversations_take_turns_and_then_return_to_their_replica():
+    placement = Placement()
+    homes = []
+    for name in range(6):
+        homes.append(visit(placement, name, replicas="abc"))
+        visit(placement, 0, *range(name + 1), replicas="abc")
+
+    assert homes == list("abcabc")
+    assert [visit(placement, name, "next", replicas="cba") for name in range(6)] == homes
+
+
+def test_the_longest_prefix_wins_over_a_shorter_one_on_an_idler_replica():
+    placement = Placement()
+    placement.learn("a", [(b"system", 300)], 0)
+    placement.learn("b", [(b"system", 300), (b"system/mine", 300)], 0)
+    placement.place(route("other"), "b", 0)
+
+    assert visit(placement, "system", "mine", "more") == "b"
+    assert visit(placement, "system", "theirs") == "a"
+
+
+def test_a_prefix_draws_requests_only_while_it_lives():
+    placement = Placement()
+    homes = [visit(placement, "system", now_s=now_s) for now_s in (0, 299, 598, 898)]
+
+    assert homes == list("aaab")
+
+
+def test_a_burst_stays_with_its_writer_until_the_prefix_is_hot():
+    placement = Placement()
+    homes = [placement.place(route("system", number), "abc", 0) for number in range(30)]
+
+    assert homes[:12] == list("aaaabbbbcccc")
+    assert Counter(homes) == dict.fromkeys("abc", 10)
+
+
+def test_a_conversation_leaves_only_a_replica_that_is_far_busier():
+    placement = Placement()
+    for name in range(20):
+        visit(placement, name, replicas="a")
+    requests = [route(name, "next") for name in range(20)]
+    homes = [placement.place(request, "ab", 0) for request in requests]
+
+    assert homes[: LOAD_SLACK + 1] == ["a"] * LOAD_SLACK + ["b"]
+    assert {request.known_tokens for request in requests} == {1000}
+
+
+def test_a_prefix_that_many_conversations_grow_from_spreads_without_any_load():
+    placement = Placement()
+    homes = [visit(placement, "system", number) for number in range(200)]
+    readers = [visit(placement, "document") for _ in range(200)]
+
+    assert homes.index("b") == BRANCHES_PER_COPY + 1
+    assert Counter(homes[100:]) == {"a": 50, "b": 50}
+    assert len(set(readers)) == 1
+
+
+def test_a_lost_replica_hands_its_conversations_over_for_good():
+    placement = Placement()
+    assert visit(placement, "system", 1) == "a"
+    moved = route("system", 1, 2)
+
+    assert placement.place(moved, "b", 0) == "b"
+    assert moved.known_tokens == 2000
+    assert visit(placement, "system", 1, 2, 3, replicas="cb") == "b"
+
+
+def test_placing_a_request_again_counts_it_once():
+    placement, request = Placement(), route("system")
+
+    assert {placement.place(request, "ab", 0) for _ in range(50)} == {"a"}
+
+
+def test_the_least_recently_used_keys_are_forgotten():
+    placement = Placement(max_keys=2)
+    for name in ("first", "second", "first", "third"):
+        visit(placement, name)
+
+    assert [placement.holders(key, 0) for key in (b"first", b"second")] == [["a"], []]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_traffic_passes_the_bound_on_load(seed):
+    chance, placement, running = random.Random(seed), Placement(), {}
+    for _ in range(1500):
+        if running and chance.random() < 0.45:
+            ended = chance.choice(list(running))
+            ended.over = True
+            del running[ended]
+            continue
+        loads = Counter(running.values())
+        request = route(*(int(chance.expovariate(2)) for _ in range(chance.randint(1, 5))))
+        running[request] = chosen = placement.place(request, "abcd", 0)
+
+        assert loads[chosen] < LOAD_FACTOR * min(loads[name] for name in "abcd") + LOAD_SLACK
+
+
+@pytest.mark.parametrize(
+    ("nodes", "replicas", "share"),
+    [
+        ([{"CPU": 8}], 2, Share(2, 1, 0)),
+        ([{"CPU": 2}], 3, Share(3, 0.5, 0)),
+        ([{"CPU": 1}], 3, Share(3, 0.3333, 0)),
+        ([{}, {"CPU": 8}, {"CPU": 8}], 3, Share(2, 1, 0)),
+        ([{"CPU": 8}, {"CPU": 8, "GPU": 4}], 2, Share(2, 1, 2)),
+        ([{"CPU": 8, "GPU": 2}], 3, Share(3, 1, 0.5)),
+    ],
+)
+def test_replicas_fit_the_nodes_evenly(nodes, replicas, share):
+    assert share_of(nodes, replicas, use_gpus=True) == share
+    assert share_of(nodes, replicas, use_gpus=False).gpus == 0
+
+
+def test_a_full_cluster_is_refused():
+    with pytest.raises(InputError, match="CPU free"):
+        share_of([{"memory": 1}], 1, use_gpus=False)
+
+
+def test_replicas_get_whole_cores_and_share_only_when_there_are_too_few():
+    cores = [{0, 3}, {1, 4}, {2, 5}]
+
+    assert [cpus_of(cores, rank, 2) for rank in (0, 1)] == [{0, 3}, {1, 4, 2, 5}]
+    assert [cpus_of(cores, rank, 6) for rank in range(6)] == [c for c in cores for _ in "12"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--replicas", "2"], "ray extra"),
+        (["--replicas", "101"], "at most 100"),
+        (["--ray", "auto"], "needs --replicas"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_once(flags, advice, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+
+    assert main(["serve", "--port", "0", "--state-dir", str(tmp_path), *flags]) == 2
+    assert advice in capsys.readouterr().err
