@@ -6,6 +6,7 @@ import pytest
 
 from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_door, wait_until
 from warmfront.gateway.hold import Hold
+from warmfront.gateway.reading import ResponseReader
 from warmfront.policy.bursts import HOLD_DEADLINE_S
 from warmfront.testing import Clock, FakeProvider
 
@@ -83,6 +84,30 @@ def test_followers_go_once_the_leader_starts_to_answer(door, upstream, pool, hel
     followed.set()
 
     assert {call.result().status_code for call in calls} == {200}
+
+
+@pytest.mark.parametrize(
+    ("opening", "answer"),
+    [
+        (b': busy\n\nevent: ping\ndata: {"type": "ping"}\n\n', FIRST_EVENT),
+        (b"event: response.created\ndata: {}\n\n", b"event: response.output_item.added\n"),
+    ],
+)
+def test_a_stream_that_only_keeps_alive_or_announces_itself_is_no_answer(opening, answer):
+    reader = ResponseReader([])
+    reader.feed(opening)
+    assert not reader.is_answering
+
+    reader.feed(answer)
+    assert reader.is_answering
+
+
+def test_a_program_may_open_streams_before_it_reads_any(door, upstream, monkeypatch):
+    # The clock stands still, so no deadline ends the hold.
+    monkeypatch.setattr("warmfront.gateway.transports._UNREAD_S", 0.01)
+
+    with door.stream(ask("One?")) as first, door.stream(ask("Two?")) as second:
+        assert first.read() == second.read()
 
 
 def overloaded_in_stream(visit):

@@ -117,12 +117,22 @@ def test_a_provider_is_known_by_name(monkeypatch):
     [
         ("/", b"X-Api-Key", b"k1"),
         ("/", b"authorization", b"Bearer k1"),
-        ("/", b"authorization", b"AWS4-HMAC-SHA256 Credential=k1/20261231/r/s, Signature=2"),
         ("/?alt=sse&key=k1", b"accept", b"*/*"),
     ],
 )
 def test_a_caller_is_known_by_its_bare_key(target, name, value):
     assert caller_of(Request("http://localhost", target, [(name, value)], [])).key == "k1"
+
+
+def test_a_key_that_may_be_no_secret_names_no_workspace():
+    def key_of(**headers):
+        raw = [(name.replace("_", "-").encode(), value) for name, value in headers.items()]
+        return caller_of(Request("http://localhost", "/", raw, [])).key
+
+    signed = b"AWS4-HMAC-SHA256 Credential=k1/20261231/r/s, Signature="
+    assert key_of(authorization=signed + b"1") == key_of(authorization=signed + b"2") == "\nk1"
+    assert key_of(x_api_key=b"dummy", authorization=b"Bearer k1") == "\ndummy\nk1"
+    assert key_of(x_api_key=b"k1", authorization=b"Bearer k1") == "k1"
 
 
 @pytest.mark.parametrize(

@@ -96,13 +96,18 @@ class Call:
         if self._reader is None or not chunk:
             return
         with self._guard("Reading a response"):
-            plain = self._reader.feed(chunk)
-            if self._first_token_s is None and (self._status or 0) < 300:
-                self._first_token_s = self._pipeline.clock()
-                # An overloaded provider may answer 200 and then open the stream with an error.
-                if self._hold and plain.startswith(b"event: error"):
-                    self._hold.give_up()
-                elif self._hold:
+            self._reader.feed(chunk)
+            if self._reader.is_answering:
+                self.answering()
+            elif self._reader.opens_with_error and self._hold:
+                self._hold.give_up()
+
+    def answering(self) -> None:
+        """Let those that wait for this request go. Only the first call counts."""
+        if self._first_token_s is None and (self._status or 0) < 300:
+            self._first_token_s = self._pipeline.clock()
+            with self._guard("Ending a hold"):
+                if self._hold:
                     self._hold.answering()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -111,10 +116,11 @@ class Call:
             return
         self._closed = True
         with self._guard("Recording an exchange"):
-            if self._hold:
-                self._hold.give_up()
             if self._sent_s is not None:
                 self._record(_UPSTREAM_FAILED if isinstance(error, Exception) else _CLIENT_LEFT)
+        with self._guard("Ending a hold"):
+            if self._hold:
+                self._hold.give_up()
 
     def _advance(self) -> float:
         """How long to wait before asking again, or 0 once `outgoing` may go."""
@@ -209,6 +215,8 @@ class Call:
     def _record(self, unanswered_status: int) -> None:
         pipeline, sent = self._pipeline, self.outgoing
         reply = self._reader.finish() if self._reader else None
+        if reply and reply.usage:
+            self.answering()
         status: int | None = self._status or unanswered_status
         if status == 200 and reply and reply.usage is None and reply.fields.get("error"):
             status = _UPSTREAM_FAILED

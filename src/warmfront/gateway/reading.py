@@ -1,5 +1,6 @@
 """What a request and its response say. Whatever cannot be read is still relayed."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,8 @@ from warmfront.logs.exchanges import endpoint_provider, holds_prompt, make_excha
 from warmfront.logs.responses import Reply, ResponseTee
 
 Body = dict[str, Any]
+
+_KEEP_ALIVES = re.compile(rb"(?:\s|:.*\n|event: ping\r?\ndata:.*\n)*")
 
 
 def is_model_call(method: str, target: str) -> bool:
@@ -41,19 +44,34 @@ class ResponseReader:
     """Watches a response go by. It gives up on a body that it cannot decompress."""
 
     def __init__(self, headers: Headers) -> None:
+        self.is_answering = False
+        """Whether the model has read the prompt, so that what it wrote is in the cache."""
+        self.opens_with_error = False
+        self._awaits_output = False
         self._tee = ResponseTee()
         self._decompress: Callable[[bytes], bytes] | None = None
         with suppress(ValueError):
             self._decompress = decompressor(header(headers, b"content-encoding"))
 
-    def feed(self, chunk: bytes) -> bytes:
-        """Returns the chunk's plain text."""
+    def feed(self, chunk: bytes) -> None:
         try:
             plain = self._decompress(chunk) if self._decompress else b""
         except Exception:
             self._decompress, plain = None, b""
         self._tee.feed(plain)
-        return plain
+        if not self.is_answering and not self.opens_with_error:
+            self._note_opening(plain)
 
     def finish(self) -> Reply:
         return self._tee.finish()
+
+    def _note_opening(self, plain: bytes) -> None:
+        # OpenAI announces a response as soon as it has taken the request.
+        self._awaits_output |= plain.startswith(b"event: response.")
+        if plain.startswith(b"event: error"):
+            # An overloaded provider may answer 200 first.
+            self.opens_with_error = True
+        elif self._awaits_output:
+            self.is_answering = b"response.output" in plain
+        else:
+            self.is_answering = not _KEEP_ALIVES.fullmatch(plain)

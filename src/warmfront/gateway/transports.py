@@ -1,6 +1,7 @@
 """The gateway inside the caller's process, as httpx2 transports for the official SDKs."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing
 from functools import partial
@@ -24,6 +25,7 @@ _Inner = TypeVar("_Inner", httpx2.BaseTransport, httpx2.AsyncBaseTransport)
 
 _LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
 """As the SDKs set them on the transport that this one replaces."""
+_UNREAD_S = 0.5
 
 
 class _Gateway(Generic[_Inner]):
@@ -161,24 +163,33 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(self, response: httpx2.Response, call: Call) -> None:
         self._response, self._call = response, call
+        # A program may open several streams before it reads any. The first would then never be
+        # seen to answer, and the others would be held to the deadline.
+        self._unread = threading.Timer(_UNREAD_S, call.answering)
+        self._unread.daemon = True
+        self._unread.start()
 
     def __iter__(self) -> Iterator[bytes]:
+        self._unread.cancel()
         with self._call:
             for chunk in cast(httpx2.SyncByteStream, self._response.stream):
                 self._call.feed(chunk)
                 yield chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._unread.cancel()
         with self._call:
             async for chunk in cast(httpx2.AsyncByteStream, self._response.stream):
                 self._call.feed(chunk)
                 yield chunk
 
     def close(self) -> None:
+        self._unread.cancel()
         self._call.close()
         self._response.close()
 
     async def aclose(self) -> None:
+        self._unread.cancel()
         self._call.close()
         await self._response.aclose()
 

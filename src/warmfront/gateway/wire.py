@@ -99,7 +99,8 @@ class Caller(NamedTuple):
     """Who sends a request, and whether its body may change."""
 
     key: str
-    """The bare API key or, for an AWS signature, the key's id."""
+    """The bare API key, which opens its workspace in the console. An AWS key's id is no secret,
+    and one of several keys may be a dummy, so those get a name that no header can spell."""
     scope: str
     """A digest of all that chooses a cache at the provider, the same on every replica."""
     sealed: bool
@@ -116,14 +117,15 @@ def caller_of(request: Request) -> Caller:
     keys += query.get("key", [])
     keys += [scope.partition("/")[0] for scope in query.get("X-Amz-Credential", [])]
     account = [request.origin, *(values.get(name, "") for name in _ACCOUNT_HEADERS), *keys]
+    signed = values.get(b"authorization", "").startswith("AWS4-") or "X-Amz-Signature" in query
     sealed = (
-        values.get(b"authorization", "").startswith("AWS4-")
-        or "X-Amz-Signature" in query
+        signed
         or values.get(b"content-encoding", "identity").lower() != "identity"
         or not _BODY_PROOFS.isdisjoint(values)
     )
     scope = sha256("\n".join(["warmfront-scope-v1", *account]).encode()).hexdigest()
-    return Caller(keys[0] if keys else "", scope, sealed)
+    key = "\n".join(["", *keys]) if signed or len(set(keys)) > 1 else "".join(keys[:1])
+    return Caller(key, scope, sealed)
 
 
 def _bare(credential: str) -> str:

@@ -11,6 +11,7 @@ from warmfront.prompt.jsontext import Json, encode
 from warmfront.prompt.model import Dialect
 
 _MAX_ORDERS = 256
+_MAX_TOOLS = 2_000
 _MAX_TOOLS_BYTES = 4_000_000
 
 _Layout = Sequence[int]
@@ -45,7 +46,7 @@ class Stabilizer:
 
     def _first_order(self, tools: list[Json], workspace: str) -> list[Json] | None:
         encoded = encode([workspace, tools])
-        if len(encoded) > _MAX_TOOLS_BYTES:
+        if len(tools) > _MAX_TOOLS or len(encoded) > _MAX_TOOLS_BYTES:
             return None
         spelling = sha256(encoded).digest()
         known = self._settled.get(spelling)
