@@ -1,9 +1,8 @@
 import time
-from contextlib import ExitStack
 
-import httpx2
 import pytest
 from starlette.applications import Starlette
+from starlette.testclient import TestClient
 
 from tests.monitor.traffic import MODEL, PRICES, diagnosis, exchange, miss, request
 from warmfront.diagnosis.results import Cause
@@ -12,23 +11,15 @@ from warmfront.monitor import CacheView, LiveEntry
 from warmfront.monitor.console import LogConsole
 from warmfront.monitor.routes import console_routes, routes
 from warmfront.web.guard import BrowserGuard
-from warmfront.web.runner import serving
 
 OVERVIEW = "/console/api/overview"
 DATA_PATHS = [OVERVIEW, "/console/api/misses", "/console/api/presets", "/console", "/metrics"]
 OFF_LOOPBACK = "0.0.0.0"
 
 
-@pytest.fixture
-def client_of():
-    with ExitStack() as stack:
-
-        def connect(route_list):
-            app = BrowserGuard(Starlette(routes=route_list), bound_host="127.0.0.1")
-            url = stack.enter_context(serving(app))
-            return stack.enter_context(httpx2.Client(base_url=url, timeout=60, trust_env=False))
-
-        yield connect
+def client_of(route_list):
+    app = BrowserGuard(Starlette(routes=route_list), bound_host="127.0.0.1")
+    return TestClient(app, base_url="http://127.0.0.1")
 
 
 def bearer(key):
@@ -45,14 +36,14 @@ def fill(monitor, *diagnoses):
     assert monitor.flush()
 
 
-def test_an_empty_console(monitor, client_of):
+def test_an_empty_console(monitor):
     overview = client_of(routes(monitor)).get(OVERVIEW).json()
 
     assert (overview["empty"], overview["window"], len(overview["series"])) == (True, "hour", 61)
     assert overview["totals"]["read_ratio"] is overview["keep_warm"] is None
 
 
-def test_totals_findings_and_keep_warm(monitor, client_of):
+def test_totals_findings_and_keep_warm(monitor):
     fill(
         monitor,
         diagnosis(written=2000, wait_s=2),
@@ -108,7 +99,7 @@ def test_totals_findings_and_keep_warm(monitor, client_of):
         ({"workspace": "' OR 1 = 1 --"}, 0),
     ],
 )
-def test_windows_and_filters(monitor, client_of, params, requests):
+def test_windows_and_filters(monitor, params, requests):
     ages_s = (3590, 86000, 7 * 86400 - 99, 8 * 86400)
     older = [diagnosis(start_s=time.time() - age_s, miss=miss()) for age_s in ages_s]
     others = [diagnosis(model="other", miss=miss()), diagnosis(workspace="zenith", miss=miss())]
@@ -122,7 +113,7 @@ def test_windows_and_filters(monitor, client_of, params, requests):
 
 
 @pytest.mark.parametrize(("age_s", "window"), [(9, "hour"), (4000, "day"), (90_000, "week")])
-def test_it_opens_on_the_shortest_window_with_traffic(monitor, client_of, age_s, window):
+def test_it_opens_on_the_shortest_window_with_traffic(monitor, age_s, window):
     fill(monitor, diagnosis(start_s=time.time() - age_s))
 
     overview = client_of(routes(monitor)).get(OVERVIEW).json()
@@ -130,9 +121,7 @@ def test_it_opens_on_the_shortest_window_with_traffic(monitor, client_of, age_s,
     assert (overview["window"], overview["totals"]["requests"]) == (window, 1)
 
 
-def test_an_alert_is_active_while_its_fault_shows_and_once_across_a_restart(
-    open_monitor, client_of
-):
+def test_an_alert_is_active_while_its_fault_shows_and_once_across_a_restart(open_monitor):
     def misses(*ages_s, **fields):
         return [diagnosis(start_s=time.time() - s, miss=miss(), **fields) for s in ages_s]
 
@@ -155,7 +144,7 @@ def test_an_alert_is_active_while_its_fault_shows_and_once_across_a_restart(
     ]
 
 
-def test_a_model_without_a_price_is_not_shown_as_free(monitor, client_of):
+def test_a_model_without_a_price_is_not_shown_as_free(monitor):
     fill(monitor, diagnosis(model="local", cost=None, written=9, miss=miss(lost_usd=None)))
 
     overview = client_of(routes(monitor)).get(OVERVIEW).json()
@@ -166,7 +155,7 @@ def test_a_model_without_a_price_is_not_shown_as_free(monitor, client_of):
     ]
 
 
-def test_a_proxy_shows_the_entries_that_the_rules_predict(monitor, client_of):
+def test_a_proxy_shows_the_entries_that_the_rules_predict(monitor):
     body = request(model=f"{MODEL}-20250929")
     monitor.observe(exchange(body, time.time() - 20, written=2600))
     monitor.observe(exchange(body, time.time() - 10, read=2600))
@@ -179,7 +168,7 @@ def test_a_proxy_shows_the_entries_that_the_rules_predict(monitor, client_of):
     assert 200 < entry["left_s"] <= 290
 
 
-def test_bad_requests_get_a_message(monitor, client_of):
+def test_bad_requests_get_a_message(monitor):
     client = client_of(routes(monitor))
 
     assert "hour, day, week" in client.get(f"{OVERVIEW}?window=year").json()["error"]["message"]
@@ -187,7 +176,7 @@ def test_bad_requests_get_a_message(monitor, client_of):
     assert client.post("/console/v1/messages").status_code == 404
 
 
-def test_a_damaged_ledger_is_named(open_monitor, client_of, tmp_path):
+def test_a_damaged_ledger_is_named(open_monitor, tmp_path):
     (tmp_path / "ledger.sqlite").write_text("no database " * 99)
 
     response = client_of(routes(open_monitor("."))).get(OVERVIEW)
@@ -195,7 +184,7 @@ def test_a_damaged_ledger_is_named(open_monitor, client_of, tmp_path):
     assert (response.status_code, "not a database" in response.text) == (503, True)
 
 
-def test_off_loopback_everything_needs_the_admin_key(monitor, client_of):
+def test_off_loopback_everything_needs_the_admin_key(monitor):
     client = client_of(routes(monitor, bound_host=OFF_LOOPBACK))
     key = (monitor.state_dir / "admin-key").read_text().strip()
 
@@ -208,7 +197,7 @@ def test_off_loopback_everything_needs_the_admin_key(monitor, client_of):
     assert client.post("/console/api/playground", json={}).status_code == 401
 
 
-def test_a_chosen_admin_key_is_needed_on_loopback_too(monitor, client_of, monkeypatch):
+def test_a_chosen_admin_key_is_needed_on_loopback_too(monitor, monkeypatch):
     monkeypatch.setenv("WARMFRONT_ADMIN_KEY", "0123456789abcdef")
     client = client_of(routes(monitor))
 
@@ -230,7 +219,7 @@ def test_a_chosen_admin_key_is_needed_on_loopback_too(monitor, client_of, monkey
         ({"host": "example.com"}, 403),
     ],
 )
-def test_loopback_is_open_only_to_this_machines_user(monitor, client_of, headers, status):
+def test_loopback_is_open_only_to_this_machines_user(monitor, headers, status):
     client = client_of(routes(monitor))
 
     for path in DATA_PATHS:
@@ -243,7 +232,7 @@ def test_loopback_is_open_only_to_this_machines_user(monitor, client_of, headers
 
 
 @pytest.mark.parametrize("source", ["serve", "proxy"])
-def test_a_workspace_sees_only_itself(monitor, client_of, source):
+def test_a_workspace_sees_only_itself(monitor, source):
     own = monitor.workspace_id("key-a")
     theirs = {"workspace": "zenith", "model": "zenith-model", "written": 2000, "miss": miss()}
     fill(monitor, diagnosis(workspace=own, miss=miss()), *[diagnosis(**theirs)] * 5)
@@ -267,7 +256,7 @@ def test_a_workspace_sees_only_itself(monitor, client_of, source):
     assert client.get(OVERVIEW).status_code == (401 if source == "serve" else 200)
 
 
-def test_a_key_that_the_provider_refused_opens_nothing(monitor, client_of):
+def test_a_key_that_the_provider_refused_opens_nothing(monitor):
     fill(monitor, diagnosis(workspace=monitor.workspace_id("bad"), status=401, billed=None))
     client = client_of(routes(monitor, bound_host=OFF_LOOPBACK))
 
@@ -275,7 +264,7 @@ def test_a_key_that_the_provider_refused_opens_nothing(monitor, client_of):
 
 
 @pytest.mark.parametrize("gap_s", [0, 7, 40 * 86400, None])
-def test_logs_of_any_span_or_without_times(client_of, gap_s):
+def test_logs_of_any_span_or_without_times(gap_s):
     diagnoses = [
         diagnosis(
             start_s=None if gap_s is None else 1.7e9 + n * gap_s,
@@ -296,7 +285,7 @@ def test_logs_of_any_span_or_without_times(client_of, gap_s):
     assert (found["file"], found["line"]) == ("a.jsonl", 45)
 
 
-def test_the_console_over_no_logs_is_empty_and_stays_on_loopback(client_of):
+def test_the_console_over_no_logs_is_empty_and_stays_on_loopback():
     assert client_of(log_routes([])).get(OVERVIEW).json()["empty"]
     with pytest.raises(InputError, match="WARMFRONT_ADMIN_KEY"):
         log_routes([], bound_host=OFF_LOOPBACK)

@@ -25,21 +25,31 @@ def browser():
         yield playwright.chromium.launch(executable_path=executable, args=NO_BACKGROUND_NETWORK)
 
 
-@pytest.fixture
-def page(browser):
-    """A page that fails its test on a script error, a dialog or a breach of its security policy."""
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One tab for a module's tests, since a new one costs more than most tests do."""
     faults = []
 
     def on_message(message):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
-    with browser.new_context(viewport={"width": 1280, "height": 900}, timezone_id="UTC") as context:
-        context.set_default_timeout(PATIENCE_MS)
-        context.add_init_script(HURRY)
-        page = context.new_page()
-        page.on("console", on_message)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        yield page
+    page = browser.new_page(viewport={"width": 1280, "height": 900}, timezone_id="UTC")
+    page.set_default_timeout(PATIENCE_MS)
+    page.add_init_script(HURRY)
+    page.on("console", on_message)
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    return page, faults
+
+
+@pytest.fixture
+def page(tab):
+    """A page that fails its test on a script error, a dialog or a breach of its security policy."""
+    page, faults = tab
+    faults.clear()
+    yield page
+    if page.url.startswith("http"):
+        page.evaluate("sessionStorage.clear()")
+    page.goto("about:blank")
     assert faults == []

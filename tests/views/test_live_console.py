@@ -18,6 +18,7 @@ from tests.gateway.harness import open_door, proxy_process, wait_until
 from tests.monitor.programs import promtool
 from tests.server.prompts import PASSAGE
 from tests.views.pages import HANDBOOK, HOSTILE, assert_tidy, request, stamped, tile
+from warmfront.monitor.console import LiveConsole
 from warmfront.testing import FakeProvider
 from warmfront.web.runner import serving
 
@@ -46,22 +47,24 @@ def proxy(tmp_path_factory, neighbour):
         yield process
 
 
+def client(**options):
+    """With no certificates to load, which takes longer than a request does."""
+    return httpx2.Client(verify=False, trust_env=False, timeout=120, **options)
+
+
 def send(server, key, *bodies):
-    with anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0) as client:
+    with anthropic.Anthropic(base_url=server.url, api_key=key, http_client=client()) as sdk:
         for body in bodies:
-            client.messages.create(**body)
+            sdk.with_options(max_retries=0).messages.create(**body)
 
 
 def open_workspace(page, server, key):
     """The servers are shared with other tests, and a workspace's key shows it alone."""
-
-    def accepted():
-        headers = {"x-api-key": key}
-        return httpx2.get(f"{server.url}/console", headers=headers, trust_env=False).is_success
-
-    wait_until(accepted)
-    page.add_init_script(f"sessionStorage.setItem('warmfront-admin-key', {json.dumps(key)})")
+    with client(headers={"x-api-key": key}) as http:
+        wait_until(lambda: http.get(f"{server.url}/console").is_success)
     page.goto(f"{server.url}/console")
+    page.evaluate("key => sessionStorage.setItem('warmfront-admin-key', key)", key)
+    page.reload()
 
 
 def expect_requests(page, count):
@@ -100,7 +103,9 @@ def break_the_cache(page, server, key, system):
     assert_tidy(page)
 
 
-def test_a_timestamp_through_serve(page, served, key):
+def test_a_timestamp_through_serve(page, served, key, monkeypatch):
+    # Other tests have moved the shared server's clock ahead.
+    monkeypatch.setattr(LiveConsole, "_now_s", lambda _: served.clock())
     break_the_cache(page, served, key, PASSAGE)
 
     expect(page.locator(".finding-body")).to_contain_text("No prompt text is stored")

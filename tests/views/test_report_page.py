@@ -146,7 +146,7 @@ def test_hostile_text_stays_text(page, show, tmp_path):
 
 
 def test_the_page_loads_nothing_and_its_policy_refuses_markup_and_calls(browser, show):
-    html = show(EXAMPLE)
+    html = show(two_faults())
     with browser.new_context() as context:
         page, loaded = context.new_page(), []
         page.on("request", lambda request: loaded.append(request.url))
@@ -246,3 +246,4 @@ def test_the_theme_follows_the_system_until_it_is_switched(page, show):
     expect(page.locator("body")).to_have_css("background-color", "rgb(18, 19, 22)")
     page.get_by_role("button", name="Dark theme").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(247, 245, 241)")
+    page.emulate_media(color_scheme="light")
