@@ -8,14 +8,16 @@ from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 
+_MOST_DELAYS = 4
+
 _log = logging.getLogger(__name__)
 
 
 class Worker(Generic[Item]):
     """Hands items to `handle` in batches, and an empty batch after `idle_s` without any.
 
-    Work waits `delay_s` for company. Done at once, it would compete for the interpreter with the
-    very next request of a client that sends them back to back, and so slow every one of them.
+    Work waits for a lull of `delay_s`, but not for long. Done at once, it would compete for the
+    interpreter with the very next request of a client that sends them back to back.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class Worker(Generic[Item]):
             self._items.append(item)
             self._held_bytes += size_bytes
             self._accepted += 1
-            self._hurry |= self._held_bytes > self._limit_bytes / 12
+            self._hurry |= self._held_bytes > self._limit_bytes / 3
             if self._hurry or len(self._items) == 1:
                 self._changed.notify_all()
             return True
@@ -89,7 +91,7 @@ class Worker(Generic[Item]):
     def _run_batch(self) -> bool:
         with self._changed:
             if self._changed.wait_for(lambda: self._items or self._closed, self._idle_s):
-                self._changed.wait_for(lambda: self._hurry or self._closed, self._delay_s)
+                self._await_lull()
             batch, self._items, self._hurry = self._items, [], False
             count, size_bytes, last = len(batch), self._held_bytes, self._closed
         try:
@@ -101,6 +103,13 @@ class Worker(Generic[Item]):
             self._handled += count
             self._changed.notify_all()
         return not last
+
+    def _await_lull(self) -> None:
+        for _ in range(_MOST_DELAYS):
+            accepted = self._accepted
+            urgent = self._changed.wait_for(lambda: self._hurry or self._closed, self._delay_s)
+            if urgent or self._accepted == accepted:
+                return
 
 
 def log_fault(task: str, error: Exception) -> None:
