@@ -39,7 +39,8 @@ def tokens(block):
     """A token a word, and a few for anything that is not plain text."""
     if block.get("type") == "text":
         return len(block["text"].split())
-    return 10 + len(str(block.get("content") or block.get("description") or "").split())
+    inner = listed(block.get("content") or block.get("description") or [])
+    return 10 + sum(map(tokens, inner))
 
 
 class NaiveCache:

@@ -1,6 +1,7 @@
 """The prompt that a provider really caches, where that is not quite the one that was sent."""
 
 from dataclasses import replace
+from itertools import accumulate, compress
 
 from warmfront.cache.rules import Rules
 from warmfront.prompt.model import FIVE_MINUTES_S, Feature, Marker, Prompt, Tier
@@ -42,11 +43,12 @@ def _without_earlier_thinking(prompt: Prompt) -> Prompt:
 
 
 def _keep(prompt: Prompt, kept: list[bool]) -> Prompt:
+    kept_before = list(accumulate(kept, initial=0))
     return replace(
         prompt,
-        blocks=tuple(block for block, keep in zip(prompt.blocks, kept, strict=True) if keep),
+        blocks=tuple(compress(prompt.blocks, kept)),
         markers=tuple(
-            marker._replace(block=sum(kept[: marker.block]))
+            marker._replace(block=kept_before[marker.block])
             for marker in prompt.markers
             if kept[marker.block]
         ),

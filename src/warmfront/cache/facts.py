@@ -1,7 +1,7 @@
 """How each provider and model departs from the defaults of `Rules`, and who says so.
 
 Facts apply in order, so a later one refines an earlier one. A model keeps its maker's rules behind
-another provider's wire format.
+another provider's wire format. All were last checked on 2026-12-31.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,6 @@ class Fact(NamedTuple):
     """A regular expression for the whole of a name as `rules.family_name` spells it."""
     values: Mapping[str, Any]
     source: str
-    checked: str = "2026-12-31"
 
 
 _CLAUDE_DOCS = "Claude platform docs, 2026-08-22"

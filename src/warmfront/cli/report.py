@@ -1,6 +1,8 @@
 """`warmfront report`: explain and price every cache miss in logs."""
 
 import argparse
+import atexit
+import gc
 import math
 import sys
 from pathlib import Path
@@ -36,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         _check_page_path(arguments.html)
+    # The process ends with the command, and need not search its objects for cycles first.
+    atexit.register(gc.freeze)
     with progress_bar() as progress:
         report = analyze(
             arguments.paths, separate=arguments.separate, models=arguments.models, progress=progress

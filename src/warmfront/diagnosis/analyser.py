@@ -156,9 +156,9 @@ class Analyser:
             recent = self._bills.recent(scope, diagnosis.conversation)
             if not nameless:
                 read_tokens = bills.expected_read(recent, model, moment.start_s, rules)
-            loss = bills.record(recent, model, *moment, usage, rules) if usage else None
+            loss = usage and bills.record(recent, model, *moment, usage, rules)
             # A nameless bill that timing cannot explain may as well begin a conversation.
-            if loss and not (nameless and loss.cause is Cause.UNEXPLAINED):
+            if usage and loss and not (nameless and loss.cause is Cause.UNEXPLAINED):
                 diagnosis.miss = self._miss(exchange, loss, usage, rules)
         if read_tokens is not None:
             sent_tokens = sum(block.tokens for block in prompt.blocks) if prompt else 0

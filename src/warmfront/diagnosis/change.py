@@ -39,19 +39,13 @@ class _Spot(NamedTuple):
     after: Json
 
 
-def first_change(
-    before: Prompt, after: Prompt, body: Mapping[str, Any] | None = None
-) -> Change | None:
-    """None if one prompt only extends the other. `body`, the later request, sharpens the path."""
-    if before.model != after.model:
-        return value_change(Cause.MODEL_CHANGED, 0, "model", before.model, after.model)
-    return content_change(before, after, body)
-
-
 def content_change(
     before: Prompt, after: Prompt, body: Mapping[str, Any] | None = None
 ) -> Change | None:
-    """The earliest difference in blocks or settings, whatever the models."""
+    """The earliest difference in blocks or settings, or None if one prompt extends the other.
+
+    `body`, the later request, sharpens the path.
+    """
     at = common_length(*([block.digest for block in each.blocks] for each in (before, after)))
     parted = at < min(len(before.blocks), len(after.blocks))
     tier = min(before.blocks[at].tier, after.blocks[at].tier) if parted else Tier.MESSAGES

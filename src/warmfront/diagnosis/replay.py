@@ -82,7 +82,7 @@ def _known_ratio(parent: Parent | None, neighbours: list[Neighbour]) -> float:
     if parent is not None:
         return parent.request.sizes.ratio
     nearest = max(neighbours, key=lambda each: each.shared, default=None)
-    return nearest.request.sizes.ratio if nearest and nearest.shared else 1.0
+    return nearest.request.sizes.ratio if nearest else 1.0
 
 
 def _longest_start(request: Seen, neighbours: list[Neighbour]) -> int:

@@ -10,6 +10,7 @@ from operator import add
 from typing import NamedTuple
 
 from warmfront.cache.prices import PriceBook
+from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
 
@@ -17,6 +18,7 @@ _TURN = re.compile(r"(messages|input|contents)\.\d")
 _CLOSE_SHARE = 0.1
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
+_CACHEABLE_TOKENS = Rules().min_tokens
 
 
 class FindingKey(NamedTuple):
@@ -135,6 +137,7 @@ class NoteKind(StrEnum):
     WRITES_NEVER_READ = "writes_never_read"
     BELOW_BREAK_EVEN = "below_break_even"
     MARKERS_DO_NOTHING = "markers_do_nothing"
+    CACHE_UNUSED = "cache_unused"
     REJECTED_MARKERS = "rejected_markers"
 
 
@@ -206,7 +209,7 @@ class _Model:
     def __init__(self, first: Diagnosis) -> None:
         self.first = first
         self.tokens = [0] * len(Usage._fields)
-        self.requests = self.unpriced = self.marked = self.idle_markers = 0
+        self.requests = self.unpriced = self.marked = self.idle_markers = self.passed_by = 0
 
     def add(self, diagnosis: Diagnosis) -> None:
         usage = diagnosis.usage
@@ -218,6 +221,8 @@ class _Model:
         if diagnosis.markers:
             self.marked += 1
             self.idle_markers += usage.prompt_tokens == usage.uncached_tokens
+        elif diagnosis.miss is None:
+            self.passed_by += usage.uncached_tokens >= _CACHEABLE_TOKENS
 
 
 def _add_cost(totals: Totals, diagnosis: Diagnosis) -> None:
@@ -304,6 +309,13 @@ def _notes(totals: Totals, models: list[_Model], rejected: Counter[str]) -> list
                 "requests. The prefix is under the model's minimum, or the markers are dropped."
             )
             notes.append(Note(NoteKind.MARKERS_DO_NOTHING, text))
+        # With nothing ever cached, a prompt that starts anew each time has no miss to show.
+        if usage.prompt_tokens == usage.uncached_tokens and model.passed_by >= _FEWEST_REQUESTS:
+            text = (
+                f"{name}: nothing was read or written in {model.requests:,} requests. "
+                "If they share a start, check that it comes first, never varies, and is marked."
+            )
+            notes.append(Note(NoteKind.CACHE_UNUSED, text))
     amortization = totals.write_amortization
     if amortization and totals.break_even and amortization < totals.break_even:
         text = (

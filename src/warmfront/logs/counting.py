@@ -5,6 +5,7 @@ The field names tell the way, so a model behind another provider's wire format i
 
 from warmfront.cache.usage import Usage
 from warmfront.logs.values import Fields, RecordError, object_at, objects_at
+from warmfront.prompt.gemini import camel_case
 
 MAX_TOKENS = 10**12
 
@@ -23,7 +24,7 @@ def count_usage(usage: Fields) -> Usage | None:
         return _gemini(usage)
     if "total_token_count" in usage:
         # The Python SDK's own dump of the same object.
-        return _gemini({_camel_case(name): value for name, value in usage.items()})
+        return _gemini({camel_case(name): value for name, value in usage.items()})
     if "total_input_tokens" in usage:
         return _gemini_interaction(usage)
     return None
@@ -116,8 +117,3 @@ def _count(fields: Fields, name: str) -> int:
     if isinstance(value, float) and value.is_integer() and 0 <= value <= MAX_TOKENS:
         return int(value)
     raise RecordError(f"usage.{name} is {value!r:.40}, which is no count of tokens")
-
-
-def _camel_case(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(word.title() for word in rest)

@@ -27,7 +27,7 @@ def mark_top_level(whole: Part, control: Json) -> None:
     if target is None:
         return
     if not markers or markers[-1].block < target:
-        whole.markers += (Marker(target, ttl_s, ("cache_control",)),)
+        markers.append(Marker(target, ttl_s, ("cache_control",)))
     elif markers[-1].ttl_s != ttl_s:
         whole.fault(
             f"Top-level cache_control has ttl='{TTL_NAMES[ttl_s]}' but the target block "

@@ -53,7 +53,7 @@ def _listed(value: Json) -> list[Json]:
     return value if isinstance(value, list) else [value]
 
 
-def _camel(name: str) -> str:
+def camel_case(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(word.capitalize() for word in rest)
 
@@ -63,14 +63,14 @@ def _read_tools(value: Json, _: int) -> Part:
     for group_path, group in objects(value, ("tools",)):
         for name, tools in canonical(group).items():
             path = (*group_path, name)
-            if _camel(name) == "functionDeclarations":
+            if camel_case(name) == "functionDeclarations":
                 for tool_path, tool in objects(_listed(tools), path):
                     part.add(
                         Tier.TOOLS, "tools", "tool", tool_path, canonical(tool), markable=False
                     )
             else:
                 part.note(Feature.SERVER_TOOL)
-                content = {_camel(name): tools}
+                content = {camel_case(name): tools}
                 part.add(Tier.TOOLS, "tools", "tool", group_path, content, markable=False)
     return part
 
@@ -100,8 +100,8 @@ def _read_content(value: Json, holder_path: JsonPath, tier: Tier) -> Part:
         content = {
             key: item
             for key, item in canonical(raw).items()
-            if _camel(key) not in _OUTSIDE_THE_PROMPT
+            if camel_case(key) not in _OUTSIDE_THE_PROMPT
         }
-        kind = next((_KINDS[name] for name in map(_camel, content) if name in _KINDS), "other")
+        kind = next((_KINDS[name] for name in map(camel_case, content) if name in _KINDS), "other")
         part.add(tier, role, kind, path, content, markable=False)
     return part

@@ -228,11 +228,13 @@ def _unmark_code_results(whole: Part) -> None:
     for index, block in enumerate(whole.blocks):
         if block.kind == "tool_result" and str(block.content.get("tool_use_id")) in calls:
             whole.blocks[index] = block._replace(markable=False)
-    for marker in whole.markers:
+    markers, whole.markers = whole.markers, []
+    for marker in markers:
         block = whole.blocks[marker.block]
         if block.kind == "tool_result" and not block.markable:
             whole.fault(dotted(block.path) + _CODE_REFUSAL)
-            whole.markers = tuple(each for each in whole.markers if each is not marker)
+        else:
+            whole.markers.append(marker)
 
 
 def _settings(body: Mapping[str, Any], features: frozenset[Feature]) -> Iterator[Setting]:

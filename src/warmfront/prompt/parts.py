@@ -46,9 +46,8 @@ class Part:
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        # Most parts have none of these, so they start as shared, empty values.
-        self.markers: tuple[Marker, ...] = ()
-        self.faults: tuple[str, ...] = ()
+        self.markers: list[Marker] = []
+        self.faults: list[str] = []
         self.features: frozenset[Feature] = _NO_FEATURES
         self.slots = 0
         self.special = False
@@ -68,12 +67,12 @@ class Part:
 
     def mark(self, ttl_s: int, path: JsonPath) -> None:
         """Mark the latest block, which in a part with none yet is the previous part's last."""
-        self.markers += (Marker(len(self.blocks) - 1, ttl_s, path),)
+        self.markers.append(Marker(len(self.blocks) - 1, ttl_s, path))
         self.slots += 1
         self.special = True
 
     def fault(self, message: str) -> None:
-        self.faults += (message,)
+        self.faults.append(message)
         self.special = True
 
     def note(self, feature: Feature) -> None:
@@ -83,15 +82,15 @@ class Part:
     def prompt(self, dialect: Dialect, model: Json, settings: Iterable[Setting]) -> Prompt:
         if self.markers and self.markers[0].block < 0:
             self.fault(f"{dotted(self.markers[0].path)}: there is nothing before it to cache")
-            self.markers = self.markers[1:]
+            del self.markers[0]
         return Prompt(
             dialect,
             str(model or ""),
             tuple(self.blocks),
-            self.markers,
+            tuple(self.markers),
             tuple(settings),
             self.slots,
-            self.faults,
+            tuple(self.faults),
             self.features,
         )
 
@@ -151,20 +150,17 @@ def read_parts(memo: Memo | None, read: Read, items: Sequence[Json], start: int 
 def join(parts: Iterable[Part]) -> Part:
     """All parts as one, with at most one marker on each block."""
     whole = Part()
-    blocks = whole.blocks
-    markers: list[Marker] = []
-    faults: list[str] = []
+    blocks, markers = whole.blocks, whole.markers
     for part in parts:
         if part.special:
             for block, ttl_s, path in part.markers:
                 if not markers or markers[-1].block != len(blocks) + block:
                     markers.append(Marker(len(blocks) + block, ttl_s, path))
-            faults += part.faults
+            whole.faults += part.faults
             whole.features |= part.features
             whole.slots += part.slots
             whole.special = True
         blocks += part.blocks
-    whole.markers, whole.faults = tuple(markers), tuple(faults)
     return whole
 
 

@@ -60,35 +60,38 @@ def _figures(console: Console, report: Report) -> list[Text]:
         and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_usd)} "
         f"and saved {dollars(totals.ping_saved_usd)}",
     }
-    lines = _cost_bars(totals, ascii_only=console.options.ascii_only)
+    lines = _cost_bars(console, totals)
     for label, words in rows.items():
         lines += hanging(console, _label(label), Text(words)) if words else []
     return lines
 
 
-def _cost_bars(totals: Totals, *, ascii_only: bool) -> list[Text]:
+def _cost_bars(console: Console, totals: Totals) -> list[Text]:
     saving = totals.input_saving
     if saving is None:
         return []
-    paid, lost, unused = "#x." if ascii_only else "█▒░"
-    usd_per_cell = max(totals.input_usd, totals.no_cache_input_usd) / _BAR_CELLS
-    cells = round(totals.input_usd / usd_per_cell)
-    lost_cells = min(round(totals.lost_usd / usd_per_cell), cells)
+    paid, lost, unused = "#x." if console.options.ascii_only else "█▒░"
     amounts = [dollars(totals.input_usd), dollars(totals.no_cache_input_usd)]
     input_usd, no_cache_usd = (amount.rjust(max(map(len, amounts))) for amount in amounts)
     verdict = f"caching saves {saving:.0%}" if saving >= 0 else f"caching adds {-saving:.0%}"
+    loss = f" {dollars(totals.lost_usd)} lost to misses" if totals.lost_usd else ""
+    beside = _GUTTER + len(input_usd) + 1 + max(len(loss), len(verdict) + 1)
+    width = max(1, min(_BAR_CELLS, console.width - beside))
+    usd_per_cell = max(totals.input_usd, totals.no_cache_input_usd) / width
+    cells = round(totals.input_usd / usd_per_cell)
+    lost_cells = min(round(totals.lost_usd / usd_per_cell), cells)
     return [
         Text.assemble(
             _label("Input"),
             (f"{input_usd} ", "bold"),
             (paid * (cells - lost_cells), "green"),
-            (lost * lost_cells + " " * (_BAR_CELLS - cells), "red"),
-            (f" {dollars(totals.lost_usd)} lost to misses" if totals.lost_usd else "", "bold red"),
+            (lost * lost_cells, "red"),
+            (loss and " " * (width - cells) + loss, "bold red"),
         ),
         Text.assemble(
             _label("No cache"),
             f"{no_cache_usd} ",
-            ((unused * round(totals.no_cache_input_usd / usd_per_cell)).ljust(_BAR_CELLS), "dim"),
+            ((unused * round(totals.no_cache_input_usd / usd_per_cell)).ljust(width), "dim"),
             (f" {verdict}", "green" if saving > 0 else "red"),
         ),
     ]
@@ -124,8 +127,8 @@ def _findings(console: Console, findings: list[Finding], room: int | None) -> li
         return lines[:-1]
     hidden = len(findings) - len(shown)
     more = f"{counted(hidden, 'more finding')}. " if hidden else ""
-    hint = f"{more}See all in full with --all or --html FILE."
-    return [*lines, Text(" " * _GUTTER + hint, "dim")]
+    hint = Text(f"{more}See all in full with --all or --html FILE.", "dim")
+    return [*lines, *hanging(console, _label(""), hint)]
 
 
 def _amount(finding: Finding) -> Text:
@@ -136,7 +139,9 @@ def _headline(finding: Finding) -> Text:
     size = f", {counted(finding.requests, 'request')}"
     if finding.lost_usd is None:
         size += f", {tokens(finding.lost_tokens)} tokens"
-    return cause_text(finding.cause, finding.pattern, finding.path).append(size, "dim")
+    # Where timing or order is the fault, the path says only how far the entry reached.
+    path = finding.path if finding.key.place else None
+    return cause_text(finding.cause, finding.pattern, path).append(size, "dim")
 
 
 def _detail(console: Console, finding: Finding) -> list[Text]:
@@ -144,9 +149,8 @@ def _detail(console: Console, finding: Finding) -> list[Text]:
     where = f"{plain(example.file)}:{example.line}"
     if miss and miss.offset is not None:
         where += f", character {miss.offset:,}"
-    lines = [_label("") + line for line in excerpt_lines(miss.before, miss.after)] if miss else []
-    for line in lines:
-        line.truncate(console.width, overflow="ellipsis")
+    excerpts = excerpt_lines(miss.before, miss.after, console.width - _GUTTER) if miss else []
+    lines = [_label("") + line for line in excerpts]
     lines += hanging(console, _label(""), Text(plain(finding.fix)))
     # A path is left for the terminal to wrap, so that it can be copied or clicked.
     return [*lines, _label("") + Text(where, "dim"), Text()]

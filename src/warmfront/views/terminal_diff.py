@@ -7,11 +7,13 @@ from warmfront.diagnosis.compare import Comparison
 from warmfront.views.terminal_parts import cause_text, excerpt_lines, hanging, open_console
 from warmfront.views.terminal_text import dollars, plain
 
+_GUTTER = 10
+
 
 def print_comparison(comparison: Comparison) -> None:
     console = open_console()
     rows = [
-        *_parting(comparison),
+        *_parting(comparison, console.width - _GUTTER),
         ("A", Text(_split(comparison.first))),
         ("B", Text(_split(comparison.second))),
         *_loss(comparison),
@@ -19,17 +21,18 @@ def print_comparison(comparison: Comparison) -> None:
         *(("Rejected", Text(f"B: {plain(why)}", "red")) for why in comparison.second_rejections),
     ]
     for label, text in rows:
-        console.print(Text("\n").join(hanging(console, Text(f"{label:<10}", "dim"), text)))
+        console.print(Text("\n").join(hanging(console, Text(label.ljust(_GUTTER), "dim"), text)))
 
 
-def _parting(comparison: Comparison) -> list[tuple[str, Text]]:
+def _parting(comparison: Comparison, width: int) -> list[tuple[str, Text]]:
     change = comparison.change
     if change is None:
         return [("Change", Text("none: the prompts are the same as far as both go"))]
     where = cause_text(change.cause, change.pattern, change.path)
     if change.offset is not None:
         where.append(f", character {change.offset:,}")
-    return [("Change", where), *(("", line) for line in excerpt_lines(change.before, change.after))]
+    excerpts = excerpt_lines(change.before, change.after, width)
+    return [("Change", where), *(("", line) for line in excerpts)]
 
 
 def _split(usage: Usage) -> str:

@@ -31,14 +31,14 @@ def cause_text(cause: Cause, pattern: Pattern | None, path: str | None) -> Text:
     return text
 
 
-def excerpt_lines(before: str | None, after: str | None) -> list[Text]:
-    """The two excerpts, coloured from where they part to where they agree again."""
+def excerpt_lines(before: str | None, after: str | None, width: int) -> list[Text]:
+    """The two excerpts, a line each, coloured from where they part to where they agree again."""
     if not before and not after:
         return []
     before, after = before or "", after or ""
     start = common_chars(before, after)
     tail = common_chars(before[start:][::-1], after[start:][::-1])
-    return [
+    lines = [
         Text.assemble(
             (sign, colour),
             (plain(text[:start]), "dim"),
@@ -47,6 +47,9 @@ def excerpt_lines(before: str | None, after: str | None) -> list[Text]:
         )
         for sign, colour, text in (("- ", "red", before), ("+ ", "green", after))
     ]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
 
 
 def hanging(console: Console, label: Text, text: Text) -> list[Text]:

@@ -42,14 +42,14 @@ def progress_bar(clock: Callable[[], float] = time.monotonic) -> Iterator[Progre
         if clock() < due_s:
             return
         due_s = clock() + _REDRAW_S
-        bar = bar or stack.enter_context(_new_bar())
+        bar = bar or stack.enter_context(_new_bar(stage))
         bar.update(bar.task_ids[0], description=stage, completed=done, total=total, refresh=True)
 
     with ExitStack() as stack:
         yield update
 
 
-def _new_bar() -> "rich.progress.Progress":
+def _new_bar(stage: str) -> "rich.progress.Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
@@ -62,5 +62,5 @@ def _new_bar() -> "rich.progress.Progress":
         auto_refresh=False,
         transient=True,
     )
-    bar.add_task("", total=None)
+    bar.add_task(stage, total=None)
     return bar

@@ -1,0 +1,31 @@
+"""The rule engine put together as the server, the gateway and the analyser use it."""
+
+from itertools import accumulate
+
+from tests.cache.reference import tokens
+from warmfront.cache.effective import as_cached
+from warmfront.cache.entries import Entries
+from warmfront.cache.lookup import find_hit, plan
+from warmfront.cache.rules import Rules
+from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.messages import parse_messages
+
+
+class Cache:
+    def __init__(self, **rules):
+        self.rules, self.entries = Rules(**rules), Entries()
+
+    def plan(self, body, start_s, workspace=""):
+        prompt = as_cached(parse_messages(body), self.rules)
+        keys = prefix_keys(prompt, workspace=workspace)
+        sizes = list(accumulate(tokens(block.content) for block in prompt.blocks))
+        hit = find_hit(prompt, keys, lambda key: self.entries.is_live(key, start_s), self.rules)
+        return plan(prompt, keys, hit, sizes.__getitem__, sizes[-1], self.rules)
+
+    def send(self, body, start_s=0.0, visible_s=None, workspace=""):
+        planned = self.plan(body, start_s, workspace)
+        self.entries.commit(planned, start_s, start_s if visible_s is None else visible_s)
+        return planned.usage
+
+    def read(self, *request, **options):
+        return self.send(*request, **options).read_tokens
