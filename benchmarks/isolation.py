@@ -1,4 +1,4 @@
-"""Keeps Ray off the network: it may probe routes and the clouds' metadata addresses as it starts."""
+"""Keeps Ray off the network: as it starts, it may probe routes and cloud metadata addresses."""
 
 import socket
 import subprocess

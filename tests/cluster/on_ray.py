@@ -4,6 +4,7 @@ import ipaddress
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -312,5 +313,5 @@ class TestOnAnExistingCluster:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
 
         assert result.returncode == 2
-        assert "need --working-memory" in result.stderr.splitlines()[-1]
+        assert re.search("warmfront: a replica did not start: .* need --working", result.stderr)
         assert "Traceback" not in result.stderr

@@ -77,6 +77,8 @@ class RemoteJobs:
                 stream.cancel()
                 raise
             except Exception as error:
+                if route.over:
+                    return
                 if started or attempt == _ATTEMPTS or not isinstance(error, RayActorError):
                     logger.warning("A replica failed a request: %s.", type(error).__name__)
                     job.notify([Failed()])

@@ -1,6 +1,7 @@
 """One model replica: an engine, its store and its scheduler, in a worker process of Ray Serve."""
 
 import asyncio
+import logging
 import pickle
 import socket
 from collections.abc import AsyncIterator, Sequence
@@ -24,6 +25,8 @@ from warmfront.server.jobs import Failed, Finished, Job, Tokens, Update
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
 
+logger = logging.getLogger(__name__)
+
 
 class Description(NamedTuple):
     context_tokens: int
@@ -41,12 +44,17 @@ class Replica:
         self._stack = ExitStack()
         _keep_to_loopback()
         take_cores(serve.get_replica_context().rank.local_rank, per_node)
-        # The front makes the tokens, which would mean something else to another model.
-        if load_model(settings.model).fingerprint != fingerprint:
-            raise InputError(
-                f"{settings.model} on {socket.gethostname()} differs from the front's copy."
-            )
-        self._service = self._stack.enter_context(open_service(settings))
+        try:
+            # The front makes the tokens, which would mean something else to another model.
+            if load_model(settings.model).fingerprint != fingerprint:
+                raise InputError(
+                    f"{settings.model} on {socket.gethostname()} differs from the front's copy."
+                )
+            self._service = self._stack.enter_context(open_service(settings))
+        except Exception as error:
+            # Nobody waits for a replacement, so nobody else would say why it does not come.
+            logger.error("This replica cannot start: %s", error)
+            raise
 
     def __del__(self) -> None:
         """Serve calls this to stop a replica. Closing saves what the disk tier still lacks."""

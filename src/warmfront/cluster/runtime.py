@@ -72,7 +72,7 @@ def local_ray() -> Iterator[None]:
         groups = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
 
-        def start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+        def start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
             """A signal to our process group must not end Ray before the replicas have saved."""
             process = subprocess.Popen(*arguments, **options, start_new_session=True)
             groups.callback(_end_group, process)
@@ -97,7 +97,7 @@ def local_ray() -> Iterator[None]:
         yield
 
 
-def _end_group(leader: subprocess.Popen[bytes]) -> None:
+def _end_group(leader: subprocess.Popen[Any]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader.pid, signal.SIGKILL)
     leader.wait()
