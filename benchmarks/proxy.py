@@ -31,7 +31,8 @@ from benchmarks.proxy_servers import EVENTS, KEY, MODEL, Server
 BODY_BYTES = 200_000
 ROUNDS = 5
 REQUESTS = 120
-PEER_REQUESTS = 20
+PEER_REQUESTS = 15
+SUSTAINED = 1000
 STREAMS = 500
 HEADERS = {"content-type": "application/json", "anthropic-version": "2023-06-01", "x-api-key": KEY}
 
@@ -106,16 +107,22 @@ def call_times_ms(server: Server, bodies: list[bytes]) -> list[float]:
         return times_ms(call, bodies)
 
 
-def latency(name: str, traffic: Iterator[bytes], targets: dict[str, Server]) -> None:
+def latency(
+    name: str, traffic: Iterator[bytes], targets: dict[str, Server], rounds: int, requests: int
+) -> None:
+    """The first round warms up, and is not counted."""
     taken: dict[str, list[float]] = {target: [] for target in ("json", *targets)}
-    for round_number in range(ROUNDS + 1):
-        bodies = list(islice(traffic, REQUESTS))
+    for round_number in range(rounds + 1):
+        bodies = list(islice(traffic, requests if round_number else REQUESTS))
         taken["json"] += times_ms(lambda body: json.dumps(json.loads(body)), bodies)
+        recorded = metric(targets["warmfront"], "requests") + len(bodies)
         for target, server in targets.items():
-            share = PEER_REQUESTS if target == "LiteLLM" else REQUESTS
+            share = PEER_REQUESTS if target == "LiteLLM" else requests
             taken[target] += call_times_ms(server, bodies[:share])
             # So that one server's background work never falls into another's turn.
-            time.sleep(0.4)
+            while target == "warmfront" and metric(server, "requests") < recorded:
+                time.sleep(0.1)
+            time.sleep(0.1)
         if round_number == 0:
             taken = {target: [] for target in taken}
     json_ms, direct = median(taken.pop("json")), taken.pop("direct")
@@ -177,15 +184,18 @@ def main() -> None:
     arguments = parser.parse_args()
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * STREAMS, hard_limit), hard_limit))
-    with TemporaryDirectory() as name, servers.upstream(folder := Path(name)) as upstream:
+    with TemporaryDirectory() as place, servers.upstream(folder := Path(place)) as upstream:
         with ExitStack() as stack:
             proxy = stack.enter_context(servers.warmfront(folder / "latency", upstream.port))
             targets = {"direct": upstream, "warmfront": proxy}
             if arguments.litellm:
                 peer = servers.litellm(folder, upstream.port, arguments.litellm)
                 targets["LiteLLM"] = stack.enter_context(peer)
-            latency("Agent conversations", agent_turns(), targets)
-            latency("Questions on one document", document_questions(), targets)
+            latency("Agent conversations", agent_turns(), targets, ROUNDS, REQUESTS)
+            latency("Questions on one document", document_questions(), targets, ROUNDS, REQUESTS)
+            # Diagnosis gets no lull here, so it competes with the requests.
+            name = f"{SUSTAINED:,} agent requests without a pause"
+            latency(name, agent_turns(), targets, 1, SUSTAINED)
             print_recording(proxy)
         with servers.warmfront(folder / "streams", upstream.port) as proxy:
             asyncio.run(streams(proxy))

@@ -100,11 +100,12 @@ def mark(request: Mapping[str, Any], *, ttl: Ttl = "5m") -> Request:
     """
     if ttl not in TTLS_S:
         raise InputError(f"ttl is '5m' or '1h', not {ttl!r}.")
-    prompt, policy = _checked(request), Policy()
+    body = _plain(request)
+    prompt, policy = _checked(body), Policy()
     rules = _RULES.rules_for(Provider.ANTHROPIC, prompt.model)
     arrival = policy.arrive(prompt, workspace="", rules=rules, rates=None, now_s=0.0)
     chosen = [marker.block for marker in policy.decide(arrival, 0.0).added]
-    return add_markers(dict(request), prompt, with_lifetimes(prompt, rules, chosen, TTLS_S[ttl]))
+    return add_markers(body, prompt, with_lifetimes(prompt, rules, chosen, TTLS_S[ttl]))
 
 
 def fork(
@@ -118,8 +119,9 @@ def fork(
     It keeps the parent's model, tools, system prompt, settings and markers, since changing any of
     them loses the prefix, and adds one user message that is not written to the cache.
     """
-    prompt = _checked(parent)
-    request = {key: value for key, value in parent.items() if key != "cache_control"}
+    request: Request = _plain(parent)
+    prompt = _checked(request)
+    request.pop("cache_control", None)
     # A top-level marker would move to the new end, and pay for a write that nobody reads.
     moved = [
         marker._replace(path=(*prompt.blocks[marker.block].path, *marker.path))
@@ -127,22 +129,32 @@ def fork(
         if marker.path == ("cache_control",)
     ]
     request = add_markers(request, prompt, moved)
-    message = {"role": "user", "content": content if isinstance(content, str) else list(content)}
+    message = {"role": "user", "content": _plain(content)}
     request["messages"] = [*request["messages"], message]
     return request if max_tokens is None else {**request, "max_tokens": max_tokens}
 
 
 def prewarm(request: Mapping[str, Any]) -> Request:
     """A request that writes the marked prefixes and generates nothing."""
-    warming = ping_body(dict(request), Dialect.MESSAGES)
+    warming = ping_body(_plain(request), Dialect.MESSAGES)
     if clash := prewarm_clash(warming):
         raise InputError(
             f"This request's {clash} cannot go with max_tokens: 0. "
             "Send one real request first instead."
         )
-    if not _checked(request).markers:
+    if not _checked(warming).markers:
         raise InputError("The request has no marker, so nothing would be cached. Use mark().")
     return warming
+
+
+def _plain(value: Any) -> Any:
+    """A copy in dicts and lists. Programs put the SDK's own objects back into their histories."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        private = getattr(value, "__api_exclude__", None)
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=private)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _checked(request: Mapping[str, Any]) -> Prompt:

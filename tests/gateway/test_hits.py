@@ -103,6 +103,17 @@ def test_converse_with_a_bearer_key_hits_for_each_model(proxy, provider):
     assert [call.usage.read_tokens > 0 for call in provider.calls] == [False, True] * 2
 
 
+def test_a_profile_is_marked_once_the_user_says_that_it_takes_markers(upstream, tmp_path):
+    (models := tmp_path / "models.toml").write_text('[rules."arn:*"]\ntakes_markers = true\n')
+    path = "/model/arn%3Aaws%3Abedrock%3Aus-east-1%3A1%3Aapplication-inference-profile%2Fa/converse"
+    body = {"messages": [{"role": "user", "content": [{"text": prose("rule")}]}]}
+    for models_file in (None, models):
+        with open_door("sync", upstream.url, tmp_path / "state", models_file=models_file) as door:
+            door.post(body, path)
+
+    assert [b"cachePoint" in visit.body for visit in upstream.visits] == [False, True]
+
+
 def _random_block(rng, role):
     kinds = [text(prose(rng.randrange(3), rng.choice([5, 900]))), text("")]
     if role == "assistant":

@@ -162,6 +162,17 @@ def test_bad_usage_says_what_to_do(flags, message, tmp_path, capsys, monkeypatch
     assert "hidden" not in said
 
 
+def test_it_refuses_to_be_its_own_upstream(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("warmfront.web.runner.log_to_stderr", lambda: None)
+    monkeypatch.setattr("warmfront.cli.proxy.tune_process", lambda: None)
+    listener = socket.create_server(("127.0.0.1", 0))
+    monkeypatch.setattr("warmfront.web.runner.bind", lambda *_: listener)
+    own = f"http://localhost:{listener.getsockname()[1]}"
+
+    assert main(["proxy", own, "--state-dir", str(tmp_path)]) == 2
+    assert "own address" in capsys.readouterr().err
+
+
 FEW_FILES = """
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

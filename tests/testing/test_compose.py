@@ -97,6 +97,21 @@ def test_a_marked_conversation_hits_across_a_long_turn(provider, send):
     assert first == before
 
 
+def test_the_sdks_own_blocks_may_stand_in_a_history(provider):
+    client = anthropic.Anthropic(
+        api_key="t", base_url="http://127.0.0.1:9", http_client=provider.client()
+    )
+    request = ask(MANUAL)
+    with client.messages.stream(**mark(request)) as stream:
+        reply = {"role": "assistant", "content": stream.get_final_message().content}
+    request["messages"] = (*request["messages"], reply)
+    client.messages.create(**fork(mark(request), "Go on."))
+
+    said = provider.calls[-1].body["messages"][1]["content"]
+    assert said == [{"type": "text", "text": "OK", "cache_control": {"type": "ephemeral"}}]
+    assert_hit(provider, at_least=0.99)
+
+
 @pytest.mark.parametrize("marked", [mark, lambda r: {**r, "cache_control": {"type": "ephemeral"}}])
 def test_a_fork_reads_its_parent_and_writes_nothing(provider, send, marked):
     parent = marked(ask(MANUAL))

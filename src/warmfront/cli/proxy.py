@@ -7,12 +7,14 @@ from pathlib import Path
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir
+from warmfront.errors import InputError
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import proxy_app
 from warmfront.gateway.upstream import PROVIDER_URLS, upstream_url
 from warmfront.logs.models_file import load_models
 from warmfront.web import runner
+from warmfront.web.guard import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     runner.log_to_stderr()
     tune_process()
     with runner.bind(arguments.host, arguments.port) as listener:
+        if is_loopback(url.host or "") and url.port == listener.getsockname()[1]:
+            raise InputError("UPSTREAM is the proxy's own address. Name the provider instead.")
         pipeline = Pipeline(
             monitoring.open_monitor(arguments, "proxy", rules=models.rules, prices=prices),
             observe=arguments.observe,

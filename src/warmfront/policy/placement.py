@@ -5,8 +5,10 @@ about money, how far to write, and the remaining slots go where a later request 
 this one.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from warmfront.cache.lookup import window
 from warmfront.cache.rules import Rules
@@ -14,6 +16,8 @@ from warmfront.policy.arrival import Arrival
 from warmfront.policy.marking import MARKER_FIELDS
 from warmfront.policy.memory import Familiarity
 from warmfront.prompt.model import Block, Marker, Prompt, Tier
+
+_tier_of = attrgetter("tier")
 
 
 def choose_blocks(arrival: Arrival, *, hit: int | None, fork: int | None) -> list[int]:
@@ -99,7 +103,7 @@ def _likely_forks(
     blocks: Sequence[Block], familiarity: Familiarity, fork: int | None
 ) -> Iterator[int | None]:
     yield _at_or_before(blocks, fork)
-    first_message = next((i for i, b in enumerate(blocks) if b.tier == Tier.MESSAGES), len(blocks))
+    first_message = bisect_left(blocks, Tier.MESSAGES, key=_tier_of)
     yield _at_or_before(blocks, first_message - 1)
     if familiarity.continues:
         return
@@ -107,7 +111,7 @@ def _likely_forks(
     yield _at_or_before(blocks, len(blocks) - 2)
     if familiarity.shared is None:
         yield _at_or_before(blocks, first_message - 2)
-        yield _at_or_before(blocks, sum(block.tier == Tier.TOOLS for block in blocks) - 1)
+        yield _at_or_before(blocks, bisect_left(blocks, Tier.SYSTEM, key=_tier_of) - 1)
 
 
 def _previous_end(blocks: Sequence[Block]) -> int | None:
