@@ -201,8 +201,6 @@ def test_diagnostics_do_not_reach_into_another_workspace(served, client, key):
 
 
 def test_chat_completions_cache_by_themselves_in_steps(served, key):
-    """Steps of 128 tokens, counted from this server's minimum of 64."""
-
     def ask(content, **fields):
         messages = [{"role": "user", "content": content}]
         create = served.openai(key).chat.completions.create
@@ -211,6 +209,6 @@ def test_chat_completions_cache_by_themselves_in_steps(served, key):
 
     long = document()[:1500]
     (cold, answer), repeated = ask(long), ask(long)
-    assert (cold, repeated) == (0, (320, answer))
-    assert ask(long[:1000] + " What is this?")[0] == 192
+    assert (cold, repeated) == (0, (384, answer))
+    assert ask(long[:1000] + " What is this?")[0] == 256
     assert ask(long, prompt_cache_key="another")[0] == 0

@@ -1,5 +1,6 @@
 """`warmfront serve` and `warmfront demo` as processes: keys, logs, kills and restarts."""
 
+import json
 import os
 import re
 import resource
@@ -99,6 +100,15 @@ def test_nothing_is_kept_on_disk_unless_asked(tiny, tmp_path):
     with server(tmp_path, tiny) as served:
         assert ask(served)[0] is False
     assert list(tmp_path.rglob("*.kv")) == []
+
+
+def test_price_as_puts_dollars_on_the_traffic(tiny, tmp_path, capsys):
+    with command(tmp_path / "state", "--price-as", "claude-haiku-4-5", model=tiny) as served:
+        usage = served.anthropic().messages.create(**body(marker=None)).usage
+    assert main(["report", str(tmp_path / "state"), "--json"]) == 0
+    cost_usd = json.loads(capsys.readouterr().out)["totals"]["cost_usd"]
+    assert cost_usd == pytest.approx((usage.input_tokens * 1 + usage.output_tokens * 5) / 1e6)
+    assert main(["serve", "--price-as", "no-such-model"]) == 2
 
 
 def test_another_address_needs_keys(capsys):

@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import get_args
 
+from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir, positive_int, size_bytes
 from warmfront.cluster.service import open_cluster
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
+from warmfront.exchange import Provider
 from warmfront.server.app import create_app
 from warmfront.server.service import Backend, Settings, open_service
 from warmfront.server.workspaces import read_keys
@@ -57,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_DEFAULTS.max_queue,
         metavar="N",
         help="requests running or waiting, beyond which the answer is 529 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--price-as",
+        metavar="NAME",
+        help="put dollars on the traffic, at the list prices of this Anthropic model",
     )
     _add_cache_arguments(parser)
     _add_replica_arguments(parser)
@@ -124,6 +131,15 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     )
 
 
+def _prices_as(name: str | None) -> PriceBook:
+    listed = PriceBook()
+    if name is None:
+        return listed
+    if (rates := listed.rates(Provider.ANTHROPIC, name)) is None:
+        raise InputError(f"--price-as: {name} has no list price. Try claude-haiku-4-5.")
+    return PriceBook({"*": rates})
+
+
 def _open(
     arguments: argparse.Namespace, settings: Settings, port: int
 ) -> AbstractContextManager[Backend]:
@@ -136,11 +152,11 @@ def _open(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = settings_from(arguments)
+    settings, prices = settings_from(arguments), _prices_as(arguments.price_as)
     runner.log_to_stderr()
     with (
         runner.bind(arguments.host, arguments.port) as listener,
-        closing(monitoring.open_monitor(arguments, "serve")) as monitor,
+        closing(monitoring.open_monitor(arguments, "serve", prices=prices)) as monitor,
         _open(arguments, settings, listener.getsockname()[1]) as service,
     ):
         app, url = create_app(service, monitor), runner.url_of(listener)

@@ -78,9 +78,9 @@ class Monitor:
         secret = keys.from_environment(keys.SECRET_VARIABLE)
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
-        self._prices = prices or PriceBook()
+        self.prices = prices or PriceBook()
         self._analyser = Analyser(
-            rules=rules or RuleBook(), prices=self._prices, excerpts=store_excerpts
+            rules=rules or RuleBook(), prices=self.prices, excerpts=store_excerpts
         )
         self._analysing = threading.Lock()
         self._alerts = Alerts()
@@ -184,7 +184,7 @@ class Monitor:
 
     def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
         if isinstance(item, bytes):
-            rows.append(row := peers.decode(item, self._prices))
+            rows.append(row := peers.decode(item, self.prices))
             # A replica that starts reads the whole backlog, which an earlier run has counted.
             if row.start_s >= self._started_s:
                 self.metrics.count(row, "peer")
@@ -192,14 +192,14 @@ class Monitor:
         diagnosis = self._diagnose(item) if isinstance(item, _Seen) else item
         diagnosis = scrub(diagnosis, self.digest, excerpts=self.store_excerpts)
         start_s = time.time() if diagnosis.start_s is None else diagnosis.start_s
-        rows.append(row := to_row(diagnosis, self.source, start_s, self._prices))
+        rows.append(row := to_row(diagnosis, self.source, start_s, self.prices))
         self.metrics.count(row, "local")
         lines.log_exchange(row)
         for alert in self._alerts.observe(row):
             alerts.append(alert)
             self._announce(alert, row)
         if self._share:
-            self._share(peers.encode(row, diagnosis, self._prices))
+            self._share(peers.encode(row, diagnosis, self.prices))
 
     def _diagnose(self, seen: _Seen) -> Diagnosis:
         with self._analysing:

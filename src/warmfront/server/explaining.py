@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from warmfront.cache.prices import PriceBook
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.change import content_change
+from warmfront.diagnosis.pricing import cost_of
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.exchange import Exchange, Provider
 from warmfront.monitor import Monitor
@@ -49,10 +49,9 @@ class Explainer:
     def __init__(self, service: Backend, monitor: Monitor) -> None:
         self._model = service.model_name
         self._monitor = monitor
-        prices = PriceBook()
-        prices.rates(Provider.ANTHROPIC, self._model)  # The first look-up is slow.
+        monitor.prices.rates(Provider.ANTHROPIC, self._model)  # The first look-up is slow.
         self._analysers = {
-            provider: Analyser(rules, prices, excerpts=monitor.store_excerpts)
+            provider: Analyser(rules, monitor.prices, excerpts=monitor.store_excerpts)
             for provider, rules in service.rules.items()
         }
         self._earlier: dict[tuple[str, str], _Earlier] = {}
@@ -83,7 +82,10 @@ class Explainer:
             "stop_reason": answer.stop.reason if answer.stop else None,
         }
         if diagnosis:
-            self._monitor.record(replace(diagnosis, billed=answer.usage, **facts))
+            # It was diagnosed before it had any output.
+            rates = self._monitor.prices.rates(visit.provider, self._model)
+            cost = cost_of(answer.usage, rates) if rates else None
+            self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
         status = 200 if answer.started_s else 500 if answer.failed else 499
         usage = answer.usage if answer.started_s else None
