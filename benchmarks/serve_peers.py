@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import psutil
 from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 
 from benchmarks.serve_client import Timing
 from warmfront.engine.base import Feed, Model, State
 from warmfront.engine.checkpoint import Stored, read_checkpoint
+from warmfront.engine.cores import usable_cores
 from warmfront.engine.gguf_export import write_gguf
 from warmfront.engine.loader import load_engine
 from warmfront.engine.openvino_runtime import ov  # Before GenAI, which must not report either.
@@ -24,9 +24,9 @@ class Peer(Protocol):
     name: str
 
     def generate(
-        self, ids: list[int], max_tokens: int, conversation: int = 0
+        self, ids: list[int], max_tokens: int, conversation: int = 0, tail_tokens: int = 1
     ) -> tuple[Timing, list[int]]:
-        """Greedy tokens, reusing as much of earlier prompts as it can. Nothing stops it early."""
+        """Greedy tokens, whatever they are. It reuses all it can but the prompt's tail."""
 
 
 class GenAi:
@@ -60,7 +60,7 @@ class GenAi:
         self._stopwatch = Stopwatch()
 
     def generate(
-        self, ids: list[int], max_tokens: int, conversation: int = 0
+        self, ids: list[int], max_tokens: int, conversation: int = 0, tail_tokens: int = 1
     ) -> tuple[Timing, list[int]]:
         prompt = ov.Tensor(np.array([ids], np.int64))
         settings = self._pipeline.get_generation_config()
@@ -83,7 +83,7 @@ class LlamaCpp:
         bf16 = not flash and b"AVX512_BF16 = 1" in llama_cpp.llama_print_system_info()
         weights = LlamaFileType.MOSTLY_BF16 if bf16 else LlamaFileType.MOSTLY_F16
         keys = GGMLQuantizationType.BF16 if bf16 else GGMLQuantizationType.F16
-        threads = min(psutil.cpu_count(logical=False), psutil.cpu_count())
+        threads = usable_cores()
         settings = {"n_ctx": model.context_tokens, "flash_attn": flash, "verbose": False}
         settings |= {"type_k": keys, "type_v": keys}
         settings |= {"n_threads": threads, "n_threads_batch": threads}
@@ -91,10 +91,11 @@ class LlamaCpp:
         self._contexts = [llama_cpp.Llama(path, **settings) for _ in range(conversations)]
 
     def generate(
-        self, ids: list[int], max_tokens: int, conversation: int = 0
+        self, ids: list[int], max_tokens: int, conversation: int = 0, tail_tokens: int = 1
     ) -> tuple[Timing, list[int]]:
         llama = self._contexts[conversation]
-        llama.n_tokens = _shared_length(llama.input_ids[: llama.n_tokens].tolist(), ids[:-1])
+        held = llama.input_ids[: llama.n_tokens].tolist()
+        llama.n_tokens = _shared_length(held, ids[:-tail_tokens])
         fed, tokens, times = ids[llama.n_tokens :], [], []
         start_s = time.perf_counter()
         for _ in range(max_tokens):
@@ -110,7 +111,7 @@ class BarePass:
     """The server's own engine with nothing around it: one forward pass over a tail."""
 
     def __init__(self, model: Model, prefix: list[int]) -> None:
-        self._engine = engine = load_engine(model, "openvino", 1 << 30, model.context_tokens)
+        self._engine = engine = load_engine(model, "openvino", 0, 1 << 30, model.context_tokens)
         self._prefix: State = engine.open()
         for start in range(0, len(prefix), engine.info.chunk_tokens):
             chunk = prefix[start : start + engine.info.chunk_tokens]

@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks.serve_client import Server, Timing, serving
 from benchmarks.serve_figures import Run, figure, in_turn, target
 from benchmarks.serve_peers import BarePass, GenAi, Peer, llama_peers
-from benchmarks.serve_prompts import Document
+from benchmarks.serve_prompts import TAIL_TOKENS, Document
 
 OURS = "warmfront"
 REPLY_TOKENS = 24
@@ -53,7 +53,7 @@ def llama(run: Run) -> None:
     with serving("--engine", "llama-cpp") as server:
         _warm_up(run, server, peers)
         for _ in range(IDLE_PREFIXES):
-            server.ask(prompts.question(prompts.document(IDLE_PREFIX_TOKENS)), 0, hit=False)
+            server.ask(prompts.question(prompts.document(IDLE_PREFIX_TOKENS)), 1, hit=False)
         cold = in_turn(_asking(run, server, peers, document, hit=False), 1, server.settle)
         contenders = _asking(run, server, peers, document, hit=True)
         hits = in_turn(contenders, run.hit_rounds, server.settle)
@@ -75,7 +75,7 @@ def _asking(
         question = prompts.question(document or prompts.document(run.tokens))
         if peer is None:
             return server.ask(question, max_tokens, hit=hit)
-        return peer.generate(question.ids, max_tokens)[0]
+        return peer.generate(question.ids, max_tokens, tail_tokens=TAIL_TOKENS)[0]
 
     return {OURS: partial(ask, None)} | {peer.name: partial(ask, peer) for peer in peers}
 

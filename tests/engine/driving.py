@@ -13,11 +13,15 @@ LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
 
 
 def start(path, kind, pool_bytes=32 << 20):
-    """`kind` may also be "openvino-f32", for the arithmetic of a CPU without bf16."""
+    """`kind` may also be "openvino-f32", for the arithmetic of a CPU without bf16, or
+    "llama-cpp-cut", for that of a GPU or of weights whose results depend on the cuts."""
     with pytest.MonkeyPatch.context() as patch:
+        if kind == "llama-cpp-cut":
+            patch.setattr("warmfront.engine.llama_engine._ignores_cuts", lambda context: False)
         if kind == "openvino-f32":
             patch.setattr("warmfront.engine.openvino_engine._has_bf16", lambda core: False)
-        return load_engine(load_model(str(path)), kind.removesuffix("-f32"), pool_bytes, 2048)
+        kind = kind.removesuffix("-f32").removesuffix("-cut")
+        return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048)
 
 
 def random_tokens(count, seed=0):

@@ -1,11 +1,12 @@
 """Write GGUF files with a tokenizer inside, as published ones have."""
 
+import ctypes
 import json
 
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
-from tests.engine.tiny import CHATML, VOCABULARY_SIZE, tiny_tokenizer
+from tests.engine.tiny import CHATML, VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
 from warmfront.engine.checkpoint import read_checkpoint
 from warmfront.engine.gguf_export import write_gguf
 
@@ -32,6 +33,18 @@ def folder_to_gguf(folder, path, metadata=None):
     """A tiny model's folder as one file. `metadata` overrides what would be written."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     write_gguf(read_checkpoint(folder), path, tokenizer_metadata(tokenizer) | (metadata or {}))
+    return path
+
+
+def write_quantised_model(folder, file_type):
+    """A tiny model as llama.cpp's own tool publishes it, with weights of several types."""
+    import llama_cpp
+
+    wide = write_tiny_model(folder / "wide", hidden_size=256, intermediate_size=256)
+    source, path = folder_to_gguf(wide, folder / "wide.gguf"), folder / f"{file_type}.gguf"
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+    assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings))
     return path
 
 

@@ -6,7 +6,12 @@ from gguf import GGMLQuantizationType, quantize
 from safetensors.numpy import load_file, save_file
 
 from tests.engine.driving import LLAMA_CPP, answer, random_tokens, relative_error, start
-from tests.engine.ggufs import folder_to_gguf, write_recurrent_model, write_sliding_window_model
+from tests.engine.ggufs import (
+    folder_to_gguf,
+    write_quantised_model,
+    write_recurrent_model,
+    write_sliding_window_model,
+)
 from tests.engine.reference import reference_logits
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed
@@ -66,6 +71,17 @@ def test_the_comparison_notices_a_missing_feature(tmp_path):
     assert error_against_reference(start(plain, "openvino"), stretched) > 0.5
 
 
+@pytest.mark.extras
+@pytest.mark.parametrize("file_type", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_both_engines_read_a_quantised_file_alike(tmp_path, file_type):
+    path, prompt = write_quantised_model(tmp_path, file_type), random_tokens(100)
+    engines = [start(path, kind) for kind in ("openvino", "llama-cpp")]
+
+    ours, theirs = (answer(engine, engine.open(), prompt, steps=0) for engine in engines)
+
+    assert relative_error(ours, theirs) < 0.2  # llama.cpp also rounds the activations to 8 bits.
+
+
 def test_quantised_weights_are_widened(tmp_path):
     weights = np.random.default_rng(0).normal(size=(6, 64)).astype(np.float32)
     path = tmp_path / "weights"
@@ -120,6 +136,18 @@ def test_a_refusal_gives_the_command_that_works(tmp_path):
         start(path, "openvino")
 
     assert str(refusal.value).endswith(f"warmfront serve '{path}' --engine llama-cpp")
+
+
+def test_a_failure_inside_openvino_gives_the_command_to_try(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Exception from core.cpp:1:\nno kernel for this CPU\n")
+
+    monkeypatch.setattr("warmfront.engine.openvino_runtime.ov.Core.compile_model", fail)
+
+    with pytest.raises(
+        InputError, match=rf"\(no kernel for this CPU\).* {tmp_path} --engine llama"
+    ):
+        start(write_tiny_model(tmp_path), "openvino")
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])

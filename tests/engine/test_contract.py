@@ -15,19 +15,24 @@ from tests.engine.driving import (
     relative_error,
     start,
 )
-from tests.engine.ggufs import write_sliding_window_model
+from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, OutOfPagesError
 
-SLIDING_WINDOW = pytest.param("sliding-window", marks=pytest.mark.extras)
+OTHER_LLAMAS = [
+    pytest.param(kind, marks=pytest.mark.extras)
+    for kind in ("llama-cpp-cut", "sliding-window", "quantised")
+]
 BATCH_TOLERANCE = 0.1
 
 
-@pytest.fixture(scope="module", params=["openvino", "openvino-f32", LLAMA_CPP, SLIDING_WINDOW])
+@pytest.fixture(scope="module", params=["openvino", "openvino-f32", LLAMA_CPP, *OTHER_LLAMAS])
 def new_engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "sliding-window":
         path, kind = write_sliding_window_model(folder / "model.gguf"), "llama-cpp"
+    elif request.param == "quantised":
+        path, kind = write_quantised_model(folder, "Q4_K_M"), "llama-cpp"
     else:
         path, kind = write_tiny_model(folder), request.param
     return lambda **settings: start(path, kind, **settings)
@@ -157,7 +162,8 @@ def test_a_batch_agrees_with_lone_runs_within_the_tolerance(engine):
 
 
 def test_running_out_of_pages_changes_nothing(engine, new_engine):
-    small = new_engine(pool_bytes=3 * engine.info.page_bytes)
+    small = new_engine(pool_bytes=128 * engine.info.page_bytes)
+    small.restore(small.open(), bytes(125 * small.info.page_bytes), 125 * small.info.page_tokens)
     prompt = random_tokens(96)
     state, other = small.open(), small.open()
     prefill(small, state, prompt[:64])

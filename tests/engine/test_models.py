@@ -225,6 +225,8 @@ for name in sys.argv[1:]:
 def test_the_hub_is_asked_once_and_only_for_what_can_be_served(tmp_path):
     root = tmp_path / "hub"
     folder_to_gguf(write_tiny_model(root / "good", "qwen3", shards=2), root / "good" / "q.gguf")
+    (root / "good" / "s-00001-of-00002.gguf").write_bytes((root / "good" / "q.gguf").read_bytes())
+    (root / "good" / "s-00002-of-00002.gguf").write_bytes(b"GGUF\3" + bytes(27))
     write_tiny_model(root / "odd", model_type="gemma3")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.requests = root, []
@@ -237,16 +239,17 @@ def test_the_hub_is_asked_once_and_only_for_what_can_be_served(tmp_path):
             command = [sys.executable, "-c", LOAD_EACH, *(f"acme/{name}" for name in names)]
             return subprocess.check_output(command, env=environment, text=True).splitlines()
 
-        first = load("good", "good/q.gguf", "odd", "absent", "good/absent.gguf")
+        good = ["good", "good/q.gguf", "good/s-00001-of-00002.gguf"]
+        first = load(*good, "odd", "absent", "good/absent.gguf")
         asked = [*server.requests]
-        second = load("good", "good/q.gguf")
+        second = load(*good)
         server.shutdown()
 
-    assert first[:2] == second == ["qwen3", "qwen3"]
+    assert first[:3] == second == ["qwen3"] * 3
     assert server.requests == asked
-    assert "gemma3 architecture" in first[2]
-    assert "has no such model" in first[3]
-    assert "lacks absent.gguf" in first[4]
+    assert "gemma3 architecture" in first[3]
+    assert "has no such model" in first[4]
+    assert "lacks absent.gguf" in first[5]
     assert not [path for path, _ in asked if "odd" in path and "safetensors" in path]
     assert {agent.count(";") for _, agent in asked} == {2}  # Only the client's own versions.
 
@@ -257,7 +260,7 @@ import sys, psutil
 sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
 from warmfront.engine.loader import load_engine
 from warmfront.engine.models import load_model
-engine = load_engine(load_model(sys.argv[1]), "openvino", 2 << 30, 2048)
+engine = load_engine(load_model(sys.argv[1]), "openvino", 1 << 30, 1 << 30, 2048)
 while engine.tidy():
     pass
 print(sys.modules["openvino_telemetry"], psutil.Process().memory_info().rss < 1 << 29)

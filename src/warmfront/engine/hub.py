@@ -7,6 +7,7 @@ import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from warmfront.engine.gguf_file import gguf_parts
 from warmfront.errors import InputError
 
 _SETTINGS_FILES = [
@@ -21,8 +22,10 @@ _SETTINGS_FILES = [
 
 
 def download_gguf(repository: str, file_name: str) -> Path:
-    """One GGUF file of a repository."""
-    return _fetch(repository, lambda folder: [folder / file_name], [file_name]) / file_name
+    """One GGUF file of a repository, and its other parts if it is split."""
+    return (
+        _fetch(repository, lambda folder: gguf_parts(folder / file_name), [file_name]) / file_name
+    )
 
 
 def download_folder(repository: str, weight_files: Callable[[Path], list[Path]]) -> Path:

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,16 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from warmfront.engine.base import Logits
+from warmfront.engine.cores import usable_cores
 from warmfront.engine.memory import Bytes
 from warmfront.errors import InputError
 
 BATCH_TOKENS = 512
 _LOG_LEVEL_ERROR = 4
 _recent_errors: deque[str] = deque(maxlen=3)
+# OpenMP keeps a team of threads for each thread that calls it. With more of those than cores, it
+# stops spinning at barriers, and decoding loses a quarter of its speed.
+_only_caller = ThreadPoolExecutor(1, "warmfront-llama")
 
 
 @llama.llama_log_callback  # type: ignore[untyped-decorator]
@@ -40,6 +45,8 @@ class Append(NamedTuple):
     start: int
     tokens: Sequence[int]
     want_logits: bool
+    padded: bool = False
+    """Run with a dummy token after them, which is then removed."""
 
 
 class LlamaModel:
@@ -62,6 +69,13 @@ class LlamaModel:
         )
         self.window_tokens: int | None = llama.llama_model_n_swa(self.handle) or None
 
+    def is_dense_on_cpu(self, architecture: str) -> bool:
+        """Whether all tokens meet the same weights and attend alike, in the CPU's kernels."""
+        key, experts = f"{architecture}.expert_count".encode(), ctypes.create_string_buffer(16)
+        llama.llama_model_meta_val_str(self.handle, key, experts, len(experts))
+        dense = experts.value in (b"", b"0") and not self.window_tokens
+        return dense and not llama.llama_supports_gpu_offload()
+
     def unsupported_kind(self) -> str | None:
         """What kind of model this is, if its state is not a row of keys and values per token."""
         kinds = {
@@ -83,12 +97,12 @@ class LlamaContext:
         if not self._handle:
             raise InputError(
                 f"llama.cpp cannot make room for {sequences} x {context_tokens:,} tokens: "
-                f"{_last_errors()}. Lower the context length or --cache-memory."
+                f"{_last_errors()}. Lower --context or --working-memory."
             )
-        self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
+        self._batch = llama.llama_batch_init(settings.n_batch, 0, 1)
         weakref.finalize(self, llama.llama_free, self._handle).atexit = False
         weakref.finalize(self, llama.llama_batch_free, self._batch).atexit = False
-        self.arithmetic = f"{llama.__version__} {llama.llama_print_system_info()} {_threads()}"
+        self.arithmetic = (llama.__version__, llama.llama_print_system_info(), settings.n_threads)
         """Changes when the same tokens could give other bytes."""
 
     def decode(self, appends: Sequence[Append]) -> list[Logits | None]:
@@ -96,17 +110,22 @@ class LlamaContext:
         if sum(len(append.tokens) for append in appends) > BATCH_TOKENS:
             raise ValueError(f"a batch holds at most {BATCH_TOKENS} tokens")
         for append in appends:
-            for position, token in enumerate(append.tokens, append.start):
+            tokens = [*append.tokens, *[0] * append.padded]
+            for position, token in enumerate(tokens, append.start):
                 batch.token[count], batch.pos[count] = token, position
                 batch.n_seq_id[count], batch.seq_id[count][0] = 1, append.sequence
                 batch.logits[count] = False
                 count += 1
             # Asked for even when unwanted, so that wanting them cannot change the arithmetic.
-            batch.logits[count - 1] = True
-            rows.append(count - 1 if append.want_logits else None)
+            last = count - 1 - append.padded
+            batch.logits[last] = True
+            rows.append(last if append.want_logits else None)
         batch.n_tokens = count
-        if status := llama.llama_decode(self._handle, batch):
+        if status := _only_caller.submit(llama.llama_decode, self._handle, batch).result():
             raise RuntimeError(f"llama_decode returned {status}: {_last_errors()}")
+        for append in appends:
+            if append.padded:
+                self.truncate(append.sequence, append.start + len(append.tokens))
         return [None if row is None else self._logits(row) for row in rows]
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -130,9 +149,10 @@ class LlamaContext:
 def _settings(sequences: int, context_tokens: int) -> Any:
     settings = llama.llama_context_default_params()
     settings.n_seq_max = sequences
-    settings.n_ctx = sequences * -(-context_tokens // 256) * 256  # llama.cpp's own padding.
-    settings.n_batch = settings.n_ubatch = BATCH_TOKENS
-    settings.n_threads = settings.n_threads_batch = _threads()
+    # Each sequence has room for a dummy token, within llama.cpp's own padding.
+    settings.n_ctx = sequences * (context_tokens // 256 + 1) * 256
+    settings.n_batch, settings.n_ubatch = BATCH_TOKENS + sequences, BATCH_TOKENS
+    settings.n_threads = settings.n_threads_batch = usable_cores()
     settings.kv_unified = False
     # Each token then stays in the cell of its position, however its sequence got there.
     settings.swa_full = True
@@ -142,15 +162,6 @@ def _settings(sequences: int, context_tokens: int) -> Any:
         if b"AVX512_BF16 = 1" in llama.llama_print_system_info():
             settings.type_k = settings.type_v = GGMLQuantizationType.BF16
     return settings
-
-
-def _threads() -> int:
-    """One per physical core that this process may use. llama.cpp's threads spin as they wait."""
-    if not hasattr(os, "sched_getaffinity"):
-        return max((os.cpu_count() or 1) // 2, 1)
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    paths = [Path(siblings.format(cpu)) for cpu in os.sched_getaffinity(0)]
-    return len({path.read_text() if path.exists() else path for path in paths})
 
 
 def _pointer(array: Bytes) -> Any:

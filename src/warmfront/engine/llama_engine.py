@@ -12,9 +12,11 @@ Copying between the two is put off for as long as it can be:
   when they are about to be needed elsewhere, overwritten or left behind by a sliding window.
 """
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from warmfront.engine.base import EngineInfo, Feed, Logits, Model, State
 from warmfront.engine.gguf_export import as_gguf
@@ -24,8 +26,11 @@ from warmfront.engine.memory import PAGE_TOKENS, PagedEngine
 from warmfront.engine.storage import digest_of, progress
 from warmfront.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 _MAX_SLOTS = 8
-_MIN_SLOT_BUDGET_BYTES = 1 << 30
+# Kernels take rows in groups of up to 16, and BLAS takes over from 32.
+_TRIAL_CUTS = (0, 2, 5, 12, 41)
 
 
 @dataclass(eq=False)
@@ -54,16 +59,24 @@ class _Record:
 class LlamaEngine(PagedEngine):
     """Implements `Engine`."""
 
-    def __init__(self, model: Model, pool_bytes: int, context_tokens: int) -> None:
+    def __init__(
+        self, model: Model, pool_bytes: int, working_bytes: int, context_tokens: int
+    ) -> None:
         path = as_gguf(model)
         with progress(f"Loading {model.name}"):
             weights = LlamaModel(path)
             token_bytes = sum(
                 lanes * size for lanes, size in _probe(model, weights, 1, 256)[1].shapes
             )
-            budget_bytes = max(pool_bytes // 2, _MIN_SLOT_BUDGET_BYTES)
-            count = min(max(budget_bytes // (token_bytes * context_tokens), 1), _MAX_SLOTS)
+            # llama.cpp fills all of this at once, and a model's whole context may take 40 GB.
+            slot_tokens = max(working_bytes // token_bytes, 1)
+            context_tokens = min(context_tokens, slot_tokens)
+            count = min(slot_tokens // context_tokens, _MAX_SLOTS)
             self._context, self._format = _probe(model, weights, count, context_tokens)
+            exact = weights.is_dense_on_cpu(model.architecture) and _ignores_cuts(self._context)
+        if count < _MAX_SLOTS:
+            advice = "To run more, lower --context or raise --working-memory."
+            logger.info("Requests run %d at a time. %s", count, advice)
         super().__init__(self._format.shapes, pool_bytes)
         self._slots = [_Slot(sequence) for sequence in range(count)]
         self._records: dict[int, _Record] = {}
@@ -75,7 +88,7 @@ class LlamaEngine(PagedEngine):
             page_bytes=self._page_bytes,
             chunk_tokens=1 << (longest.bit_length() - 1),
             max_running=count,
-            split_sensitive=True,
+            split_sensitive=not exact,
         )
 
     def open(self, prefix: State | None = None) -> State:
@@ -97,7 +110,9 @@ class LlamaEngine(PagedEngine):
             last_chunk = (start + len(feed.tokens) - 1) // chunk
             if self._window_tokens and any(r.saved // chunk < last_chunk for r in slot.unsaved):
                 self._save(slot)
-            appends.append(Append(slot.sequence, start, feed.tokens, feed.want_logits))
+            # A lone token would get the decoding kernels, which round differently.
+            padded = len(feed.tokens) == 1 and not (feed.decoding or self.info.split_sensitive)
+            appends.append(Append(slot.sequence, start, feed.tokens, feed.want_logits, padded))
         self._pool.extend((feed.state, len(feed.tokens)) for feed in feeds)
         # llama.cpp batches only sequences that come in order.
         appends.sort(key=lambda append: append.sequence)
@@ -216,3 +231,17 @@ def _probe(
             f"warmfront cannot share. {advice}"
         )
     return context, state_format
+
+
+def _ignores_cuts(context: LlamaContext) -> bool:
+    """Whether a prompt leaves the same bytes whole and in pieces, as with most kinds of weights.
+
+    A hit then takes one pass, and not one for each block of its tail.
+    """
+    results = set()
+    for cuts in (_TRIAL_CUTS, (0, _TRIAL_CUTS[-1])):
+        for start, stop in pairwise(cuts):
+            context.decode([Append(0, start, range(start, stop), want_logits=False)])
+        results.add(context.save(0).tobytes())
+        context.truncate(0, 0)
+    return len(results) == 1

@@ -1,5 +1,6 @@
 """Start an engine by name. Only the chosen one's library is imported."""
 
+import shlex
 from importlib.util import find_spec
 from typing import Literal
 
@@ -9,12 +10,22 @@ from warmfront.errors import InputError
 EngineKind = Literal["openvino", "llama-cpp"]
 
 
-def load_engine(model: Model, kind: EngineKind, pool_bytes: int, context_tokens: int) -> Engine:
-    """An engine with `pool_bytes` of pages, for states of up to `context_tokens`."""
+def load_engine(
+    model: Model, kind: EngineKind, cache_bytes: int, working_bytes: int, context_tokens: int
+) -> Engine:
+    """An engine with pages for both budgets. No state may pass the context, or `working_bytes`."""
+    pool_bytes = cache_bytes + working_bytes
     if kind == "openvino":
         from warmfront.engine.openvino_engine import OpenVinoEngine
 
-        return OpenVinoEngine(model, pool_bytes)
+        try:
+            return OpenVinoEngine(model, pool_bytes)
+        except RuntimeError as error:
+            reason = str(error).strip().rpartition("\n")[2]  # After a trail of source files.
+            raise InputError(
+                f"OpenVINO cannot run {model.name} on this machine ({reason}). Run: "
+                f"warmfront serve {shlex.quote(str(model.path))} --engine llama-cpp"
+            ) from error
     if not find_spec("llama_cpp"):
         raise InputError(
             "The llama.cpp engine is not installed. Install warmfront with its llama-cpp extra "
@@ -22,4 +33,4 @@ def load_engine(model: Model, kind: EngineKind, pool_bytes: int, context_tokens:
         )
     from warmfront.engine.llama_engine import LlamaEngine
 
-    return LlamaEngine(model, pool_bytes, context_tokens)
+    return LlamaEngine(model, pool_bytes, working_bytes, context_tokens)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from warmfront.engine.base import EngineInfo, Feed, Logits, Model
 from warmfront.engine.checkpoint import Checkpoint, read_checkpoint
+from warmfront.engine.cores import quota_cores, usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, PagedEngine, PlaneShape
 from warmfront.engine.openvino_graph import GRAPH_VERSION, read_graph, write_graph
 from warmfront.engine.openvino_runtime import ov
@@ -112,6 +113,8 @@ def _compile(core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool) ->
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "PERFORMANCE_HINT": "LATENCY",
     }
+    if quota_cores():
+        settings |= {"INFERENCE_NUM_THREADS": usable_cores(), "ENABLE_CPU_PINNING": False}
     with progress(f"Loading {model.name}"):
         graph = read_graph(core, checkpoint.layout, folder / "model.xml")
         return core.compile_model(graph, "CPU", settings)

@@ -118,8 +118,8 @@ def open_service(settings: Settings) -> Iterator[Service]:
     context_tokens = settings.context_tokens or model.context_tokens
     if context_tokens > model.context_tokens:
         raise InputError(f"--context: {model.name} takes at most {model.context_tokens} tokens.")
-    pool_bytes = settings.cache_memory_bytes + settings.working_memory_bytes
-    engine = load_engine(model, settings.engine, pool_bytes, context_tokens)
+    budgets = settings.cache_memory_bytes, settings.working_memory_bytes
+    engine = load_engine(model, settings.engine, *budgets, context_tokens)
     context_tokens = _context_that_fits(engine, settings, context_tokens)
     _warm_up(engine)
     rules = _rules(settings.min_tokens)

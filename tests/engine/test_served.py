@@ -1,0 +1,85 @@
+"""What the server promises, on the engines and arithmetics that its own tests do not use."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engine.driving import LLAMA_CPP
+from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
+from tests.engine.tiny import write_tiny_model
+from tests.server.harness import server, wait_until
+from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, text, user, words
+
+SETTINGS = {"min_tokens": 64, "cache_memory_bytes": 64 << 20, "working_memory_bytes": 64 << 20}
+GGUFS = [pytest.param(kind, marks=pytest.mark.extras) for kind in ("sliding-window", "quantised")]
+
+
+@pytest.fixture(scope="module", params=["openvino-f32", LLAMA_CPP, *GGUFS])
+def start_server(request, tmp_path_factory):
+    folder, engine = tmp_path_factory.mktemp("model"), "llama-cpp"
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "sliding-window":
+            path = write_sliding_window_model(folder / "model.gguf")
+        elif request.param == "quantised":
+            path = write_quantised_model(folder, "Q4_K_M")
+        else:
+            path = write_tiny_model(folder)
+        if request.param == "openvino-f32":
+            patch.setattr("warmfront.engine.openvino_engine._has_bf16", lambda core: False)
+            engine = "openvino"
+        yield lambda state, **more: server(state, path, engine=engine, **SETTINGS | more)
+
+
+@pytest.fixture(scope="module")
+def running(start_server, tmp_path_factory):
+    with start_server(tmp_path_factory.mktemp("state")) as served:
+        yield served
+
+
+def test_a_conversation_reads_its_last_turn_and_says_what_an_unmarked_one_says(running, key):
+    client, history, cached = running.anthropic(key), [], 0
+    for question in ("How high?", "Why?", "x", "And then what?"):
+        marked = [*history, user("Now:", text(question, FIVE_MINUTES))]
+        history.append(user("Now:", question))
+        reply, again = (greedy(client, **body(messages=marked, max_tokens=12)) for _ in "12")
+        unmarked = greedy(client, **body(marker=None, messages=history, max_tokens=12))
+
+        assert words(reply) == words(again) == words(unmarked)
+        assert (split(reply)[0], split(unmarked)) == (cached, (0, 0))
+        cached = sum(split(reply))
+        assert split(again) == (cached, 0)
+        history.append({"role": "assistant", "content": words(reply).strip() or "Yes."})
+
+
+def test_a_burst_of_more_requests_than_slots_writes_once(running, key):
+    client = running.anthropic(key)
+    with ThreadPoolExecutor(12) as threads:
+        requests = [body(f"Question {number}?", max_tokens=8) for number in range(12)]
+        splits = sorted(threads.map(lambda each: split(greedy(client, **each)), requests))
+
+    size = splits[0][1]
+    assert splits == [(0, size), *[(size, 0)] * 11]
+    wait_until(lambda: running.clock.advance(301) or running.used_pages() == 0)
+
+
+def test_entries_come_back_from_disk_after_pressure_and_after_a_restart(start_server, tmp_path):
+    requests = [body(system=f"{number}{PASSAGE * 2}", max_tokens=12) for number in range(2)]
+    settings = {"cache_memory_bytes": 1, "cache_disk_bytes": 10**9}
+    rounds = []
+    for count in (2, 1):
+        with start_server(tmp_path, **settings) as served:
+            client = served.anthropic()
+            rounds += [[greedy(client, **each) for each in requests] for _ in range(count)]
+
+    cold, *later = ([(split(reply), words(reply)) for reply in each] for each in rounds)
+    assert all(written > 1024 for (_, written), _ in cold)
+    assert later == [[((written, 0), said) for (_, written), said in cold]] * 2
+
+
+@pytest.mark.extras
+def test_a_huge_context_is_cut_to_the_working_memory_before_llama_cpp_fills_it(tmp_path):
+    model = write_tiny_model(tmp_path / "model", max_position_embeddings=2**31 - 1024)
+
+    with server(tmp_path, model, engine="llama-cpp", **SETTINGS) as served:
+        assert 100_000 < served.service.context_tokens < (64 << 20) // 512
+        assert split(served.anthropic().messages.create(**body()))[1] > 0
