@@ -178,3 +178,26 @@ def test_stored_state_is_private_and_servers_do_not_share_a_folder(tmp_path):
     second.kill()
     delete_abandoned(tmp_path / "kv", used_before_s=float("inf"))
     assert [path.parent.name for path in tmp_path.rglob("*.entry")] == ["0"]
+
+
+@pytest.mark.parametrize("pieces_written", [1, 3, 6])
+@pytest.mark.parametrize("event", ["pressure", "expiry", "kill"])
+def test_a_file_that_is_half_written_disturbs_nothing(tmp_path, monkeypatch, pieces_written, event):
+    monkeypatch.setattr("warmfront.server.disk._PIECE_BYTES", 512)  # Four to a segment.
+    rig = Rig(memory=32, disk=1000, folder=tmp_path)
+    rig.ask(doc("a"))
+    for _ in range(pieces_written):
+        rig.store.save_some()
+    assert (tmp_path / "0" / "writing").exists()
+
+    if event == "kill":
+        rig.kill()
+        rig = Rig(memory=32, disk=1000, folder=tmp_path)
+    elif event == "expiry":
+        rig.now_s = 300
+        rig.rest()
+    if event != "pressure":
+        assert list((tmp_path / "0").iterdir()) == []
+
+    first = READ if event == "pressure" else WROTE
+    assert [rig.ask(doc(name)).split for name in "baba"] == [WROTE, first, READ, READ]

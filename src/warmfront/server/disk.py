@@ -11,7 +11,7 @@ model fails the same check, and is a miss. That is also why nothing needs `fsync
 import itertools
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -30,6 +30,8 @@ FORMAT_VERSION = 1
 SEGMENT_TOKENS = 512
 
 _CHECKSUM_BYTES = 16
+# A request that arrives waits for one such piece at most: a millisecond or two.
+_PIECE_BYTES = 1 << 20
 # Per segment: the engine's own framing, the file system's rounding and a share of the record.
 _OVERHEAD_BYTES = 16_384
 
@@ -110,12 +112,13 @@ class Disk:
         """None if the file is missing, damaged or foreign."""
         return self._read(segment.name)
 
-    def write_segment(self, segment: Segment, data: bytes) -> None:
-        self._write(segment.name, data)
+    def write_segment(self, segment: Segment, data: bytes) -> Generator[bool, None, None]:
+        """Yields while pieces are left. Finish it or close it before any other write."""
+        yield from self._write(segment.name, data)
         self._written.add(segment.name)
 
     def write_record(self, record: Record) -> None:
-        self._write(_record_name(record.key), msgspec.msgpack.encode(record))
+        list(self._write(_record_name(record.key), msgspec.msgpack.encode(record)))
 
     def release(self, key: bytes, workspace: str, segments: Iterable[Segment]) -> None:
         """Delete an entry's record, and the segments that no other entry needs."""
@@ -136,14 +139,17 @@ class Disk:
             return None
         return payload if checksum == self._checksum(name, payload) else None
 
-    def _write(self, name: str, payload: bytes) -> None:
+    def _write(self, name: str, payload: bytes) -> Generator[bool, None, None]:
         draft = self._folder / "writing"
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(self._checksum(name, payload))
-                file.write(payload)
+                for start in range(0, len(payload), _PIECE_BYTES):
+                    if start:
+                        yield True
+                    file.write(memoryview(payload)[start : start + _PIECE_BYTES])
             draft.replace(self._folder / name)
-        except OSError:
+        except (OSError, GeneratorExit):
             self._delete(draft.name)
             raise
 

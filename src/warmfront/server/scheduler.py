@@ -97,8 +97,8 @@ class Scheduler:
             self.cancel(job)
             job.notify([Failed()])
 
-    def step(self) -> None:
-        """Admit whom it can, then run one pass."""
+    def step(self) -> bool:
+        """Admit whom it can, then run one pass. True if it ended a prompt with a first token."""
         for task in [task for task in self._running.values() if task.to_restore]:
             self._guarded(task, self._restore)
         if self._worth_admitting:
@@ -117,6 +117,7 @@ class Scheduler:
             batch.append((task, Feed(task.state, ids, decoding=False, want_logits=want_logits)))
         if batch:
             self._run(batch)
+        return any(feed.want_logits and not feed.decoding for _, feed in batch)
 
     def idle(self) -> bool:
         """Do one short chore, while no job is running. True if there may be more."""

@@ -31,7 +31,7 @@ class Store:
         self._aliases: dict[bytes, Stored] = {}
         self._engine = engine
         self._memory = MemoryTier(engine, memory_bytes)
-        self._disk = disk and DiskTier(engine, disk, self._lifetimes)
+        self._disk = DiskTier(engine, disk, self._lifetimes) if disk else None
 
     @property
     def memory(self) -> Holdings:
@@ -140,7 +140,7 @@ class Store:
         return None
 
     def save_some(self) -> bool:
-        """Write one file in the background. True if there was one to write."""
+        """Write a piece of a file in the background. True if there was one to write."""
         return self._disk is not None and self._disk.save_some()
 
     def close(self) -> None:

@@ -1,6 +1,8 @@
 """Where an entry's keys and values lie: in memory, on disk, or both."""
 
 import logging
+from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from warmfront.cache.entries import Entries
@@ -53,13 +55,14 @@ class MemoryTier:
 
 
 class DiskTier:
-    """Copies of entries, written a file at a time so that requests can run in between."""
+    """Copies of entries, written a piece at a time so that requests can run in between."""
 
     def __init__(self, engine: Engine, disk: Disk, lifetimes: Entries) -> None:
         self.disk = disk
         self._engine = engine
         self._lifetimes = lifetimes
         self._unsaved: dict[Stored, None] = {}
+        self._writing: tuple[Stored, Generator[bool, None, None]] | None = None
         self._failing = False
 
     def segments_of(self, stored: Stored) -> tuple[Segment, ...]:
@@ -87,40 +90,55 @@ class DiskTier:
         if not stored.segments:
             self.save_later(stored)
         while stored in self._unsaved:
-            self._write_one_file(stored, source)
+            self._write_some(stored, source)
         return bool(stored.segments)
 
     def save_some(self) -> bool:
-        """Write one file of the queue. True if there was one."""
+        """Write one piece of the queue. True if there was one."""
         stored = next(iter(self._unsaved), None)
         if stored is not None:
-            self._write_one_file(stored, stored.state)
+            self._write_some(stored, stored.state)
         return stored is not None
 
     def release(self, stored: Stored) -> None:
         self._unsaved.pop(stored, None)
+        if self._writing and self._writing[0] is stored:
+            with suppress(OSError):  # Closing the file flushes it.
+                self._writing[1].close()
+            self._writing = None
         if stored.segments:
             self.disk.release(stored.key, stored.workspace, stored.segments)
             stored.segments = ()
 
-    def _write_one_file(self, stored: Stored, source: State | None) -> None:
-        missing = next((one for one in stored.segments if not self.disk.has(one)), None)
-        try:
+    def _write_some(self, stored: Stored, source: State | None) -> None:
+        """Write a piece of the segment that is under way, or begin the entry's next file."""
+        if self._writing is None:
+            missing = next((one for one in stored.segments if not self.disk.has(one)), None)
             if missing is None:
-                del self._unsaved[stored]
-                self.disk.write_record(self._record_of(stored))
-            else:
-                assert source is not None, "an entry leaves memory only once it is whole on disk"
-                data = self._engine.export(source, missing.start, missing.stop)
-                self.disk.write_segment(missing, data)
-                self._failing = False
+                self._write_record(stored)
+                return
+            assert source is not None, "an entry leaves memory only once it is whole on disk"
+            data = self._engine.export(source, missing.start, missing.stop)
+            self._writing = stored, self.disk.write_segment(missing, data)
+        owner, pieces = self._writing
+        try:
+            if not next(pieces, False):
+                self._writing, self._failing = None, False
         except OSError as error:
-            if not self._failing:
-                logger.warning("the disk tier cannot be written: %s", error.strerror)
-            self._failing = True
-            # Without its record an entry only misses a restart. Without a segment it is useless.
-            if missing is not None:
-                self.release(stored)
+            self._warn(error)
+            self.release(owner)
+
+    def _write_record(self, stored: Stored) -> None:
+        del self._unsaved[stored]
+        try:
+            self.disk.write_record(self._record_of(stored))
+        except OSError as error:
+            self._warn(error)  # Without its record an entry only misses a restart.
+
+    def _warn(self, error: OSError) -> None:
+        if not self._failing:
+            logger.warning("the disk tier cannot be written: %s", error.strerror)
+        self._failing = True
 
     def _record_of(self, stored: Stored) -> Record:
         entry = self._lifetimes.get(stored.key)

@@ -16,8 +16,10 @@ logger = logging.getLogger(__name__)
 # A client often sends its next request at once. Chores wait this long, to keep out of its way.
 _SETTLE_S = 0.025
 _EXPIRY_CHECK_S = 1.0
-# A server that is never idle still writes one file of the disk tier this often.
-_BUSY_SAVE_S = 0.5
+# A server that is never idle still writes a piece of the disk tier this often.
+_BUSY_SAVE_S = 0.05
+# A pass takes every core. Without this pause, a first token would queue for one on its way out.
+_FLUSH_S = 0.0015
 
 
 class Worker:
@@ -67,7 +69,8 @@ class Worker:
         self._store.close()
 
     def _step(self) -> None:
-        self.scheduler.step()
+        if self.scheduler.step():
+            time.sleep(_FLUSH_S)
         if time.monotonic() >= self._next_save_s:
             self._store.save_some()
             self._next_save_s = time.monotonic() + _BUSY_SAVE_S
