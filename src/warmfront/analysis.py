@@ -1,10 +1,8 @@
 """The analysis behind `report` and `diff`, for Python callers."""
 
-import gc
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from warmfront.cache.prices import PriceBook
@@ -23,21 +21,7 @@ from warmfront.logs.reader import Problem, Progress, read_exchanges
 from warmfront.logs.report import Report
 from warmfront.prompt.model import PromptError
 
-_ALLOCATIONS_PER_COLLECTION = 200_000
 
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Results pile up and hold no cycles, so at its usual rate the collector takes a tenth."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and _ALLOCATIONS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_collections()
 def analyze(
     paths: PathName | Iterable[PathName],
     *,

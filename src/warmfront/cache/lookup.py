@@ -41,15 +41,16 @@ def window(blocks: Sequence[Block], marked: int, rules: Rules) -> range:
     """The blocks that a marker checks, nearest first."""
     if marked < rules.lookback:
         return range(marked, -1, -1)
-    index, positions = marked, 1
-    while index > 0:
+    run_kinds = _RUN_KINDS if rules.collapses_tool_runs else ()
+    left, later_kind = rules.lookback, None
+    for index in range(marked, -1, -1):
         kind = blocks[index].kind
-        in_run = rules.collapses_tool_runs and kind in _RUN_KINDS and blocks[index - 1].kind == kind
-        positions += not in_run
-        if positions > rules.lookback:
-            break
-        index -= 1
-    return range(marked, index - 1, -1)
+        if kind != later_kind or kind not in run_kinds:
+            if left <= 0 and index < marked:
+                return range(marked, index, -1)
+            left -= 1
+        later_kind = kind
+    return range(marked, -1, -1)
 
 
 def in_reach(prompt: Prompt, rules: Rules) -> Iterator[int]:

@@ -13,6 +13,8 @@ from warmfront.logs.report import Report
 from warmfront.views.terminal_progress import print_problems, progress_bar
 from warmfront.views.terminal_text import json_text
 
+_ALLOCATIONS_PER_COLLECTION = 1_000_000
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -38,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         _check_page_path(arguments.html)
-    # The process ends with the command, and need not search its objects for cycles first.
+    # Results pile up and hold no cycles. At its usual rate, and once more at exit, the collector
+    # would take a seventh of the time to find that out.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
     with progress_bar() as progress:
         report = analyze(

@@ -103,7 +103,8 @@ def _describe(cause: Cause, at: int, path: str, spot: _Spot) -> Change:
 
 
 def _descend(before: Json, after: Json) -> _Spot | None:
-    if encode(before) == encode(after):
+    # Equal values may still differ in key order, or as 1 does from 1.0.
+    if before == after and encode(before) == encode(after):
         return None
     steps: list[Any] = []
     if isinstance(before, dict) and isinstance(after, dict):

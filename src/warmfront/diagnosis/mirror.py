@@ -67,10 +67,12 @@ class Mirror:
         """Apply the rules. The request's sizes take up what earlier bills have measured."""
         prompt, keys, sizes = request.prompt, request.keys, request.sizes
         last = self.last_entry(request)
-        for block in (*(marker.block for marker in prompt.markers), last):
-            self._recall_size(request, block)
         hit = None
         if last >= 0:
+            for marker in prompt.markers:
+                if marker.block < last:
+                    self._recall_size(request, marker.block)
+            self._recall_size(request, last)
             hit = find_hit(
                 prompt, keys, lambda key: self.entries.is_live(key, request.start_s), rules
             )

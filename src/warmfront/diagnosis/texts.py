@@ -55,7 +55,12 @@ def likeness(before: str, after: str) -> float:
         return float(before == after)
     stride = max(length, (len(before) - length) // (_SAMPLES - 1))
     starts = range(0, len(before) - length + 1, stride)
-    return sum(before[start : start + length] in after for start in starts) / len(starts)
+    # Most samples stand where they stood, and looking there first saves a search.
+    found = sum(
+        after.startswith(sample := before[start : start + length], start) or sample in after
+        for start in starts
+    )
+    return found / len(starts)
 
 
 def text_pattern(before: str, after: str, offset: int) -> Pattern | None:

@@ -4,7 +4,7 @@ A conversation resends all its messages with each request. A `Memo` knows a mess
 its JSON, so reading a request costs one encoding, and its blocks are the earlier request's own.
 """
 
-import secrets
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from operator import attrgetter
@@ -106,22 +106,22 @@ class Memo:
 
     def __init__(self, limit_bytes: int = 64 << 20) -> None:
         self._limit_bytes = limit_bytes
-        self._seed = secrets.randbits(64)
+        self._seed = int.from_bytes(os.urandom(8))
         self._recent_bytes = 0
         self._recent: dict[tuple[Read, int, int], Part] = {}
         self._older: dict[tuple[Read, int, int], Part] = {}
 
     def parts(self, read: Read, items: Sequence[Json], start: int) -> list[Part]:
         """Parts that cover the items in order. One may stand for a whole run of them."""
-        settled = max(0, len(items) - _UNSETTLED_ITEMS) // _RUN_ITEMS * _RUN_ITEMS
-        runs = range(0, settled, _RUN_ITEMS)
+        parts, at, settled = [], 0, len(items) - _UNSETTLED_ITEMS
         try:
-            return [
-                *(self._part(read, items[at : at + _RUN_ITEMS], start + at) for at in runs),
-                *(self._part(read, [items[at]], start + at) for at in range(settled, len(items))),
-            ]
+            while at < len(items):
+                end = at + _RUN_ITEMS if at + _RUN_ITEMS <= settled else at + 1
+                parts.append(self._part(read, items[at:end], start + at))
+                at = end
         except orjson.JSONEncodeError:
-            return list(map(read, items, count(start)))
+            parts += map(read, items[at:], count(start + at))
+        return parts
 
     def _part(self, read: Read, run: Sequence[Json], start: int) -> Part:
         key = (read, start, xxh3_128_intdigest(orjson.dumps(run), self._seed))
