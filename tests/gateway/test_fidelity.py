@@ -21,6 +21,8 @@ from tests.gateway.harness import (
     prose,
     unmarked,
 )
+from warmfront.gateway.reading import ResponseReader
+from warmfront.testing import FakeProvider
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -188,6 +190,19 @@ def test_a_compressed_stream_is_relayed_as_it_is_and_still_read(proxy, upstream,
     with proxy.stream(ask(stream=True)) as response:
         assert b"".join(response.iter_raw()) == packed
     assert proxy.recorded(1)[0].billed.written_tokens == 3000
+
+
+def test_a_stream_cut_at_any_byte_gives_the_same_bill():
+    provider = FakeProvider()
+    answer = provider.answer("POST", "/v1/messages", {}, json.dumps(ask(stream=True)).encode())
+    stream = b"".join(answer.chunks)
+    for cut in range(len(stream)):
+        reader = ResponseReader([])
+        reader.feed(stream[:cut])
+        reader.feed(stream[cut:])
+        reply = reader.finish()
+
+        assert (reply.usage, reply.stop_reason) == (provider.calls[0].usage, "end_turn")
 
 
 @pytest.mark.parametrize("coding", ["gzip", "unheard-of"])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.gateway.harness import PATIENCE_S, Upstream, ask, open_door, proxy_process
+from tests.gateway.harness import PATIENCE_S, Upstream, ask, open_door, proxy_process, unmarked
 from warmfront.cli import main
 from warmfront.gateway.upstream import upstream_url
 from warmfront.gateway.wire import Request, caller_of, tunnel_for
@@ -35,6 +35,15 @@ def test_a_request_with_no_body_gains_none(proxy, upstream, method):
     (visit,) = upstream.visits
     assert (visit.command, visit.target, visit.body) == (method, "/v1/models?limit=2", b"")
     assert "transfer-encoding" not in visit.headers
+
+
+def test_a_request_that_offers_http2_keeps_its_body(proxy, upstream):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    for _ in range(2):
+        assert proxy.post(ask(), headers=offer).status_code == 200
+
+    assert [unmarked(json.loads(visit.body)) for visit in upstream.visits] == [ask()] * 2
+    assert "upgrade" not in upstream.visits[0].headers
 
 
 def test_a_body_past_the_limit_passes_unread(proxy, upstream, monkeypatch):

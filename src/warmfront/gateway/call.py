@@ -183,7 +183,8 @@ class Call:
         dialect, now_s = detect_dialect(body, about.url), pipeline.clock()
         rates = pipeline.prices.rates(about.provider, about.model, now_s)
         pingable = (
-            not self._caller.sealed
+            pipeline.pinger is not None
+            and not self._caller.sealed
             and about.provider is not Provider.BEDROCK
             and can_ping(body, dialect)
         )

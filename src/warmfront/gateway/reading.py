@@ -16,6 +16,8 @@ from warmfront.logs.responses import Reply, ResponseTee
 Body = dict[str, Any]
 
 _KEEP_ALIVES = re.compile(rb"(?:\s|:.*\n|event: ping\r?\ndata:.*\n)*")
+_DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
+"""Nearly all of a stream, and nothing in them is recorded."""
 
 
 def is_model_call(method: str, target: str) -> bool:
@@ -58,7 +60,7 @@ class ResponseReader:
             plain = self._decompress(chunk) if self._decompress else b""
         except Exception:
             self._decompress, plain = None, b""
-        self._tee.feed(plain)
+        self._tee.feed(_DELTAS.sub(b"", plain))
         if not self.is_answering and not self.opens_with_error:
             self._note_opening(plain)
 

@@ -1,6 +1,7 @@
 """Runs an ASGI application on a socket."""
 
 import logging
+import re
 import signal
 import socket
 import threading
@@ -10,11 +11,17 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from warmfront.errors import InputError
 
 _BACKLOG = 2048
 _SHUTDOWN_GRACE_S = 5
+_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
+_HEAD_BYTES = 16_384
+# Declining an upgrade is normal, and the proxy leaves a response unfinished when its upstream did.
+_NOISE = ("Unsupported upgrade", "No supported WebSocket", "ASGI callable returned without compl")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -40,6 +47,7 @@ def log_to_stderr() -> None:
     """Show warmfront's own log lines, and only warnings from its libraries."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("warmfront").setLevel(logging.INFO)
+    logging.getLogger("uvicorn.error").addFilter(lambda line: not str(line.msg).startswith(_NOISE))
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:
@@ -73,10 +81,28 @@ def serving(app: ASGIApp) -> Iterator[str]:
             thread.join()
 
 
+class _Http(HttpToolsProtocol):
+    """httptools drops the body of a request that offers an upgrade, as Java's clients do.
+
+    Such a connection goes to h11, which reads it but is slower.
+    """
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is not None or not _UPGRADE.search(data, 0, _HEAD_BYTES):
+            super().data_received(data)
+            return
+        self.connections.discard(self)
+        other = H11Protocol(self.config, self.server_state, self.app_state, self.loop)
+        other.connection_made(self.transport)
+        self.transport.set_protocol(other)
+        other.data_received(data)
+
+
 def _server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
             app,
+            http=_Http,
             log_config=None,
             access_log=False,
             server_header=False,
