@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.serve_client import Server, Timing, serving
-from benchmarks.serve_figures import Run, figure, in_turn
+from benchmarks.serve_figures import Run, figure
 from benchmarks.serve_peers import GenAi, Peer, llama_peers
 from benchmarks.serve_prompts import Conversation, Document, Prompts
 
@@ -13,8 +13,6 @@ SYSTEM_TOKENS = 1100
 RESULT_WORDS = 40
 REPLY_TOKENS = 6
 
-Round = Callable[[], list[Timing]]
-
 
 def agents(run: Run) -> None:
     """A 30-turn loop with 4 agents interleaved"""
@@ -22,9 +20,16 @@ def agents(run: Run) -> None:
     systems = [prompts.document(SYSTEM_TOKENS) for _ in range(AGENTS)]
     peers = [GenAi(prompts.model), *llama_peers(prompts.model, AGENTS)]
     with serving() as server:
-        contenders = {"warmfront": _ours(prompts, systems, server)}
-        contenders |= {peer.name: _theirs(prompts, systems, peer) for peer in peers}
-        samples = in_turn(contenders, TURNS, server.settle)
+        ours = _ours(prompts, systems, server)
+        theirs = {peer.name: _theirs(prompts, systems, peer) for peer in peers}
+        samples: dict[str, list[list[Timing]]] = {name: [] for name in ("warmfront", *theirs)}
+        for _ in range(TURNS):
+            samples["warmfront"].append(ours())
+            # The server stops where the model does, and the peers then write as many tokens.
+            lengths = [timing.output_tokens for timing in samples["warmfront"][-1]]
+            for name, take_turns in theirs.items():
+                server.settle()
+                samples[name].append(take_turns(lengths))
 
     for name, rounds in samples.items():
         later = (timing.first_s for timings in rounds[1:] for timing in timings)
@@ -35,7 +40,7 @@ def agents(run: Run) -> None:
         figure(label, [sum(timing.last_s for timing in timings)], "s")
 
 
-def _ours(prompts: Prompts, systems: list[Document], server: Server) -> Round:
+def _ours(prompts: Prompts, systems: list[Document], server: Server) -> Callable[[], list[Timing]]:
     talks = [Conversation(system) for system in systems]
     cached = [0] * len(talks)
 
@@ -50,14 +55,16 @@ def _ours(prompts: Prompts, systems: list[Document], server: Server) -> Round:
     return lambda: [turn(agent) for agent in range(len(talks))]
 
 
-def _theirs(prompts: Prompts, systems: list[Document], peer: Peer) -> Round:
+def _theirs(
+    prompts: Prompts, systems: list[Document], peer: Peer
+) -> Callable[[list[int]], list[Timing]]:
     """A peer's history holds its own tokens, so it can reuse all that it decoded."""
     histories = [list(system.ids) for system in systems]
 
-    def turn(agent: int) -> Timing:
+    def turn(agent: int, length: int) -> Timing:
         histories[agent] += prompts.turn_ids(prompts.words(RESULT_WORDS))
-        timing, tokens = peer.generate(histories[agent], REPLY_TOKENS, agent)
+        timing, tokens = peer.generate(histories[agent], length, agent)
         histories[agent] += tokens
         return timing
 
-    return lambda: [turn(agent) for agent in range(len(histories))]
+    return lambda lengths: [turn(agent, length) for agent, length in enumerate(lengths)]

@@ -48,11 +48,16 @@ def burst(run: Run) -> None:
                     server.settle()
                     question = prompts.question(next(source))
                     samples[name].append(server.ask(question, 2, hit=True).first_s)
+        beside, long_prompt = [], threads.submit(alone)
+        while not long_prompt.done():
+            beside.append(server.ask(prompts.question(documents[0]), 1, hit=True).first_s)
 
     alone_s = figure("one cold request", cold["alone"], "ms")
     together_s = figure("the last first token of 8 on a cold prefix", cold["together"], "ms")
     one_s = figure("hit: one document", samples["one"], "ms")
     eight_s = figure("hit: 8 documents in turn", samples["eight"], "ms")
+    figure("hit: one after another beside a cold request", beside, "ms")
+    figure("that cold request", [long_prompt.result()], "ms")
     target("prefills in a burst", max(prefills), at_most=1)
     target("a burst / one cold request", together_s / alone_s, at_most=1.3)
     target("8 documents in turn / one document", eight_s / one_s, at_most=1.1)

@@ -52,13 +52,21 @@ def llama(run: Run) -> None:
     peers = llama_peers(prompts.model)
     with serving("--engine", "llama-cpp") as server:
         _warm_up(run, server, peers)
-        for _ in range(IDLE_PREFIXES):
-            server.ask(prompts.question(prompts.document(IDLE_PREFIX_TOKENS)), 1, hit=False)
+        idle = [prompts.document(IDLE_PREFIX_TOKENS) for _ in range(IDLE_PREFIXES)]
+        for each in idle:
+            server.ask(prompts.question(each), 1, hit=False)
         cold = in_turn(_asking(run, server, peers, document, hit=False), 1, server.settle)
         contenders = _asking(run, server, peers, document, hit=True)
         hits = in_turn(contenders, run.hit_rounds, server.settle)
+        displaced = []
+        for _ in range(run.cold_rounds):
+            for each in idle:
+                server.ask(prompts.question(each), 1, hit=True)
+            server.settle()
+            displaced.append(contenders[OURS]().first_s)
 
     _first_tokens("cold", cold)
+    figure("hit: warmfront, once other prefixes have taken its slot", displaced, "ms")
     hit_s, rates = _first_tokens("hit", hits), _rates(hits)
     target("hit / the bare library's", hit_s.pop(OURS) / min(hit_s.values()), at_most=1.1)
     ratio = rates.pop(OURS) / max(rates.values())
