@@ -41,7 +41,7 @@ def main() -> int:
                 f"  {hits[provider, 'exact']} of {hits[provider, 'predicted']} exact",
             )
     print("\nclose: an estimate within 10%. warm: billed more. short: billed less.")
-    print("of the rest: leaving out reads where the log holds no earlier write.")
+    print("of the rest: leaving out warm starts, where the log holds no earlier write.")
     return 0
 
 

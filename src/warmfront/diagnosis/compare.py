@@ -27,7 +27,7 @@ class Comparison:
     """None if the second request reads all that it could."""
     first: Usage
     second: Usage
-    """What each would be billed, sent one right after the other to a cold cache."""
+    """What each would be billed, sent one right after the other. The first's own bill counts."""
     first_rejections: tuple[str, ...]
     second_rejections: tuple[str, ...]
     """Markers that the API would refuse. All else here is worked out as if it did not."""
