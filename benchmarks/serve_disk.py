@@ -57,20 +57,19 @@ def writes(run: Run) -> None:
         for number in range(2 * run.cold_rounds):
             new, pauses = prompts.question(prompts.document(run.tokens)), []
             writing.ask(new, 2, hit=False)
-            # Both servers get the same traffic: all that arrives until the entry is on disk.
+            # Hits arrive until the entry is on disk. An idle server then gets the same pauses.
             while len(list(writing.folder.glob("kv/*/*.entry"))) < number + 2:
                 pauses.append(random.uniform(0, 0.04))
                 samples[writing].append(_hit_after(pauses[-1], run, writing, document))
             writing.settle()
-            plain.ask(new, 2, hit=False)
             samples[plain] += [_hit_after(pause_s, run, plain, document) for pause_s in pauses]
             plain.settle()
 
-    plain_s = figure("hit, no disk tier", samples[plain], "ms")
+    plain_s = figure("hit, on an idle server with no disk tier", samples[plain], "ms")
     writing_s = figure("hit, while the disk tier writes", samples[writing], "ms")
-    target("while writing / no disk tier, medians", writing_s / plain_s, at_most=1.1)
+    target("while writing / idle, medians", writing_s / plain_s, at_most=1.1)
     ratio = mean(samples[writing]) / mean(samples[plain])
-    target("while writing / no disk tier, means", ratio, at_most=1.1)
+    target("while writing / idle, means", ratio, at_most=1.1)
 
 
 def _hit_after(pause_s: float, run: Run, server: Server, document: Document) -> float:
