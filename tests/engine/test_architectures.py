@@ -96,6 +96,7 @@ def test_quantised_weights_are_widened(tmp_path):
     ("settings", "named"),
     [
         ({"model_type": "gemma3"}, "the gemma3 architecture"),
+        ({"model_type": None}, "an unnamed architecture"),
         ({"use_sliding_window": True}, "sliding-window attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window attention"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn rope scaling"),

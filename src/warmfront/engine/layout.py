@@ -106,7 +106,9 @@ def layout_from_gguf(metadata: Mapping[str, Any], rope_divisors: list[float] | N
 
 def _check_architecture(architecture: object) -> None:
     if architecture not in ARCHITECTURES:
-        raise UnsupportedError(f"the {architecture} architecture")
+        raise UnsupportedError(
+            f"the {architecture} architecture" if architecture else "an unnamed architecture"
+        )
 
 
 def _refuse(features: Mapping[str, object]) -> None:
