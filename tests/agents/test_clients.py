@@ -9,7 +9,7 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
-MODEL = "claude-sonnet-5-5"
+MODEL = "local"
 RULES = "You report the weather in a few words. Use the tool to look it up. " * 5
 LONG_RULES = RULES * 13  # Past the 1,024 tokens at which OpenAI's rules start to cache.
 QUESTION = "What is the weather in Paris?"
@@ -116,7 +116,7 @@ def test_pydantic_ai(served, key):
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
     model = AnthropicModel(MODEL, provider=AnthropicProvider(base_url=served.url, api_key=key))
-    settings = {"anthropic_cache": True, "max_tokens": 100}
+    settings = {"anthropic_cache": True, "max_tokens": 100, "extra_body": {"temperature": 0}}
     agent = Agent(model, instructions=RULES, output_type=ToolOutput(Place), model_settings=settings)
 
     history = []
