@@ -122,6 +122,8 @@ def open_service(settings: Settings) -> Iterator[Service]:
     engine = load_engine(model, settings.engine, *budgets, context_tokens)
     context_tokens = _context_that_fits(engine, settings, context_tokens)
     _warm_up(engine)
+    room = settings.cache_memory_bytes // engine.info.page_bytes * engine.info.page_tokens
+    logger.info("The context is %d tokens, and --cache-memory holds %d.", context_tokens, room)
     rules = _rules(settings.min_tokens)
     with ExitStack() as stack:
         folder, disk = settings.state_dir / "kv", None
