@@ -393,3 +393,32 @@ def test_a_fault_in_one_application_is_not_blamed_on_its_neighbour():
 
     assert log.causes == [None, None, "system_changed", None, "system_changed", None]
     assert len({each.conversation for each in log.diagnoses}) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"tools": tools(4)}, "tools_changed"), ({"model": "claude-sonnet-5"}, "model_changed")],
+)
+def test_a_change_after_an_opening_that_another_conversation_went_on_from(fields, cause):
+    log, first, second = Log(), Chat("a", SYSTEM), Chat("b", SYSTEM)
+    first.messages, second.messages = [user("Hi")], [user("Hi")]
+    log.send(first)
+    opening = log.send(second)
+    log.send(first.talk())
+    second.fields |= fields
+
+    miss = log.send(second.talk()).miss
+    log.send(second.talk())
+
+    assert log.causes == [None, None, None, cause, None]
+    assert miss.lost_tokens == cached(opening)
+
+
+def test_a_summary_that_is_rewritten_with_each_turn_is_no_compaction():
+    log, chat = Log(), Chat("a", SYSTEM)
+    for turn in range(4):
+        chat.messages = [user(words(300, ("summary", turn))), *chat.messages[1:][-6:]]
+        log.send(chat if turn else chat.talk().talk().talk())
+        chat.talk()
+
+    assert log.causes == [None, *["messages_changed"] * 3]

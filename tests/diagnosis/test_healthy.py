@@ -101,6 +101,25 @@ def history_replaced_by_a_summary(log):
     log.send(chat.talk())
 
 
+def a_summary_ahead_of_the_last_turns(log):
+    chat = Chat("a", SYSTEM)
+    for _ in range(8):
+        log.send(chat)
+        chat.use_tools()
+    chat.messages = [user(words(300, "summary")), *chat.messages[-4:]]
+    log.send(chat)
+    log.send(chat.use_tools())
+
+
+def a_system_prompt_for_each_user_greeted_alike(log):
+    chats = [Chat(name, words(2500, name)) for name in "abc"]
+    for chat in chats:
+        chat.messages = [user("Hi")]
+    for chat in chats * 3:
+        log.send(chat)
+        chat.talk()
+
+
 def a_title_from_a_smaller_model(log):
     chat = Chat("a", SYSTEM)
     log.send(chat)
@@ -145,6 +164,8 @@ SHAPES = [
     the_last_question_reworded,
     a_rewind,
     history_replaced_by_a_summary,
+    a_summary_ahead_of_the_last_turns,
+    a_system_prompt_for_each_user_greeted_alike,
     a_title_from_a_smaller_model,
     a_retry_after_an_error,
     the_same_conversation_in_two_workspaces,

@@ -20,6 +20,8 @@ ALIKE = 0.8
 """From this likeness on, two texts count as versions of one."""
 _DISTINCT_TOKENS = 16
 """Shorter texts, such as "yes" and "Understood.", turn up in unrelated conversations."""
+_SUMMARY_TOKENS = 64
+"""A note that turns were dropped is shorter."""
 _CALL_IDS = ("tool_use_id", "toolUseId", "tool_call_id", "call_id")
 
 
@@ -83,14 +85,32 @@ def _relate(thread: Thread, after: Seen) -> Parent | None:
     if None not in ids and ids[0] != ids[1]:
         return None
     if old and common == len(old):
-        moved_on = after.turns_after(after.first_message + common - 1) > 0
-        # Any application's conversation may open with "Hello".
-        known = moved_on and (any(map(is_distinct, history)) or _heads_overlap(before, after))
-        if answered or known or shared == len(before.digests):
+        if answered or shared == len(before.digests) or _takes_up(before, after, history):
             return Parent(thread, before, Kinship.SEQUEL, shared, common)
     elif common < min(len(old), len(new)) and _is_edit(before, after, common):
         return Parent(thread, before, Kinship.EDIT, shared, common)
-    return Parent(thread, before, Kinship.FORK, shared, common) if answered else None
+    forks = answered or (shared < before.first_message + common and _twins(before, after, history))
+    return Parent(thread, before, Kinship.FORK, shared, common) if forks else None
+
+
+def _takes_up(before: Seen, after: Seen, opening: tuple[Block, ...]) -> bool:
+    """Whether `after` goes on from an opening message that `before` has too."""
+    if not after.turns_after(after.first_message + len(opening) - 1):
+        return False
+    # Any application's conversation may open with "Hello".
+    return any(map(is_distinct, opening)) or _heads_overlap(before, after)
+
+
+def _twins(before: Seen, after: Seen, opening: tuple[Block, ...]) -> bool:
+    """Whether `after` is a second turn whose first was the same request as that of `before`.
+
+    Equal requests share one thread, which the first of them to go on takes with it.
+    """
+    if not opening or after.turns_after(after.first_message) != 1:
+        return False
+    replies = [each.prompt.blocks[each.first_message + len(opening) :] for each in (before, after)]
+    answered = all(rest and rest[0].role == "assistant" for rest in replies)
+    return answered and _takes_up(before, after, opening)
 
 
 def _heads_overlap(before: Seen, after: Seen) -> bool:
@@ -114,7 +134,7 @@ def _is_edit(before: Seen, after: Seen, common: int) -> bool:
         return _last_turn_was_edited(old, new, common, after.turns_after(start - 1))
     places = {block.digest: at for at, block in enumerate(new)}
     kept = [at for at, block in enumerate(old) if block.digest in places]
-    if not kept:
+    if not kept or _was_compacted(old, new, kept[0], places[old[kept[0]].digest]):
         return False
     # Something of the parent's last exchange must be there: a reply, or what was said after it.
     last_turn = replies[-1]
@@ -133,6 +153,18 @@ def _is_edit(before: Seen, after: Seen, common: int) -> bool:
     # The last reply came back altered, and what was said after it did not.
     reworded = common > 0 and kept[-1] == len(old) - 1 and is_distinct(old[-1])
     return slid or reworded or 2 * len(kept) >= len(old) > 2 or any(map(is_distinct, kept_replies))
+
+
+def _was_compacted(old: tuple[Block, ...], new: tuple[Block, ...], left: int, came: int) -> bool:
+    """Whether a summary took the place of most of the history, ahead of the turns that were kept.
+
+    `left` blocks went and `came` blocks stand there now. A window that slides, or a summary that
+    is rewritten with each turn, leaves the length much as it was.
+    """
+    replies = [sum(b.role == "assistant" for b in each) for each in (old[:left], new[:came])]
+    summary = any(b.kind == "text" and b.tokens >= _SUMMARY_TOKENS for b in new[:came])
+    gone = sum(b.tokens for b in old[:left]) - sum(b.tokens for b in new[:came])
+    return replies[0] > replies[1] + 1 and summary and 2 * gone >= sum(b.tokens for b in old)
 
 
 def _last_turn_was_edited(
