@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+import warmfront
 from tests.policy.traffic import MARK, MODEL, PRICES, RULES, conversation, request, text, words
 from warmfront.cache.usage import Usage
 from warmfront.cli import main
@@ -256,3 +257,58 @@ def test_a_ledger_shows_most_of_what_the_bodies_would_and_never_more(tmp_path, c
         saving_usd = printed["levers"][lever]["saving_usd"]
         assert min(usd, 0.7 * usd) - slack_usd < saving_usd < usd + slack_usd
     assert ("--observe" in printed["command"]) == (traffic == "nothing repeats")
+
+
+def test_interleaved_bills_with_no_ids_continue_the_line_whose_size_they_read():
+    rows = []
+    for turn, name in itertools.product(range(3), range(4)):
+        size = 10_000 * (name + 1) + 1000 * turn
+        read = size - 1000 if turn else 0
+        rows.append(billed(turn * 800 + name * 200, read, name=None, long_write_tokens=size - read))
+
+    # Lines are 200 s apart, but each conversation pauses for 800 s.
+    assert costs(rows)["ttl_5m"] == 1.25 * costs(rows)["no_cache"]
+    assert costs(rows)["ttl_1h"] == costs(rows)["as_sent"]
+
+
+def marked_request(*ttls):
+    system = [text(n, 1500, MARK | {"ttl": ttl}) for n, ttl in enumerate(ttls)]
+    return {"model": MODEL, "system": system, "messages": [{"role": "user", "content": "Hi"}]}
+
+
+AN_HOUR_BILLED_WITH_NO_SPLIT = {
+    "request": marked_request("1h"),
+    "response": {"usage": {"input_tokens": 3, "cache_creation_input_tokens": 1500}},
+}
+A_GEMINI_CACHE = {
+    "url": "https://gemini.test/v1beta/cachedContents",
+    "request": {"model": "models/gemini-2.5-flash", "ttl": "7200s", "contents": []},
+    "response": {"usageMetadata": {"totalTokenCount": 100_000}},
+}
+A_PRICE_THAT_CHANGES = {
+    "response": {"modelVersion": "gemini-2.5-pro", "usageMetadata": {"promptTokenCount": 9000}}
+}
+REJECTED = {"request": marked_request("5m", "1h")}
+
+
+@pytest.mark.parametrize("line", [A_GEMINI_CACHE, A_PRICE_THAT_CHANGES, REJECTED])
+def test_the_log_as_sent_costs_what_the_report_says(line, tmp_path, capsys):
+    log = tmp_path / "log.jsonl"
+    log.write_text(f"{json.dumps(AN_HOUR_BILLED_WITH_NO_SPLIT)}\n{json.dumps(line)}\n")
+    totals = warmfront.analyze(log).to_json()["totals"]
+
+    assert main(["simulate", str(log), "--json"]) == 0
+
+    policies = json.loads(capsys.readouterr().out)["policies"]
+    assert [policies[name]["input_cost_usd"] for name in ("as_sent", "no_cache")] == pytest.approx(
+        [totals["input_cost_usd"], totals["uncached_input_cost_usd"]]
+    )
+
+
+@pytest.mark.parametrize("line", [REJECTED, {"request": {"model": MODEL}}])
+def test_a_log_with_nothing_to_replay_is_bad_input(line, tmp_path, capsys):
+    log = tmp_path / "log.jsonl"
+    log.write_text(json.dumps(line))
+
+    assert main(["simulate", str(log)]) == 2
+    assert "nothing to replay" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -55,11 +56,13 @@ def run(arguments: argparse.Namespace) -> int:
         separate=arguments.separate,
         on_problem=lambda problem: print(f"warmfront: {plain(str(problem))}", file=sys.stderr),
     )
-    result = simulate(caches, models.rules, PriceBook(models.prices))
+    result = simulate(caches, models.rules, PriceBook(models.prices, undated_s=time.time()))
     if not result.requests and result.unpriced:
         raise InputError(
             f"no price is known for {_names(result)}. Give one in a file named with --models."
         )
+    if not result.requests:
+        raise InputError("there is nothing to replay: every request failed, or holds no prompt")
     if arguments.json:
         print(json.dumps(_as_json(result), indent=2))
     else:
@@ -94,6 +97,8 @@ def _notes(result: Comparison) -> list[str]:
         "any diagnoses, and the gateway is taken to choose every 5-minute marker": (
             result.without_body
         ),
+        "had neither a body nor a `conversation`. If several conversations ran at once, longer "
+        "lifetimes and pings would save more than is shown": result.without_conversation,
         "had no time, so nothing expires and nothing is pinged": result.without_time,
         "went to a model that takes no markers, and cost the same under every policy but "
         "no_cache": result.without_markers,

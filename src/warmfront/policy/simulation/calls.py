@@ -1,17 +1,21 @@
 """Logged exchanges as calls to replay: a prompt's keys and sizes, real or pieced together."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 
 from warmfront.cache.effective import as_cached
-from warmfront.cache.prices import PriceBook, Rates, billing_terms
+from warmfront.cache.prices import PriceBook, Rates
 from warmfront.cache.rules import RuleBook, Rules, undated
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Cause, Diagnosis, Pattern
+from warmfront.cache.validation import rejections
+from warmfront.diagnosis.evidence import billed_usage, prompt_of
+from warmfront.diagnosis.held import creates_cache, stored_hours
+from warmfront.diagnosis.pricing import rates_of, storage_cost
+from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Pattern
 from warmfront.exchange import Exchange, Provider
 from warmfront.policy.pings import can_ping
 from warmfront.policy.stabilize import Stabilizer
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import (
     Dialect,
@@ -59,6 +63,8 @@ class Call:
     """Given only without a body, where the keys cannot tell."""
     given_tokens: int = 0
     """Read thanks to traffic outside the log, and so under every policy that caches."""
+    cost: Cost | None = None
+    """As the ledger has it, or of a new explicit cache, whose tokens do not tell its cost."""
     stabilized: "Call | None" = None
     """The same call with its tools in their earlier order, if that differs."""
 
@@ -79,18 +85,23 @@ class CallMaker:
 
     def __init__(self, rules: RuleBook, prices: PriceBook) -> None:
         self._rules, self._prices = rules, prices
+        self.unpriced: Counter[str] = Counter()
         self._now_s = 0.0
         self._tokens: dict[bytes, int] = {}
         self._chains: dict[bytes, _Chain] = {}
+        self._chains_by_size: dict[tuple[bytes, int], _Chain] = {}
         self._new_keys = (b"%d" % number for number in count())
         self._stabilizer = Stabilizer()
         self._memo = Memo()
 
     def make(self, row: Exchange | Diagnosis) -> Call | None:
-        """None for a model with no known price."""
+        """None for a request that was not served, and for a model with no known price."""
         exchange = row if isinstance(row, Exchange) else _without_bodies(row)
         rules = self._rules.rules_for(exchange.provider, exchange.model)
-        usage, prompt = exchange.usage, self._prompt(exchange, rules)
+        sent = self._parse(exchange)
+        usage, prompt = billed_usage(exchange, sent, rules), _whole(sent, exchange, rules)
+        if usage is None and (sent is None or any(rejections(sent, rules))):
+            return None
         start_s = exchange.start_s
         self._now_s = (
             self._now_s + _UNTIMED_STEP_S if start_s is None else max(self._now_s, start_s)
@@ -98,9 +109,9 @@ class CallMaker:
         keys = prefix_keys(prompt, workspace=exchange.workspace) if prompt else []
         tokens = self._sizes(prompt, keys, usage) if prompt else []
         total = usage.prompt_tokens if usage else tokens[-1] if tokens else 0
-        terms = billing_terms(exchange.response)
-        rates = self._prices.rates(exchange.provider, exchange.model, start_s, total, terms)
+        rates = rates_of(exchange, Usage(total), self._prices)
         if rates is None:
+            self.unpriced[exchange.model] += 1
             return None
         first_token_s = exchange.first_token_s
         dialect = Dialect.OPENAI_RESPONSES if rules.automatic else Dialect.MESSAGES
@@ -120,28 +131,27 @@ class CallMaker:
             pingable=start_s is not None and exchange.provider is not Provider.BEDROCK,
             has_body=prompt is not None,
         )
+        if isinstance(row, Diagnosis):
+            call.cost = row.cost
+        elif creates_cache(exchange):
+            call.cost = storage_cost(Usage(total), stored_hours(exchange), rates)
         if prompt is None:
             self._piece_together(call, exchange, row if isinstance(row, Diagnosis) else None)
         elif exchange.request is not None:
             call.pingable &= can_ping(exchange.request, prompt.dialect)
             body = self._stabilizer.restore(exchange.request, prompt.dialect, call.workspace)
-            changed = body is not exchange.request
-            if changed and (stable := self._prompt(replace(exchange, request=body), rules)):
+            if body is not exchange.request and (
+                stable := _whole(self._parse(replace(exchange, request=body)), exchange, rules)
+            ):
                 keys = prefix_keys(stable, workspace=call.workspace)
                 call.stabilized = replace(call, prompt=stable, keys=keys)
         return call
 
-    def _prompt(self, exchange: Exchange, rules: Rules) -> Prompt | None:
-        """None unless the body holds the whole prompt."""
-        if (body := exchange.request) is None:
-            return None
+    def _parse(self, exchange: Exchange) -> Prompt | None:
         try:
-            prompt = parse_prompt(body, detect_dialect(body, exchange.url), self._memo)
+            return prompt_of(exchange, self._memo)
         except PromptError:
             return None
-        if not prompt.blocks or Feature.HELD_HISTORY in prompt.features:
-            return None
-        return as_cached(replace(prompt, model=undated(prompt.model or exchange.model)), rules)
 
     def _sizes(self, prompt: Prompt, keys: list[bytes], usage: Usage | None) -> list[int]:
         """Estimates, stretched to meet the bill. A prefix keeps the size that it first had."""
@@ -175,8 +185,13 @@ class CallMaker:
         """Make up a prompt of two blocks: what an earlier request left, and what is new."""
         name = repr((exchange.workspace, exchange.model, exchange.conversation or exchange.file))
         call.conversation = name.encode()
-        usage, chain = exchange.usage or Usage(), self._chains.get(call.conversation)
+        usage, chain = call.billed or Usage(), self._chains.get(call.conversation)
         read, key = usage.read_tokens, next(self._new_keys)
+        # With no id, a line continues the one whose size it reads, or else the line before it.
+        nameless = not exchange.conversation and diagnosis is None
+        source = self._chains_by_size.get((call.conversation, read))
+        if source and call.start_s - source.start_s < source.ttl_s:
+            chain = source
         cached = read + usage.written_tokens
         size, reusable = cached or usage.prompt_tokens, 0
         left, miss = chain.key if chain else b"", diagnosis.miss if diagnosis else None
@@ -205,9 +220,17 @@ class CallMaker:
             _set_blocks(call.stabilized, {left: restored, key: size}, ttl_s)
         ends = {left: reusable} if reusable else {}
         _set_blocks(call, ends if 0 < size <= reusable else {**ends, key: size}, ttl_s)
-        self._chains[call.conversation] = _Chain(
-            call.keys[-1], call.start_s, ttl_s, size, cached > 0
-        )
+        chain = _Chain(call.keys[-1], call.start_s, ttl_s, size, cached > 0)
+        self._chains[call.conversation] = chain
+        if nameless and cached:
+            self._chains_by_size[call.conversation, cached] = chain
+
+
+def _whole(prompt: Prompt | None, exchange: Exchange, rules: Rules) -> Prompt | None:
+    """The prompt as it is cached. None unless the body holds all of it."""
+    if prompt is None or not prompt.blocks or Feature.HELD_HISTORY in prompt.features:
+        return None
+    return as_cached(replace(prompt, model=undated(prompt.model or exchange.model)), rules)
 
 
 def _set_blocks(call: Call, ends: dict[bytes, int], ttl_s: int) -> None:

@@ -29,6 +29,8 @@ class Comparison:
     """A cap that would have let every ping through, reservations included."""
     requests: int = 0
     without_body: int = 0
+    without_conversation: int = 0
+    """With neither a body nor an id to tell which request it continues."""
     without_time: int = 0
     without_markers: int = 0
     """To a model whose cache takes no markers, so that no policy changes their cost."""
@@ -49,9 +51,10 @@ def simulate(
             if isinstance(row, Diagnosis) and row.ping:
                 race.add_logged_ping(row.cost.input_usd if row.cost else 0.0)
             elif call := maker.make(row):
+                if isinstance(row, Exchange) and call.rules.takes_markers:
+                    result.without_conversation += not (call.has_body or row.conversation)
                 race.feed(call)
-            else:
-                result.unpriced[row.model] += 1
+        result.unpriced += maker.unpriced
         race.finish()
     return result
 
@@ -82,6 +85,8 @@ class _Race:
         no_cache_usd = call.prompt_tokens * rates.input
         billed_usd = None if billed is None else rates.input_usd(billed)
         if not call.rules.takes_markers:
+            if call.cost:
+                billed_usd, no_cache_usd = call.cost.input_usd, call.cost.no_cache_input_usd
             result.without_markers += 1
             result.costs_usd["no_cache"] += no_cache_usd
             self._unchanged_usd += no_cache_usd if billed_usd is None else billed_usd
