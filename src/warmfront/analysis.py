@@ -52,7 +52,7 @@ def analyze(
         raise InputError(f"nothing usable in {cause}")
     return Report(
         diagnoses=diagnoses,
-        summary=summarize(diagnoses, prices),
+        summary=summarize(diagnoses, prices, rules),
         problems=problems,
         files=list(dict.fromkeys(diagnosis.file for diagnosis in diagnoses)),
     )

@@ -422,3 +422,12 @@ def test_a_summary_that_is_rewritten_with_each_turn_is_no_compaction():
         chat.talk()
 
     assert log.causes == [None, *["messages_changed"] * 3]
+
+
+def test_one_shot_calls_under_a_timestamp_that_alternate_between_two_models():
+    log = Log()
+    for n in range(6):
+        model = ("claude-sonnet-4-6", "claude-sonnet-5")[n % 2]
+        log.send(request(f"It is 09:0{n}. {SYSTEM}", ask(n), model=model))
+
+    assert log.causes == [None, None, *["system_changed"] * 4]

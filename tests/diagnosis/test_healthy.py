@@ -14,6 +14,7 @@ from tests.diagnosis.traffic import (
     user,
     words,
 )
+from warmfront.diagnosis.summary import summarize
 
 SYSTEM = words(2500, "system")
 
@@ -120,6 +121,12 @@ def a_system_prompt_for_each_user_greeted_alike(log):
         chat.talk()
 
 
+def examples_picked_for_each_question(log):
+    for n, picks in enumerate(["abcd", "defg", "hgai", "iahg", "mino"]):
+        shots = [turn for k in picks for turn in (user(words(99, k)), assistant(words(40, k * 2)))]
+        log.send(request(SYSTEM, *shots, marked(words(50, n))))
+
+
 def a_title_from_a_smaller_model(log):
     chat = Chat("a", SYSTEM)
     log.send(chat)
@@ -166,6 +173,7 @@ SHAPES = [
     history_replaced_by_a_summary,
     a_summary_ahead_of_the_last_turns,
     a_system_prompt_for_each_user_greeted_alike,
+    examples_picked_for_each_question,
     a_title_from_a_smaller_model,
     a_retry_after_an_error,
     the_same_conversation_in_two_workspaces,
@@ -198,3 +206,12 @@ def test_a_request_that_only_warms_the_system_prompt():
     first = log.send(chat)
 
     assert (first.miss, first.predicted.read_tokens) == (None, first.billed.read_tokens)
+
+
+@pytest.mark.parametrize(("tokens", "notes"), [(2000, []), (5000, ["cache_unused"])])
+def test_an_unused_cache_is_noted_only_over_the_models_own_minimum(tokens, notes):
+    log = Log()
+    for n in range(3):
+        log.send(request([text(words(tokens, n))], user("Hi"), model="claude-haiku-4-5"))
+
+    assert [note.kind for note in summarize(log.diagnoses).notes] == notes

@@ -9,6 +9,7 @@ Most requests append a turn to an earlier one. The others are weighed against a 
 
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 from warmfront.diagnosis.seen import Seen, common_length, shared_blocks
@@ -146,6 +147,8 @@ def _is_edit(before: Seen, after: Seen, common: int) -> bool:
     if any(block.kind != "text" for block in kept_replies) or _call_id(old[kept[-1]]):
         return True
     resumes = places[old[kept[-1]].digest]
+    if kept[-1] == replies[-1] < len(old) - 1 and _asks_anew(old, new, kept[-1], resumes):
+        return False
     moved_on = after.turns_after(start + resumes) > 0
     if not moved_on:
         return kept[-1] == len(old) - 1 and any(map(is_distinct, kept_replies))
@@ -183,6 +186,20 @@ def _last_turn_was_edited(
     kept = {block.digest for block in new}
     rebuilt = old[-1].digest in kept and any(is_distinct(b) for b in old if b.digest in kept)
     return rebuilt or (common > 0 and new[0].role == "assistant")
+
+
+def _asks_anew(old: tuple[Block, ...], new: tuple[Block, ...], reply: int, resumes: int) -> bool:
+    """Whether the two only share examples, as when these are picked for each question.
+
+    The parent's last `reply` stands at `resumes`. An edit would have the same replies in their
+    order, or something like the parent's question after it.
+    """
+    replies, resent = ([b.digest for b in each if b.role == "assistant"] for each in (old, new))
+    if replies == resent[: len(replies)]:
+        return False
+    asked = "".join(map(text_of, old[reply + 1 :]))
+    follows = "".join(map(text_of, takewhile(lambda b: b.role != "assistant", new[resumes + 1 :])))
+    return max(likeness(asked, follows), likeness(follows, asked)) < ALIKE / 2
 
 
 def _call_id(block: Block) -> object:

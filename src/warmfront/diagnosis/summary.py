@@ -10,7 +10,7 @@ from operator import add
 from typing import NamedTuple
 
 from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import Rules
+from warmfront.cache.rules import RuleBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
 
@@ -18,7 +18,7 @@ _TURN = re.compile(r"(messages|input|contents)\.\d")
 _CLOSE_SHARE = 0.1
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
-_CACHEABLE_TOKENS = Rules().min_tokens
+_LISTED_RULES = RuleBook()
 
 
 class FindingKey(NamedTuple):
@@ -172,16 +172,18 @@ _PLACELESS = frozenset(
 )
 
 
-def summarize(diagnoses: Iterable[Diagnosis], prices: PriceBook | None = None) -> Summary:
+def summarize(
+    diagnoses: Iterable[Diagnosis], prices: PriceBook | None = None, rules: RuleBook | None = None
+) -> Summary:
     """Add up diagnoses in one pass. `prices` gives the break-even only: costs are theirs."""
-    totals, agreement = Totals(), Agreement()
+    totals, agreement, rules = Totals(), Agreement(), rules or _LISTED_RULES
     findings: dict[FindingKey, Finding] = {}
     models: dict[tuple[str, str], _Model] = {}
     rejected: Counter[str] = Counter()
     for diagnosis in diagnoses:
         model = models.get((diagnosis.provider, diagnosis.model))
         if model is None:
-            model = models[diagnosis.provider, diagnosis.model] = _Model(diagnosis)
+            model = models[diagnosis.provider, diagnosis.model] = _Model(diagnosis, rules)
         model.add(diagnosis)
         _add_cost(totals, diagnosis)
         agreement.add(diagnosis)
@@ -206,8 +208,9 @@ def summarize(diagnoses: Iterable[Diagnosis], prices: PriceBook | None = None) -
 class _Model:
     """The counts of one provider's model."""
 
-    def __init__(self, first: Diagnosis) -> None:
+    def __init__(self, first: Diagnosis, rules: RuleBook) -> None:
         self.first = first
+        self.min_tokens = rules.rules_for(first.provider, first.model).min_tokens
         self.tokens = [0] * len(Usage._fields)
         self.requests = self.unpriced = self.marked = self.idle_markers = self.passed_by = 0
 
@@ -222,7 +225,7 @@ class _Model:
             self.marked += 1
             self.idle_markers += usage.prompt_tokens == usage.uncached_tokens
         elif diagnosis.miss is None:
-            self.passed_by += usage.uncached_tokens >= _CACHEABLE_TOKENS
+            self.passed_by += usage.uncached_tokens >= self.min_tokens
 
 
 def _add_cost(totals: Totals, diagnosis: Diagnosis) -> None:

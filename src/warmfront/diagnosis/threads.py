@@ -127,11 +127,13 @@ def _landmarks(request: Seen) -> list[str]:
         *blocks[system : min(messages, system + _LANDMARK_BLOCKS)],
         *blocks[messages : messages + _LANDMARK_BLOCKS],
     ]
-    landmarks = []
+    # A request for another model or cache key must not hide the one that is comparable.
+    settings = [each for each in request.prompt.settings if each.tier is Tier.TOOLS]
+    landmarks, root = [], f"{request.model}{hash(repr(settings))}"
     for block in first:
         if block.kind == "text" and block.tokens >= _LANDMARK_TOKENS:
             text = text_of(block)
             line = text.find("\n", _LANDMARK_CHARS) + 1
             starts = (0, line, len(text) - _LANDMARK_CHARS)
-            landmarks += [text[start : start + _LANDMARK_CHARS] for start in starts]
+            landmarks += [root + text[start : start + _LANDMARK_CHARS] for start in starts]
     return landmarks
