@@ -8,7 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.gateway.harness import PATIENCE_S, Upstream, ask, open_door, proxy_process, unmarked
+from tests.gateway.harness import (
+    FIRST_EVENT,
+    LAST_EVENT,
+    PATIENCE_S,
+    Upstream,
+    ask,
+    ledger,
+    open_door,
+    proxy_process,
+    unmarked,
+    wait_until,
+)
 from warmfront.cli import main
 from warmfront.gateway.upstream import upstream_url
 from warmfront.gateway.wire import Request, caller_of, tunnel_for
@@ -226,3 +237,41 @@ def test_the_command_keeps_no_key_and_no_prompt_whatever_happens(upstream, tmp_p
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert len(files) >= 3
     assert not any(b"CANARY" in content for content in [*files, pages])
+
+
+def test_stopping_lets_a_short_stream_end_and_cuts_the_rest_cleanly(upstream, tmp_path):
+    stopping = threading.Event()
+
+    def script(visit):
+        if visit.headers["x-case"] == "silent":
+            return visit.hang()
+        visit.begin_stream()
+        visit.write(FIRST_EVENT)
+        if visit.headers["x-case"] == "long":
+            return visit.hang()
+        stopping.wait(PATIENCE_S)
+        visit.write(LAST_EVENT)
+        return visit.write(b"")
+
+    def call(case):
+        url, headers = f"{process.url}/v1/messages", {"x-case": case}
+        return httpx2.post(url, json=ask(), headers=headers, timeout=PATIENCE_S)
+
+    upstream.script = script
+    prelude = "from warmfront.web import runner\nrunner._SHUTDOWN_GRACE_S = 2"
+    with (
+        proxy_process(upstream.url, tmp_path, "--observe", prelude=prelude) as process,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        short, long, silent = (pool.submit(call, case) for case in ("short", "long", "silent"))
+        wait_until(lambda: len(upstream.visits) == 3)
+        process.terminate()
+        stopping.set()
+
+        assert short.result().content == FIRST_EVENT + LAST_EVENT
+        assert isinstance(long.exception(), httpx2.RemoteProtocolError)
+        assert silent.result().status_code == 503
+        assert process.wait(PATIENCE_S) == 0
+
+    assert "Traceback" not in process.log.read_text()
+    assert len(ledger(tmp_path / "state")) == 3

@@ -115,8 +115,11 @@ class _Proxy:
         try:
             await work
         except asyncio.CancelledError:
+            # Unless the client left, the server is stopping and has waited long enough.
             if not watch.done():
-                raise
+                logger.warning("Stopping, with a response unfinished.")
+                if not client.answered:
+                    await client.refuse(503, "api_error", "the proxy is stopping")
         finally:
             watch.cancel()
 

@@ -15,6 +15,12 @@ from warmfront.logs.responses import Reply, ResponseTee
 
 Body = dict[str, Any]
 
+MAX_BLOCKS = 20_000
+_MAX_BRACKETS = 1_000_000
+"""More than any context window holds, and they would take seconds to decode."""
+_UNCOUNTED_BYTES = 2**18
+"""A body of this size is quick to read, whatever is in it."""
+
 _KEEP_ALIVES = re.compile(rb"(?:\s|:.*\n|event: ping\r?\ndata:.*\n)*")
 _DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
 """Nearly all of a stream, and nothing in them is recorded."""
@@ -25,14 +31,32 @@ def is_model_call(method: str, target: str) -> bool:
 
 
 def read_body(request: Request) -> Body | None:
-    """None unless it is a JSON object with a prompt in it."""
+    """None unless it is a JSON object with a prompt in it, within the limits."""
     # Each decompressor has an error type of its own.
     with suppress(Exception):
         text = decompressor(header(request.headers, b"content-encoding"))(request.body)
+        if len(text) > 2 * _MAX_BRACKETS and text.count(b"{") + text.count(b"[") > _MAX_BRACKETS:
+            return None
         body = msgspec.json.decode(text)
-        if isinstance(body, dict) and holds_prompt(body):
+        if not isinstance(body, dict) or not holds_prompt(body):
+            return None
+        if len(text) <= _UNCOUNTED_BYTES or _count_blocks(body) <= MAX_BLOCKS:
             return body
     return None
+
+
+def _count_blocks(body: Body) -> int:
+    """Tools and content blocks in any dialect, nested ones included. It stops past the limit."""
+    count, waiting = 0, [*body.values()]
+    while waiting and count <= MAX_BLOCKS:
+        item = waiting.pop()
+        if isinstance(item, list):
+            # Its holder has been counted as one block.
+            count += max(0, len(item) - 1)
+            waiting += item
+        elif isinstance(item, dict):
+            waiting.append(item.get("content") or item.get("parts") or item.get("tools"))
+    return count + 1
 
 
 def exchange_of(
