@@ -161,3 +161,23 @@ def test_a_ping_keeps_the_settings_that_are_part_of_the_key():
 
     assert can_ping({**body, "stream": True}, Dialect.MESSAGES)
     assert ping_body({**body, "stream": True}, Dialect.MESSAGES) == {**body, "max_tokens": 0}
+
+
+def cost_of_rounds(gap_s, **options):
+    """Of no caching, for more conversations than the bets that may be lost before one returns."""
+    wire = Wire(**options)
+    for turn in range(12):
+        for name in range(16):
+            wire.send(conversation(name, turn))
+            wire.wait(1)
+        wire.wait(gap_s)
+    return wire.cost_usd / wire.no_cache_usd
+
+
+def test_many_conversations_that_always_pause_are_still_written_and_kept_warm():
+    assert cost_of_rounds(400, keep_warm=True) < 0.6
+
+
+@pytest.mark.parametrize(("gap_s", "keep_warm"), [(400, False), (86_400, True)])
+def test_writing_stops_where_no_pause_would_be_bridged(gap_s, keep_warm):
+    assert cost_of_rounds(gap_s, keep_warm=keep_warm) < 1.02

@@ -22,6 +22,10 @@ _MAX_MODELS = 32
 # At a write premium of 0.25 and a read price of 0.1, ten lost bets use up this head start.
 _PRIOR_BETS = 2.7
 _DECAY = 0.98
+_BRIDGED_LIFETIMES = 12
+_LATE_WIN = 0.4
+"""What a return after a bridged pause is worth. A short write pays if 22% of such prompts are read
+again, and a long one if 53% are."""
 
 
 @dataclass(frozen=True)
@@ -130,9 +134,13 @@ class Memory:
         )
 
     def observe(
-        self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float
+        self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float, bridges: bool
     ) -> Familiarity:
-        """Note a request, and credit the earlier one whose prompt it reuses."""
+        """Note a request, and credit the earlier one whose prompt it reuses.
+
+        Where keep-warm `bridges` pauses, a late return counts too. Otherwise conversations that
+        always pause would stop being written, and so leave nothing to keep warm.
+        """
         self.entries.expire(now_s, keep=_MAX_ENTRIES)
         shared = self._visits.last_in(keys)
         visit = Visit(now_s, keys[-1], 0, tokens[-1], self._unrelated[tokens[-1].bit_length() // 3])
@@ -142,7 +150,9 @@ class Memory:
             continues = earlier.tail == key
             if recent:
                 visit.shared_tokens = tokens[shared]
-                self._credit(earlier, tokens[shared])
+                self._credit(earlier, tokens[shared], 1.0)
+            elif bridges and continues and now_s - earlier.start_s < _BRIDGED_LIFETIMES * ttl_s:
+                self._credit(earlier, tokens[shared], _LATE_WIN)
             if continues:
                 visit.score = None if recent else self._resumed
             else:
@@ -173,11 +183,11 @@ class Memory:
             visit.score.count()
             self._overall.count()
 
-    def _credit(self, earlier: Visit, reused_tokens: int) -> None:
+    def _credit(self, earlier: Visit, reused_tokens: int, worth: float) -> None:
         fresh_tokens = earlier.tokens - earlier.shared_tokens
         if earlier.score is None or not earlier.counted or fresh_tokens <= 0:
             return
-        share = min(1.0, (reused_tokens - earlier.shared_tokens) / fresh_tokens)
+        share = worth * min(1.0, (reused_tokens - earlier.shared_tokens) / fresh_tokens)
         if (gain := share - earlier.reused) > 0:
             earlier.reused = share
             earlier.score.wins += gain

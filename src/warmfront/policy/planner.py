@@ -67,7 +67,8 @@ class Policy:
         arrival.keys = keys = keys or prefix_keys(cached, workspace=workspace)
         arrival.tokens = tokens = tokens or estimate_tokens(cached)
         memory = self._memory(workspace, len(keys))
-        arrival.familiarity = memory.observe(keys, tokens, rules.short_ttl_s, now_s)
+        bridges = self._keeps_warm and rates is not None and (pingable or rules.takes_long_ttl)
+        arrival.familiarity = memory.observe(keys, tokens, rules.short_ttl_s, now_s, bridges)
         if self._keeps_warm:
             arrival.conversation = conversation or opening_digest(cached, workspace)
             arrival.pinged = self._keep_warm.resume(memory, keys, arrival.conversation, now_s)
@@ -159,7 +160,7 @@ class Policy:
         if not news.keys:
             return
         memory, keys = self._memory(news.workspace, len(news.keys)), list(news.keys)
-        memory.observe(keys, news.tokens, news.ttl_s, news.start_s)
+        memory.observe(keys, news.tokens, news.ttl_s, news.start_s, self._keeps_warm)
         memory.entries.commit(Plan(news.hit, news.writes, Usage()), news.start_s, news.answered_s)
         self._keep_warm.resume(memory, keys, news.conversation, news.start_s)
 
