@@ -151,3 +151,16 @@ def test_generated_requests_change_only_in_markers_and_stay_as_valid(proxy, prov
             assert json.dumps(unmarked(call.body)) == json.dumps(unmarked(json.loads(body)))
             changed += call.raw != body.encode()
     assert changed > 40
+
+
+@pytest.mark.parametrize("question_words", [5, 3000])
+@pytest.mark.parametrize("marker", [{}, MARKER])
+def test_only_the_clients_own_marker_is_blamed_for_being_under_the_minimum(
+    proxy, provider, marker, question_words
+):
+    for number in range(5):
+        body = ask(prose(f"q{number}-", question_words))
+        proxy.post(body | {"system": [text(prose("short", 150), **marker)]})
+
+    causes = {row.miss.cause for row in proxy.recorded(5) if row.miss}
+    assert causes == ({"below_minimum"} if marker else set())

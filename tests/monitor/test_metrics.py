@@ -7,8 +7,9 @@ import yaml
 from prometheus_client import generate_latest
 
 from tests.monitor.programs import promtool
-from tests.monitor.traffic import MODEL, diagnosis, miss
+from tests.monitor.traffic import MODEL, diagnosis, exchange, miss, request
 from warmfront.diagnosis.results import Cause
+from warmfront.logs.ledger import read_ledger
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.monitor.metrics import MAX_MODELS
 
@@ -35,7 +36,7 @@ def test_the_figures(busy):
     assert value("tokens_total", kind="read") == value("tokens_total", kind="short_write") == 2000
     assert value("misses_total", cause="system_changed") == value("pings_total") == 1
     assert value("misses_total", cause="expired") == 0
-    assert value("requests_total", result="error", model="unknown") == 1
+    assert value("requests_total", result="error") == 1
     assert value("cost_usd_total") == pytest.approx(2 * 0.00213 + 0.00903)
     assert value("break_even_tokens_total") == pytest.approx(2000 * 0.25 / 0.9)
     assert value("first_token_seconds_sum", result="miss") == pytest.approx(3)
@@ -104,3 +105,16 @@ def test_the_rules_fire_on_the_metrics_as_exported(monitor, tmp_path, minutes, f
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [RULES], "tests": [test]}))
 
     promtool("test", "rules", str(tmp_path / "test.yml"))
+
+
+def test_a_refused_model_is_named_only_once_the_provider_has_billed_it(monitor):
+    now_s = time.time()
+    typed = (f"{MODEL}-canary", f"canary/{MODEL}")
+    for n, model in enumerate(typed):
+        monitor.observe(exchange(request(model=model), now_s + n, status=404, usage=None))
+    monitor.observe(exchange(request(), now_s + 2, written=2600))
+    monitor.observe(exchange(request(), now_s + 3, status=429, usage=None))
+    monitor.flush()
+
+    assert [row.model for row in read_ledger(monitor.ledger)] == ["unknown"] * 2 + [MODEL] * 2
+    assert b"canary" not in generate_latest(monitor.metrics.registry)

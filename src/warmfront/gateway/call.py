@@ -239,6 +239,7 @@ class Call:
             ping_saved_usd=saved_usd,
             size_bytes=sent.size_bytes,
             read_request=partial(read_body, sent) if told else None,
+            marked_on_trial=self._hold is not None and self._hold.decision.marks_on_trial,
         )
 
     def _finish(self, exchange: Exchange) -> float:

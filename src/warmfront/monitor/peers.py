@@ -27,6 +27,6 @@ def decode(message: bytes, prices: PriceBook) -> Row:
 
 
 def _without_text(row: Row, diagnosis: Diagnosis, prices: PriceBook) -> Row:
-    safe = scrub(diagnosis, plain, excerpts=False)
+    safe = scrub(diagnosis, plain, {diagnosis.model}, excerpts=False)
     rebuilt = to_row(safe, plain(row.source), row.start_s, prices)
     return rebuilt._replace(uid=row.uid & _UID_MASK, conversation=plain(row.conversation))

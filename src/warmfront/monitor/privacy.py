@@ -39,16 +39,22 @@ _INDEX = re.compile(r"[0-9]{1,6}")
 _MODEL = re.compile(r"[\w.:/@%+\[\]-]{1,200}", re.ASCII)
 _STOP_REASON = re.compile(r"[A-Za-z_]{1,40}")
 _EXTRA_KEY = ": Extra inputs are not permitted"
+_MAX_MODELS = 1000
 _MAX_NAME_LENGTH = 200
 _MAX_TEXT_LENGTH = 1000
 
 
-def scrub(diagnosis: Diagnosis, digest: Callable[[str], str], *, excerpts: bool) -> Diagnosis:
-    """A copy that is safe to keep. With `excerpts`, its miss keeps its text and its whole path."""
+def scrub(
+    diagnosis: Diagnosis, digest: Callable[[str], str], billed_models: set[str], *, excerpts: bool
+) -> Diagnosis:
+    """A copy that is safe to keep. With `excerpts`, its miss keeps its text and its whole path.
+
+    `billed_models` gathers the names that a provider has vouched for.
+    """
     stop_reason = diagnosis.stop_reason
     return replace(
         diagnosis,
-        model=_public_model(diagnosis),
+        model=_public_model(diagnosis, billed_models),
         workspace=plain(diagnosis.workspace, _MAX_NAME_LENGTH),
         conversation=digest(f"conversation {diagnosis.workspace} {diagnosis.conversation}"),
         stop_reason=stop_reason if stop_reason and _STOP_REASON.fullmatch(stop_reason) else None,
@@ -76,11 +82,16 @@ def plain(text: str, limit: int = _MAX_TEXT_LENGTH) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
-def _public_model(diagnosis: Diagnosis) -> str:
-    """A name that no provider accepted or lists is only something that a client typed."""
-    listed = diagnosis.cost is not None and _MODEL.fullmatch(diagnosis.model)
-    vouched = diagnosis.billed is not None or listed
-    return plain(diagnosis.model, _MAX_NAME_LENGTH) if vouched else UNKNOWN_MODEL
+def _public_model(diagnosis: Diagnosis, billed_models: set[str]) -> str:
+    """A name that no provider accepted is only something that a client typed."""
+    name = plain(diagnosis.model, _MAX_NAME_LENGTH)
+    if diagnosis.billed is not None:
+        if len(billed_models) < _MAX_MODELS:
+            billed_models.add(name)
+        return name
+    # Prices match a part of a name, so they cannot vouch for one that got an error.
+    priced = diagnosis.cost is not None and (diagnosis.status or 0) < 300
+    return name if name in billed_models or (priced and _MODEL.fullmatch(name)) else UNKNOWN_MODEL
 
 
 def _is_known(word: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook, Rules
 from warmfront.diagnosis.analyser import Analyser
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.exchange import Exchange
 from warmfront.logs.ledger.rows import AlertRow, Row, to_row
 from warmfront.logs.ledger.schema import FILE_NAME
@@ -46,6 +46,7 @@ class _Seen(NamedTuple):
     ping: bool
     ping_saved_usd: float
     read_request: _ReadRequest | None
+    marked_on_trial: bool
 
 
 _Item = _Seen | Diagnosis | bytes
@@ -84,6 +85,7 @@ class Monitor:
         )
         self._analysing = threading.Lock()
         self._alerts = Alerts()
+        self._billed_models: set[str] = set()
         self._snapshots = Snapshots(self._predicted_entries)
         self._share: Callable[[bytes], None] | None = None
         self.metrics = Metrics(self.cache)
@@ -119,15 +121,17 @@ class Monitor:
         ping_saved_usd: float = 0.0,
         size_bytes: int | None = None,
         read_request: _ReadRequest | None = None,
+        marked_on_trial: bool = False,
     ) -> None:
         """Take an exchange that has ended, and that the caller will not change again.
 
         `size_bytes` is the length of its request's body, which is otherwise measured here.
         `read_request` gives that body later, on the monitor's thread, in place of `request`.
+        With `marked_on_trial`, any marker under the model's minimum is the gateway's, and no miss.
         """
         if size_bytes is None:
             size_bytes = len(encode(exchange.request))
-        seen = _Seen(exchange, ping, ping_saved_usd, read_request)
+        seen = _Seen(exchange, ping, ping_saved_usd, read_request, marked_on_trial)
         if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
@@ -190,7 +194,7 @@ class Monitor:
                 self.metrics.count(row, "peer")
             return
         diagnosis = self._diagnose(item) if isinstance(item, _Seen) else item
-        diagnosis = scrub(diagnosis, self.digest, excerpts=self.store_excerpts)
+        diagnosis = scrub(diagnosis, self.digest, self._billed_models, excerpts=self.store_excerpts)
         start_s = time.time() if diagnosis.start_s is None else diagnosis.start_s
         rows.append(row := to_row(diagnosis, self.source, start_s, self.prices))
         self.metrics.count(row, "local")
@@ -212,6 +216,8 @@ class Monitor:
                 self.metrics.undiagnosed.inc()
                 figures = replace(seen.exchange, request=None, prompt=None)
                 diagnosis = self._analyser.observe(figures)
+        if seen.marked_on_trial and diagnosis.miss and diagnosis.miss.cause is Cause.BELOW_MINIMUM:
+            diagnosis.miss = None
         diagnosis.ping, diagnosis.ping_saved_usd = seen.ping, seen.ping_saved_usd
         return diagnosis
 

@@ -60,6 +60,14 @@ class Decision:
     sent_s: float = 0.0
     answered_s: float | None = None
 
+    @property
+    def marks_on_trial(self) -> bool:
+        """Whether only added markers can be under the minimum. Sizes are estimates, and a marker
+        there is free, so short prefixes get one too."""
+        arrival = self.arrival
+        own = (arrival.tokens[marker.block] for marker in arrival.prompt.markers)
+        return bool(self.added) and all(tokens >= 2 * arrival.rules.min_tokens for tokens in own)
+
     def drop_blocks(self) -> None:
         """Let go of the prompt's blocks. Only `decide` needs them, and a response can take long."""
         arrival = self.arrival
