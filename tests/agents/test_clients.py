@@ -116,7 +116,7 @@ def test_pydantic_ai(served, key):
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
     model = AnthropicModel(MODEL, provider=AnthropicProvider(base_url=served.url, api_key=key))
-    settings = {"anthropic_cache": True, "max_tokens": 100, "extra_body": {"temperature": 0}}
+    settings = {"anthropic_cache": True, "max_tokens": 100, "parallel_tool_calls": False}
     agent = Agent(model, instructions=RULES, output_type=ToolOutput(Place), model_settings=settings)
 
     history = []
