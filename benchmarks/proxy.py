@@ -1,8 +1,9 @@
 """What the proxy adds to a 200 KB streamed request, and what 500 streams at once cost it.
 
-python -m benchmarks.proxy [--litellm PATH]
+python -m benchmarks.proxy [--litellm PATH | --soak N]
 
 PATH is the `litellm` command of a virtual environment that has `litellm[proxy]`.
+`--soak` measures memory instead, over N different conversations.
 """
 
 import argparse
@@ -34,6 +35,7 @@ REQUESTS = 120
 PEER_REQUESTS = 15
 SUSTAINED = 1000
 STREAMS = 500
+CREDENTIALS = 5000
 HEADERS = {"content-type": "application/json", "anthropic-version": "2023-06-01", "x-api-key": KEY}
 
 _random = random.Random(1)
@@ -164,6 +166,20 @@ async def streams(proxy: Server) -> None:
     print_recording(proxy)
 
 
+def soak(proxy: Server, conversations: int) -> None:
+    """They share only tools and a system prompt. Half have one key, and the rest have many."""
+    process, peak_bytes = psutil.Process(proxy.pid), 0
+    with closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
+        for n, body in enumerate(islice(agent_turns(grow=False), conversations), 1):
+            key = {"x-api-key": f"{KEY}-{n // 2 % CREDENTIALS}" if n % 2 else KEY}
+            connection.request("POST", "/v1/messages", body, HEADERS | key)
+            connection.getresponse().read()
+            peak_bytes = max(peak_bytes, process.memory_info().rss)
+            if n % max(1, conversations // 10) == 0:
+                print(f"{n:,} conversations: peak memory {peak_bytes / 1e6:.0f} MB", flush=True)
+    print_recording(proxy)
+
+
 def metric(proxy: Server, name: str) -> float:
     with closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
         connection.request("GET", "/metrics")
@@ -181,10 +197,16 @@ def print_recording(proxy: Server) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--litellm", metavar="PATH")
+    parser.add_argument("--soak", type=int, metavar="N")
     arguments = parser.parse_args()
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * STREAMS, hard_limit), hard_limit))
     with TemporaryDirectory() as place, servers.upstream(folder := Path(place)) as upstream:
+        if arguments.soak:
+            flags = ("--keep-warm", "1", "--stabilize")
+            with servers.warmfront(folder / "soak", upstream.port, *flags) as proxy:
+                soak(proxy, arguments.soak)
+            return
         with ExitStack() as stack:
             proxy = stack.enter_context(servers.warmfront(folder / "latency", upstream.port))
             targets = {"direct": upstream, "warmfront": proxy}

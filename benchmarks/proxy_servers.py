@@ -82,9 +82,9 @@ def upstream(folder: Path) -> AbstractContextManager[Server]:
     return _running([sys.executable, "-m", "benchmarks.proxy_servers"], folder / "upstream", "/")
 
 
-def warmfront(folder: Path, upstream_port: int) -> AbstractContextManager[Server]:
+def warmfront(folder: Path, upstream_port: int, *flags: str) -> AbstractContextManager[Server]:
     command = [sys.executable, "-m", "warmfront", "proxy", f"http://127.0.0.1:{upstream_port}"]
-    return _running([*command, "--state-dir", str(folder), "--port"], folder, "/health")
+    return _running([*command, *flags, "--state-dir", str(folder), "--port"], folder, "/health")
 
 
 def litellm(folder: Path, upstream_port: int, executable: str) -> AbstractContextManager[Server]:
