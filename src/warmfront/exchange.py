@@ -42,3 +42,5 @@ class Exchange:
     """The request, where whoever saw it has parsed it already."""
     evicted: bool = False
     """warmfront's own server had dropped or declined an entry that this request would have read."""
+    marked_on_trial: bool = False
+    """Any marker under the model's minimum is warmfront's own, and so no miss."""

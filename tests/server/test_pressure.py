@@ -14,6 +14,7 @@ import pytest
 from tests.engine.tiny import write_tiny_model
 from tests.server.harness import server, wait_until
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, total, user
+from warmfront.web import runner
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,21 @@ def test_a_model_that_fails_in_mid_reply_fails_that_request_alone(small, monkeyp
     assert split(small.anthropic().messages.create(**body()))[0] > 0
 
 
+@pytest.mark.parametrize(("stream", "kind"), [(False, "overloaded_error"), (True, "api_error")])
+def test_a_request_that_outlasts_the_server_gets_the_apis_error(
+    tiny, tmp_path, monkeypatch, stream, kind
+):
+    monkeypatch.setattr(runner, "_SHUTDOWN_GRACE_S", 0.01)
+    with ThreadPoolExecutor(1) as pool, server(tmp_path, tiny) as served:
+        permits, begun = hold_the_model(served, monkeypatch)
+        request = body(max_tokens=200, stream=stream)
+        call = pool.submit(lambda: list(greedy(served.anthropic(), **request)))
+        call.add_done_callback(lambda _: permits.release(1000))
+        permits.release(3)
+        wait_until(lambda: len(begun) == 4)
+    assert call.exception().body["error"]["type"] == kind
+
+
 def test_max_tokens_is_clamped_to_the_context_that_is_left(small):
     reply = greedy(small.anthropic(), **body("x" * 300, max_tokens=9000), timeout=60)
     assert (reply.stop_reason, total(reply) + reply.usage.output_tokens) == ("max_tokens", 1000)
@@ -105,6 +121,14 @@ def test_auto_cache_marks_a_conversation_that_has_no_markers(tiny, tmp_path):
             assert split(reply)[0] == cached < sum(split(reply))
             cached = sum(split(reply))
             turns += [{"role": "assistant", "content": "Yes."}, user("And?")]
+
+
+def test_auto_cache_blames_no_miss_on_its_own_marker_under_the_minimum(tiny, tmp_path):
+    with server(tmp_path, tiny, min_tokens=700, auto_cache=True) as served, served.http() as http:
+        for marker, blamed in ((None, False), (FIVE_MINUTES, True)):
+            request = body(system=f"{marker} {PASSAGE[:600]}", marker=marker)
+            *_, repeat = (http.post("/v1/messages", json=request) for _ in range(3))
+            assert ("warmfront-cache-miss" in repeat.headers) == blamed
 
 
 def test_a_soak_with_cancellations_ends_with_every_page_free_and_memory_flat(tiny, tmp_path):

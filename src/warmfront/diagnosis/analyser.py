@@ -113,6 +113,8 @@ class Analyser:
             case.outcome = self._replay.mirror.settle(request, billed, rules)
         case.evicted = exchange.evicted
         loss = case.explain()
+        if loss and loss.cause is Cause.BELOW_MINIMUM and exchange.marked_on_trial:
+            loss = None
         # A bill that sums several calls cannot be split, but one that read enough is no miss.
         summed = diagnosis.billed if billed is None else None
         if loss and not (summed and summed.read_tokens >= loss.readable_tokens):

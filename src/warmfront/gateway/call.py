@@ -231,6 +231,7 @@ class Call:
                 pipeline.refusals.note(self._caller.scope, body, self._added)
         exchange.start_s, exchange.first_token_s = self._sent_s, self._first_token_s
         exchange.workspace = pipeline.monitor.workspace_id(self._caller.key)
+        exchange.marked_on_trial = self._hold is not None and self._hold.decision.marks_on_trial
         saved_usd = 0.0
         with self._guard("Keeping warm"):
             saved_usd = self._finish(exchange)
@@ -239,7 +240,6 @@ class Call:
             ping_saved_usd=saved_usd,
             size_bytes=sent.size_bytes,
             read_request=partial(read_body, sent) if told else None,
-            marked_on_trial=self._hold is not None and self._hold.decision.marks_on_trial,
         )
 
     def _finish(self, exchange: Exchange) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook, Rules
 from warmfront.diagnosis.analyser import Analyser
-from warmfront.diagnosis.results import Cause, Diagnosis
+from warmfront.diagnosis.results import Diagnosis
 from warmfront.exchange import Exchange
 from warmfront.logs.ledger.rows import AlertRow, Row, to_row
 from warmfront.logs.ledger.schema import FILE_NAME
@@ -46,7 +46,6 @@ class _Seen(NamedTuple):
     ping: bool
     ping_saved_usd: float
     read_request: _ReadRequest | None
-    marked_on_trial: bool
 
 
 _Item = _Seen | Diagnosis | bytes
@@ -121,17 +120,15 @@ class Monitor:
         ping_saved_usd: float = 0.0,
         size_bytes: int | None = None,
         read_request: _ReadRequest | None = None,
-        marked_on_trial: bool = False,
     ) -> None:
         """Take an exchange that has ended, and that the caller will not change again.
 
         `size_bytes` is the length of its request's body, which is otherwise measured here.
         `read_request` gives that body later, on the monitor's thread, in place of `request`.
-        With `marked_on_trial`, any marker under the model's minimum is the gateway's, and no miss.
         """
         if size_bytes is None:
             size_bytes = len(encode(exchange.request))
-        seen = _Seen(exchange, ping, ping_saved_usd, read_request, marked_on_trial)
+        seen = _Seen(exchange, ping, ping_saved_usd, read_request)
         if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
@@ -216,8 +213,6 @@ class Monitor:
                 self.metrics.undiagnosed.inc()
                 figures = replace(seen.exchange, request=None, prompt=None)
                 diagnosis = self._analyser.observe(figures)
-        if seen.marked_on_trial and diagnosis.miss and diagnosis.miss.cause is Cause.BELOW_MINIMUM:
-            diagnosis.miss = None
         diagnosis.ping, diagnosis.ping_saved_usd = seen.ping, seen.ping_saved_usd
         return diagnosis
 

@@ -19,7 +19,7 @@ from warmfront.policy.planner import Policy
 from warmfront.server.dialect import Answer, Ask, Dialect
 from warmfront.server.errors import ApiError
 from warmfront.server.explaining import Explainer, Visit, miss_headers
-from warmfront.server.jobs import Started, Update
+from warmfront.server.jobs import Failed, Started, Update
 from warmfront.server.messages_api import MESSAGES
 from warmfront.server.service import Backend
 from warmfront.server.wire import (
@@ -123,7 +123,8 @@ class Answerer:
         constrained = ask.options.tool_choice in ("any", "tool") or ask.options.output_schema
         plan = partial(service.planner.job, ask, workspace, notify)
         job = await _compute(plan, slow=large or bool(constrained))
-        visit = Visit(dialect.provider, start_s, body, ask, job)
+        on_trial = decision is not None and decision.marks_on_trial
+        visit = Visit(dialect.provider, start_s, body, ask, job, on_trial)
         answer = Answer(new_id(dialect.id_prefix), body["model"], start_s)
         return _Call(dialect, visit, answer, inbox, large, decision)
 
@@ -158,12 +159,17 @@ class Answerer:
     async def _relay(self, call: _Call, scope: Scope, receive: Receive, send: Send) -> None:
         ask, answer, dialect = call.visit.ask, call.answer, call.dialect
         while answer.stop is None and not answer.failed:
+            streaming = ask.stream and answer.started_s is not None
             try:
-                async with asyncio.timeout(PING_S if ask.stream and answer.started_s else None):
+                async with asyncio.timeout(PING_S if streaming else None):
                     updates = await call.inbox.get()
             except TimeoutError:
                 await send({"type": "http.response.body", "body": dialect.ping, "more_body": True})
                 continue
+            except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
+                if not streaming:
+                    raise ApiError(529, "The server is stopping.") from None
+                updates = [Failed()]
             if updates is None:
                 return
             if isinstance(updates[0], Started):

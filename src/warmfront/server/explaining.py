@@ -35,6 +35,7 @@ class Visit(NamedTuple):
     body: dict[str, Any]
     ask: Ask
     job: Job
+    marked_on_trial: bool
 
 
 class _Earlier(NamedTuple):
@@ -66,6 +67,7 @@ class Explainer:
             exchange = self._exchange(visit, 200)
             exchange.request, exchange.prompt = visit.body, self._prompt(visit)
             exchange.usage, exchange.evicted = started.usage, started.evicted
+            exchange.marked_on_trial = visit.marked_on_trial
             with self._lock:
                 if visit.ask.wants_diagnostics:
                     answer.diagnostics = self._since_previous(visit)

@@ -157,7 +157,7 @@ def stream(ask: Ask, answer: Answer, update: Update) -> bytes:
             delta = _event("message_delta", delta=_stop(answer), usage=_usage(answer.usage))
             return delta + _event("message_stop")
         case Failed():
-            return _event("error", error={"type": "api_error", "message": "The model failed."})
+            return _event("error", error={"type": "api_error", "message": "The reply broke off."})
 
 
 def error(fault: ApiError, request_id: str) -> dict[str, Any]:

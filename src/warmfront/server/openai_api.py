@@ -51,7 +51,7 @@ def stream(ask: Ask, answer: Answer, update: Update) -> bytes:
             usage = _event(totals) if ask.reports_usage else b""
             return _chunk(answer) + usage + b"data: [DONE]\n\n"
         case Failed():
-            return _event(error(ApiError(500, "The model failed."), ""))
+            return _event(error(ApiError(500, "The reply broke off."), ""))
     return b""
 
 
