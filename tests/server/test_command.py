@@ -19,11 +19,6 @@ REQUEST = body(system=PASSAGE * 8, max_tokens=12)
 DISK = ("--cache-disk", "1GB")
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny") / "model")
-
-
 def ask(served):
     reply = greedy(served.anthropic(), **REQUEST)
     return split(reply)[0] > 0, words(reply)

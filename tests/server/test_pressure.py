@@ -11,15 +11,9 @@ import anthropic
 import psutil
 import pytest
 
-from tests.engine.tiny import write_tiny_model
 from tests.server.harness import server, wait_until
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, total, user
 from warmfront.web import runner
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny") / "model")
 
 
 @pytest.fixture

@@ -41,6 +41,10 @@ class LiveEntry(NamedTuple):
     reads: int
     ttl_s: int
     expires_s: float
+    """Seconds since the epoch."""
+    size_bytes: int | None = None
+    tier: str = "memory"
+    """`memory`, `disk`, or `provider` for an entry that the rules say a provider holds."""
 
 
 class Outcome(NamedTuple):
@@ -154,6 +158,7 @@ class Mirror:
                     note.reads,
                     entry.ttl_s,
                     entry.expires_s,
+                    tier="provider",
                 )
 
     def entry(self, request: Seen, block: int) -> Entry | None:

@@ -4,22 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from warmfront.diagnosis.mirror import LiveEntry
+
 _CHEAP_S = 0.005
 _CPU_SHARE = 0.005
-
-
-class LiveEntry(NamedTuple):
-    key: bytes
-    workspace: str
-    model: str
-    tokens: int
-    reads: int
-    ttl_s: int
-    expires_s: float
-    """Seconds since the epoch."""
-    size_bytes: int | None = None
-    tier: str = "memory"
-    """`memory`, `disk`, or `provider` for an entry that the rules say a provider holds."""
 
 
 class CacheView(NamedTuple):

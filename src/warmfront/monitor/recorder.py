@@ -20,7 +20,7 @@ from warmfront.logs.ledger.schema import FILE_NAME
 from warmfront.logs.ledger.writer import Retention
 from warmfront.monitor import keys, lines, peers
 from warmfront.monitor.alerts import Alerts, is_raised_by
-from warmfront.monitor.live import CacheView, LiveEntry, Snapshots
+from warmfront.monitor.live import CacheView, Snapshots
 from warmfront.monitor.metrics import Metrics
 from warmfront.monitor.privacy import scrub
 from warmfront.monitor.store import Store
@@ -227,8 +227,7 @@ class Monitor:
 
     def _predicted_entries(self) -> CacheView:
         with self._analysing:
-            live = self._analyser.live_entries(time.time())
-            return CacheView([LiveEntry(*entry, tier="provider") for entry in live])
+            return CacheView(list(self._analyser.live_entries(time.time())))
 
 
 def _start_s(item: _Item) -> float:
