@@ -17,6 +17,7 @@ lint: .venv/.installed-dev install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .

@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.diagnosis.summary import Agreement
 from warmfront.errors import InputError
 from warmfront.logs.reader import read_exchanges
+from warmfront.report.summary import Agreement
 
 COLUMNS = ("exchanges", "exact", "close", "warm", "short", "agreed", "of the rest")
 

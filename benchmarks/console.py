@@ -29,15 +29,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from warmfront.analysis import analyze
+from warmfront.apis.exchange import Provider
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Stretch
-from warmfront.exchange import Provider
-from warmfront.logs.ledger.rows import Row, to_row
-from warmfront.logs.ledger.schema import FILE_NAME
-from warmfront.logs.ledger.writer import LedgerWriter, Retention
-from warmfront.views.html import render_report
+from warmfront.ledger.rows import Row, to_row
+from warmfront.ledger.schema import FILE_NAME
+from warmfront.ledger.writer import LedgerWriter, Retention
+from warmfront.report.analysis import analyze
+from warmfront.report.html.report import render_report
 from warmfront.web.runner import serving
 
 WEEK_S = 7 * 86400

@@ -21,7 +21,8 @@ from urllib.parse import quote
 import httpx2
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
-from warmfront.cache.prices import PriceBook
+from warmfront.apis.table import detect_dialect, parse_prompt
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import RuleBook
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.gateway.pipeline import Pipeline
@@ -29,9 +30,8 @@ from warmfront.gateway.proxy import proxy_app
 from warmfront.gateway.upstream import upstream_url
 from warmfront.logs.reader import read_exchanges
 from warmfront.monitor import Monitor
-from warmfront.policy.simulation.compare import simulate
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
 from warmfront.prompt.model import Dialect, Feature
+from warmfront.simulation.compare import simulate
 from warmfront.testing import FakeProvider
 from warmfront.testing.loopback import serve
 from warmfront.web.runner import serving
@@ -194,7 +194,7 @@ def scenarios(folder, *, verbose):
 
 
 def agent_traffic(log, *, verbose):
-    result = simulate(read_exchanges([log], on_problem=print), RULES, PriceBook())
+    result = simulate(read_exchanges([log], on_problem=print), Catalog())
     ratios = {name: usd / result.costs_usd["ttl_5m"] for name, usd in result.costs_usd.items()}
     print("Of ttl_5m:", ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()))
     if verbose:

@@ -20,11 +20,11 @@ from typing import NamedTuple
 import httpx2
 
 from benchmarks.isolation import is_isolated, isolated, why_not_isolated
-from warmfront.cluster.service import PREFIX_ROUTER, open_cluster
 from warmfront.demo.tour import document
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 from warmfront.monitor import Monitor
-from warmfront.server.app import create_app
+from warmfront.server.http.app import create_app
+from warmfront.server.ray.service import PREFIX_ROUTER, open_cluster
 from warmfront.server.service import Settings, open_service
 from warmfront.web.runner import serving
 

@@ -11,13 +11,14 @@ import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 
 from benchmarks.serve_client import Timing
-from warmfront.engine.base import Feed, Model, State
-from warmfront.engine.checkpoint import Stored, read_checkpoint
+from warmfront.engine.base import Feed, State
 from warmfront.engine.cores import usable_cores
-from warmfront.engine.gguf_export import write_gguf
 from warmfront.engine.loader import load_engine
-from warmfront.engine.openvino_runtime import ov  # Before GenAI, which must not report either.
-from warmfront.engine.storage import build_once
+from warmfront.engine.openvino.runtime import ov  # Before GenAI, which must not report either.
+from warmfront.models.checkpoint import Stored, read_checkpoint
+from warmfront.models.gguf_export import write_gguf
+from warmfront.models.model import Model
+from warmfront.models.storage import build_once
 
 
 class Peer(Protocol):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAIL_TOKENS = 20

@@ -10,7 +10,7 @@ from random import Random
 from benchmarks.serve_client import serving
 from benchmarks.serve_figures import Run, figure, in_turn, target
 from benchmarks.serve_prompts import Conversation
-from warmfront.engine.checkpoint import read_checkpoint
+from warmfront.models.checkpoint import read_checkpoint
 
 PARALLEL = 8
 TURNS = 20

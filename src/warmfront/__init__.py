@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from warmfront.analysis import analyze, diff
     from warmfront.diagnosis.compare import Comparison
     from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
     from warmfront.errors import InputError
-    from warmfront.logs.report import Report
+    from warmfront.report.analysis import analyze, diff
+    from warmfront.report.result import Report
 
 __all__ = [
     "Cause",
@@ -29,9 +29,9 @@ _MODULES = {
     "InputError": "errors",
     "Miss": "diagnosis.results",
     "Pattern": "diagnosis.results",
-    "Report": "logs.report",
-    "analyze": "analysis",
-    "diff": "analysis",
+    "Report": "report.result",
+    "analyze": "report.analysis",
+    "diff": "report.analysis",
 }
 
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
-from warmfront.cache.rules import RuleBook
+from warmfront.apis.anthropic.markers import TTLS_S
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.apis.exchange import Provider
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.validation import prewarm_clash, rejections
 from warmfront.errors import InputError
-from warmfront.exchange import Provider
 from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import ping_body
 from warmfront.policy.placement import with_lifetimes
 from warmfront.policy.planner import Policy
-from warmfront.prompt.control import TTLS_S
-from warmfront.prompt.messages import parse_messages
 from warmfront.prompt.model import Dialect, Prompt
 
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 Request = dict[str, Any]
 Ttl = Literal["5m", "1h"]
 
-_RULES = RuleBook()
+_CATALOG = Catalog()
 
 
 class Stability(IntEnum):
@@ -102,7 +102,7 @@ def mark(request: Mapping[str, Any], *, ttl: Ttl = "5m") -> Request:
         raise InputError(f"ttl is '5m' or '1h', not {ttl!r}.")
     body = _plain(request)
     prompt, policy = _checked(body), Policy()
-    rules = _RULES.rules_for(Provider.ANTHROPIC, prompt.model)
+    rules = _CATALOG.rules(Provider.ANTHROPIC, prompt.model)
     arrival = policy.arrive(prompt, workspace="", rules=rules, rates=None, now_s=0.0)
     chosen = [marker.block for marker in policy.decide(arrival, 0.0).added]
     return add_markers(body, prompt, with_lifetimes(prompt, rules, chosen, TTLS_S[ttl]))
@@ -159,7 +159,7 @@ def _plain(value: Any) -> Any:
 
 def _checked(request: Mapping[str, Any]) -> Prompt:
     prompt = parse_messages(request)
-    if refused := rejections(prompt, _RULES.rules_for(Provider.ANTHROPIC, prompt.model)):
+    if refused := rejections(prompt, _CATALOG.rules(Provider.ANTHROPIC, prompt.model)):
         raise InputError(refused[0])
     return prompt
 

@@ -3,12 +3,12 @@
 from itertools import accumulate
 
 from tests.cache.reference import tokens
+from warmfront.apis.anthropic.request import parse_messages
 from warmfront.cache.effective import as_cached
 from warmfront.cache.entries import Entries
 from warmfront.cache.lookup import find_hit, plan
 from warmfront.cache.rules import Rules
 from warmfront.prompt.keys import prefix_keys
-from warmfront.prompt.messages import parse_messages
 
 
 class Cache:

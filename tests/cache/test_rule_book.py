@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from warmfront.cache.facts import FACTS
-from warmfront.cache.rules import RuleBook, Rules, family_name
+from warmfront.cache.names import family_name
+from warmfront.cache.rules import RuleBook, Rules
 
 PAGE = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
 

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.diagnosis.traffic import HOUR_MARKER, MARKER, request, result, text, tools, user
+from warmfront.apis.anthropic.request import parse_messages
 from warmfront.cache.rules import Rules
 from warmfront.cache.validation import prewarm_clash, rejections
-from warmfront.prompt.messages import parse_messages
 
 
 def refused(*blocks, **fields):

@@ -8,10 +8,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tests.engine.tiny import tiny_tokenizer
-from warmfront.engine.base import Model
-from warmfront.prompt.messages import parse_messages
-from warmfront.server.chat.base import BlockStart, BlockStop, Delta, ReplyOptions, Stop
-from warmfront.server.chat.formats import load_chat_format
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.chat.base import BlockStart, BlockStop, Delta, ReplyOptions, Stop
+from warmfront.chat.formats import load_chat_format
+from warmfront.models.model import Model
 
 END = "<|im_end|>"
 TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]

@@ -4,8 +4,8 @@ import pytest
 
 from tests.chat.support import CLOCK, WEATHER, ask, call, chat, result, text
 from tests.chat.templates import NO_TOOLS
+from warmfront.chat.base import UnsupportedError
 from warmfront.prompt.model import PromptError
-from warmfront.server.chat.base import UnsupportedError
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf"}}

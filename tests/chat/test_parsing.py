@@ -3,9 +3,9 @@ import random
 import pytest
 
 from tests.chat.support import blocks_of
-from warmfront.server.chat.base import BlockStart, Delta, Stop
-from warmfront.server.chat.parsing import ReplyParser
-from warmfront.server.chat.syntax import PLAIN_CALLS, CallSyntax
+from warmfront.chat.base import BlockStart, Delta, Stop
+from warmfront.chat.parsing import ReplyParser
+from warmfront.chat.syntax import PLAIN_CALLS, CallSyntax
 
 QWEN, LLAMA = PLAIN_CALLS, CallSyntax("", "", "parameters")
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'

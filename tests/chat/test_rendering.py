@@ -20,8 +20,8 @@ from tests.chat.support import (
     with_tags,
 )
 from tests.engine.tiny import tiny_tokenizer
-from warmfront.engine.models import load_model
 from warmfront.errors import InputError
+from warmfront.models.loading import load_model
 
 every_template = pytest.mark.parametrize(
     "template", templates.ALL.values(), ids=list(templates.ALL)

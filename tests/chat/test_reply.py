@@ -7,8 +7,8 @@ import pytest
 from tests.chat import templates
 from tests.chat.support import CLOCK, WEATHER, ask, call, chat, text, thought
 from tests.chat.test_rendering import TOKENIZERS
+from warmfront.chat.base import Stop, UnsupportedError
 from warmfront.prompt.model import PromptError
-from warmfront.server.chat.base import Stop, UnsupportedError
 
 QWEN, LLAMA = chat(templates.REWRITES_HISTORY), chat(templates.BARE_CALLS)
 PLAIN = chat(templates.NO_TOOLS)

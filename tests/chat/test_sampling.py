@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from warmfront.server.chat.base import ReplyOptions
-from warmfront.server.chat.sampling import Sampler
+from warmfront.chat.base import ReplyOptions
+from warmfront.chat.sampling import Sampler
 
 TOKENS = [3, 255, 256, 699]
 

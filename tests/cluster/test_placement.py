@@ -8,7 +8,8 @@ import pytest
 
 from warmfront.cache.lookup import Prefix
 from warmfront.cli import main
-from warmfront.cluster.placement import (
+from warmfront.errors import InputError
+from warmfront.server.ray.placement import (
     BRANCHES_PER_COPY,
     LOAD_FACTOR,
     LOAD_SLACK,
@@ -16,8 +17,7 @@ from warmfront.cluster.placement import (
     Placement,
     Route,
 )
-from warmfront.cluster.shares import Share, cpus_of, share_of
-from warmfront.errors import InputError
+from warmfront.server.ray.resources import Share, cpus_of, share_of
 
 
 def route(*blocks):

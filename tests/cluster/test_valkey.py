@@ -38,10 +38,10 @@ DUE_S = 290
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setenv("WARMFRONT_SECRET", "the same on every replica")
-    monkeypatch.setattr("warmfront.gateway.shared_budget.GRACE_S", 0)
-    monkeypatch.setattr("warmfront.gateway.shared_budget.SYNC_EVERY_S", 0)
-    monkeypatch.setattr("warmfront.gateway.replicas._FOLLOW_MS", 20)
-    monkeypatch.setattr("warmfront.gateway.replicas._RETRY_S", 0.05)
+    monkeypatch.setattr("warmfront.gateway.valkey.budget.GRACE_S", 0)
+    monkeypatch.setattr("warmfront.gateway.valkey.budget.SYNC_EVERY_S", 0)
+    monkeypatch.setattr("warmfront.gateway.valkey.replicas._FOLLOW_MS", 20)
+    monkeypatch.setattr("warmfront.gateway.valkey.replicas._RETRY_S", 0.05)
 
 
 @pytest.fixture
@@ -201,7 +201,7 @@ def test_the_cap_outlives_valkey_and_the_replica_that_spent(join, valkey, loss):
 
 
 def test_a_new_valkey_grants_nothing_until_all_could_state_their_charges(join, valkey, monkeypatch):
-    monkeypatch.setattr("warmfront.gateway.shared_budget.GRACE_S", 3600)
+    monkeypatch.setattr("warmfront.gateway.valkey.budget.GRACE_S", 3600)
     budget = join("a", 1.0).pipeline.replicas.budget
     wait_until(lambda: budget._epoch)
 

@@ -18,7 +18,7 @@ from tests.diagnosis.traffic import (
     words,
 )
 from tests.logs.samples import message_events, sse
-from warmfront.diagnosis.summary import summarize
+from warmfront.report.summary import summarize
 
 SYSTEM = words(2500, "system")
 U1, U2, U3, A1, A2 = (words(150, name) for name in ("u1", "u2", "u3", "a1", "a2"))

@@ -14,7 +14,7 @@ from tests.diagnosis.traffic import (
     user,
     words,
 )
-from warmfront.diagnosis.summary import summarize
+from warmfront.report.summary import summarize
 
 SYSTEM = words(2500, "system")
 

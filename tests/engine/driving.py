@@ -7,7 +7,7 @@ import pytest
 
 from warmfront.engine.base import Feed
 from warmfront.engine.loader import load_engine
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 
 LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
 
@@ -17,9 +17,9 @@ def start(path, kind, pool_bytes=32 << 20):
     "llama-cpp-cut", for that of a GPU or of weights whose results depend on the cuts."""
     with pytest.MonkeyPatch.context() as patch:
         if kind == "llama-cpp-cut":
-            patch.setattr("warmfront.engine.llama_engine._ignores_cuts", lambda context: False)
+            patch.setattr("warmfront.engine.llama.engine._ignores_cuts", lambda context: False)
         if kind == "openvino-f32":
-            patch.setattr("warmfront.engine.openvino_engine._has_bf16", lambda core: False)
+            patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
         kind = kind.removesuffix("-f32").removesuffix("-cut")
         return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048)
 

@@ -7,8 +7,8 @@ import numpy as np
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
 from tests.engine.tiny import CHATML, VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
-from warmfront.engine.checkpoint import read_checkpoint
-from warmfront.engine.gguf_export import write_gguf
+from warmfront.models.checkpoint import read_checkpoint
+from warmfront.models.gguf_export import write_gguf
 
 
 def tokenizer_metadata(tokenizer, size=VOCABULARY_SIZE, pre="gpt-2"):

@@ -15,8 +15,8 @@ from tests.engine.ggufs import (
 from tests.engine.reference import reference_logits
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed
-from warmfront.engine.gguf_file import GgufTensor
 from warmfront.errors import InputError
+from warmfront.models.gguf_file import GgufTensor
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -143,7 +143,7 @@ def test_a_failure_inside_openvino_gives_the_command_to_try(tmp_path, monkeypatc
     def fail(*_):
         raise RuntimeError("Exception from core.cpp:1:\nno kernel for this CPU\n")
 
-    monkeypatch.setattr("warmfront.engine.openvino_runtime.ov.Core.compile_model", fail)
+    monkeypatch.setattr("warmfront.engine.openvino.runtime.ov.Core.compile_model", fail)
 
     with pytest.raises(
         InputError, match=rf"\(no kernel for this CPU\).* {tmp_path} --engine llama"

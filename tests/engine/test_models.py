@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 
 from tests.engine.ggufs import folder_to_gguf, tokenizer_metadata
 from tests.engine.tiny import CHATML, write_tiny_model
-from warmfront.engine.gguf_tokenizer import tokenizer_json
-from warmfront.engine.models import load_model
-from warmfront.engine.storage import build_once
 from warmfront.errors import InputError
+from warmfront.models.gguf_tokenizer import tokenizer_json
+from warmfront.models.loading import load_model
+from warmfront.models.storage import build_once
 
 TEXT = "<|im_start|>user\n  It's 12345, naïve 世界 🙂!\n\n\tdef f():  \r\n<|im_end|> THEY'LL  "
 
@@ -212,7 +212,7 @@ class Hub(BaseHTTPRequestHandler):
 
 LOAD_EACH = """
 import sys
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 from warmfront.errors import InputError
 for name in sys.argv[1:]:
     try:
@@ -259,7 +259,7 @@ def test_starting_openvino_opens_no_socket_and_costs_no_memory_for_unused_pages(
 import sys, psutil
 sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
 from warmfront.engine.loader import load_engine
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 engine = load_engine(load_model(sys.argv[1]), "openvino", 1 << 30, 1 << 30, 2048)
 while engine.tidy():
     pass

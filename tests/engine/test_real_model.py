@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from tests.engine.driving import LLAMA_CPP, answer, cached, prefill, relative_error, start
 from warmfront.engine.base import Feed
-from warmfront.engine.models import load_model
+from warmfront.models.loading import load_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTES = " ".join(f"Crate {n} holds {n * 7} apples." for n in range(14))

@@ -25,7 +25,7 @@ def start_server(request, tmp_path_factory):
         else:
             path = write_tiny_model(folder)
         if request.param == "openvino-f32":
-            patch.setattr("warmfront.engine.openvino_engine._has_bf16", lambda core: False)
+            patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
             engine = "openvino"
         yield lambda state, **more: server(state, path, engine=engine, **SETTINGS | more)
 

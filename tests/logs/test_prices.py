@@ -122,8 +122,8 @@ def test_the_models_file_gives_prices_and_rules(tmp_path):
 
     models = load_models(path)
 
-    assert models.prices == {"my-1.5": Rates(2e-6, 5e-7, 4e-6, 4e-6, 8e-6)}
-    assert models.rules.rules_for("anthropic", "my-1.5").min_tokens == 64
+    assert models.rates("anthropic", "my-1.5") == Rates(2e-6, 5e-7, 4e-6, 4e-6, 8e-6)
+    assert models.rules("anthropic", "my-1.5").min_tokens == 64
 
 
 @pytest.mark.parametrize(

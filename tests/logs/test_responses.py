@@ -5,10 +5,10 @@ from random import Random
 import pytest
 
 from tests.logs.samples import aws_frames, invoke_chunks, message_events, response, sse
+from warmfront.apis import frames
+from warmfront.apis.reader import ResponseTee, read_response
 from warmfront.cache.usage import Usage
 from warmfront.errors import InputError
-from warmfront.logs import frames
-from warmfront.logs.responses import ResponseTee, read_response
 
 HOUR = {"cache_creation": {"ephemeral_5m_input_tokens": 10, "ephemeral_1h_input_tokens": 20}}
 CLAUDE = {"input_tokens": 5, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 30}

@@ -5,11 +5,11 @@ from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
 from tests.monitor.traffic import MODEL, PRICES, diagnosis, exchange, miss, request
+from warmfront.console.routes import console_routes, routes
+from warmfront.console.sources import LogConsole
 from warmfront.diagnosis.results import Cause
 from warmfront.errors import InputError
 from warmfront.monitor import CacheView, LiveEntry
-from warmfront.monitor.console import LogConsole
-from warmfront.monitor.routes import console_routes, routes
 from warmfront.web.guard import BrowserGuard
 
 OVERVIEW = "/console/api/overview"

@@ -12,9 +12,9 @@ from tests.monitor.traffic import PRICES, diagnosis, miss, row
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Diagnosis, Miss, Stretch
 from warmfront.errors import InputError
-from warmfront.logs.ledger import find_ledger, read_ledger, reader, schema
-from warmfront.logs.ledger.rows import to_row
-from warmfront.logs.ledger.writer import LedgerWriter, Retention
+from warmfront.ledger import find_ledger, read_ledger, reader, schema
+from warmfront.ledger.rows import to_row
+from warmfront.ledger.writer import LedgerWriter, Retention
 
 NOW_S = 1_800_000_000.0
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from tests.monitor.programs import promtool
 from tests.monitor.traffic import MODEL, diagnosis, exchange, miss, request
 from warmfront.diagnosis.results import Cause
-from warmfront.logs.ledger import read_ledger
+from warmfront.ledger import read_ledger
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.monitor.metrics import MAX_MODELS
 

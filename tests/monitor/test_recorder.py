@@ -19,8 +19,8 @@ from starlette.routing import Route
 from tests.gateway.harness import wait_until
 from tests.monitor.traffic import MODEL, RULES_TEXT, diagnosis, exchange, miss, request, stamped
 from warmfront.errors import InputError
-from warmfront.logs.ledger import read_ledger
-from warmfront.logs.ledger.writer import Retention
+from warmfront.ledger import read_ledger
+from warmfront.ledger.writer import Retention
 from warmfront.monitor import recorder, webhook
 from warmfront.monitor.privacy import public_path
 from warmfront.web.runner import serving

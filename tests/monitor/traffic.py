@@ -2,11 +2,11 @@
 
 import time
 
+from warmfront.apis.exchange import Exchange, Provider
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch
-from warmfront.exchange import Exchange, Provider
-from warmfront.logs.ledger.rows import to_row
+from warmfront.ledger.rows import to_row
 
 MODEL = "claude-sonnet-4-5"
 PRICES = PriceBook()

@@ -8,11 +8,11 @@ import pytest
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
 from tests.policy.traffic import HOUR, MARK, RULES, Wire, words
+from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.validation import rejections
 from warmfront.logs.exchanges import endpoint_provider
 from warmfront.policy.marking import add_markers
 from warmfront.policy.stabilize import Stabilizer
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import Dialect
 

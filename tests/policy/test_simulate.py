@@ -7,17 +7,18 @@ from datetime import UTC, datetime
 import pytest
 
 import warmfront
-from tests.policy.traffic import MARK, MODEL, PRICES, RULES, conversation, request, text, words
+from tests.policy.traffic import MARK, MODEL, conversation, request, text, words
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.usage import Usage
 from warmfront.cli import main
-from warmfront.exchange import Exchange, Provider
-from warmfront.logs.ledger.writer import Retention
+from warmfront.ledger.writer import Retention
 from warmfront.monitor import Monitor
-from warmfront.policy.simulation.calls import CallMaker
-from warmfront.policy.simulation.compare import simulate
-from warmfront.policy.simulation.hindsight import Hindsight
-from warmfront.policy.simulation.replays import Replay
 from warmfront.prompt.model import Marker
+from warmfront.simulation.compare import simulate
+from warmfront.simulation.hindsight import Hindsight
+from warmfront.simulation.replays import Replay
+from warmfront.simulation.requests import CallMaker
 from warmfront.testing import FakeProvider
 
 START_S = 1_796_000_000
@@ -57,7 +58,7 @@ def growing(gaps_s, growth=lambda: 1000, **fields):
 
 def costs(rows):
     """In tokens of plain input."""
-    result = simulate([rows], RULES, PRICES)
+    result = simulate([rows], Catalog())
     return {name: round(usd / INPUT_USD) for name, usd in result.costs_usd.items()}
 
 
@@ -113,7 +114,7 @@ def test_hindsight_equals_the_best_of_all_plans(seed):
     rng = random.Random(seed)
     gaps_s = rng.choices([5, 5, 290, 299, 300, 584, 585, 900, 3400, 3700], k=3)
     model = rng.choice([MODEL, "claude-fable-5-1"])
-    maker, hindsight = CallMaker(RULES, PRICES), Hindsight()
+    maker, hindsight = CallMaker(Catalog()), Hindsight()
     rows = growing(gaps_s, lambda: rng.choice([0, 500, 30_000]), model=model)
     calls = [maker.make(row) for row in rows]
     for call in calls:
@@ -127,7 +128,7 @@ def pings(long_gaps_s, model=MODEL):
     for name in range(40):
         gaps_s = [rng.choice(long_gaps_s) if rng.random() < 0.1 else 20 for _ in range(15)]
         rows += growing(gaps_s, lambda: 4000, name=str(name), at_s=name * 900, model=model)
-    result = simulate([sorted(rows, key=lambda row: row.start_s)], RULES, PRICES)
+    result = simulate([sorted(rows, key=lambda row: row.start_s)], Catalog())
     assert result.costs_usd["warmfront"] < 1.01 * result.costs_usd["ttl_5m"]
     return result.pings.pings
 
@@ -159,7 +160,7 @@ LEVERS = {
 
 @pytest.mark.parametrize("lever", LEVERS)
 def test_each_saving_goes_to_its_own_lever(lever):
-    result = simulate([LEVERS[lever]], RULES, PRICES)
+    result = simulate([LEVERS[lever]], Catalog())
     savings, cost = result.savings_usd, result.costs_usd
 
     assert savings[lever] > 0.2 * cost["as_sent"]
@@ -249,7 +250,7 @@ OBSERVED = {
 @pytest.mark.parametrize("traffic", OBSERVED)
 def test_a_ledger_shows_most_of_what_the_bodies_would_and_never_more(tmp_path, capsys, traffic):
     rows = served(OBSERVED[traffic])
-    whole = simulate([rows], RULES, PRICES)
+    whole = simulate([rows], Catalog())
     printed = json.loads(run(capsys, record(tmp_path, rows), "--json"))
 
     slack_usd = 0.01 * whole.costs_usd["as_sent"]

@@ -3,13 +3,13 @@
 import json
 import random
 
+from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook
 from warmfront.logs.exchanges import endpoint_provider
 from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import can_ping, ping_body
 from warmfront.policy.planner import Policy
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
 from warmfront.testing import Clock, FakeProvider
 
 MODEL = "claude-sonnet-4-6"

@@ -7,10 +7,10 @@ import pytest
 
 from tests.diagnosis.traffic import MARKER, Chat, assistant, call, result, text, tools, user
 from tests.diagnosis.wires import WIRES
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.apis.parts import Memo
+from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.prompt.keys import prefix_keys
-from warmfront.prompt.messages import parse_messages
-from warmfront.prompt.parts import Memo
 
 BODY = {
     "model": "m",

@@ -10,7 +10,7 @@ import pytest
 import warmfront
 from tests.logs.samples import HANDBOOK, at, jsonl, request, response, write
 from warmfront.cli import main
-from warmfront.views.terminal_progress import progress_bar
+from warmfront.report.terminal.progress import progress_bar
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "day.jsonl.gz"
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\u202e[bold red]:smile:\r"
@@ -256,7 +256,7 @@ def test_a_process_reads_standard_input_and_imports_no_inference_library():
     assert (done.returncode, helped.returncode) == (0, 0)
     assert b"3 requests in standard input" in done.stdout
     imported = {line.split()[-1] for line in (done.stderr + helped.stderr).decode().splitlines()}
-    assert "warmfront.analysis" in imported
+    assert "warmfront.report.analysis" in imported
     assert not imported & {"openvino", "llama_cpp", "numpy", "tokenizers", "warmfront.engine"}
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
+from warmfront.chat.base import BlockStart, BlockStop, Delta, Stop
 from warmfront.engine.pages import PagePool
-from warmfront.server.chat.base import BlockStart, BlockStop, Delta, Stop
-from warmfront.server.disk import Disk
-from warmfront.server.jobs import Failed, Finished, Job, Started, Tokens
-from warmfront.server.scheduler import Scheduler
-from warmfront.server.store import Store
+from warmfront.server.scheduling.jobs import Failed, Finished, Job, Started, Tokens
+from warmfront.server.scheduling.scheduler import Scheduler
+from warmfront.server.store.disk import Disk
+from warmfront.server.store.entries import Store
 
 PAGE_TOKENS = 32
 PAGE_BYTES = 100_000

@@ -14,7 +14,7 @@ import httpx2
 import openai
 
 from warmfront.monitor import Monitor
-from warmfront.server.app import create_app
+from warmfront.server.http.app import create_app
 from warmfront.server.service import Service, Settings, open_service
 from warmfront.web.runner import serving
 

@@ -17,8 +17,8 @@ from tests.server.prompts import (
     user,
     words,
 )
+from warmfront.chat.vocabulary import Vocabulary
 from warmfront.demo.tour import QUESTIONS, document
-from warmfront.server.chat.vocabulary import Vocabulary
 
 
 @pytest.fixture

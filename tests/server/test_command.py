@@ -13,7 +13,7 @@ from tests.server.harness import command, server, wait_until
 from tests.server.prompts import PASSAGE, body, greedy, split, words
 from warmfront.cli import main
 from warmfront.errors import InputError
-from warmfront.server.workspaces import Workspaces, read_keys
+from warmfront.server.http.workspaces import Workspaces, read_keys
 
 REQUEST = body(system=PASSAGE * 8, max_tokens=12)
 DISK = ("--cache-disk", "1GB")

@@ -151,7 +151,7 @@ def test_a_soak_with_cancellations_ends_with_every_page_free_and_memory_flat(tin
 
 
 def test_a_server_that_is_never_idle_still_saves_its_entries(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("warmfront.server.worker._SETTLE_S", 3600)
+    monkeypatch.setattr("warmfront.server.scheduling.worker._SETTLE_S", 3600)
     with server(tmp_path, tiny, min_tokens=64, cache_disk_bytes=10**9) as served:
         create = served.anthropic().messages.create
         wait_until(lambda: create(**body()) and any(tmp_path.rglob("*.entry")))

@@ -4,7 +4,7 @@ from itertools import accumulate
 import pytest
 
 from tests.server.fakes import PAGE_BYTES, Call, Rig
-from warmfront.server.batching import SHORT_TOKENS
+from warmfront.server.scheduling.batching import SHORT_TOKENS
 
 DOC = ("doc*", 2000)
 

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from tests.server.fakes import PAGE_BYTES, Rig
-from warmfront.server.disk import delete_abandoned
+from warmfront.server.store.disk import delete_abandoned
 
 WROTE, READ, DECLINED = (0, 1024), (1024, 0), (0, 0)
 
@@ -183,7 +183,7 @@ def test_stored_state_is_private_and_servers_do_not_share_a_folder(tmp_path):
 @pytest.mark.parametrize("pieces_written", [1, 3, 6])
 @pytest.mark.parametrize("event", ["pressure", "expiry", "kill"])
 def test_a_file_that_is_half_written_disturbs_nothing(tmp_path, monkeypatch, pieces_written, event):
-    monkeypatch.setattr("warmfront.server.disk._PIECE_BYTES", 512)  # Four to a segment.
+    monkeypatch.setattr("warmfront.server.store.disk._PIECE_BYTES", 512)  # Four to a segment.
     rig = Rig(memory=32, disk=1000, folder=tmp_path)
     rig.ask(doc("a"))
     for _ in range(pieces_written):

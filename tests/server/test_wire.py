@@ -11,7 +11,7 @@ from tests.chat.support import BYTE_LEVEL, CLOCK, END, WEATHER, chat, result
 from tests.engine.tiny import write_tiny_model
 from tests.server.harness import server
 from tests.server.prompts import FIVE_MINUTES, split, user
-from warmfront.server import answering
+from warmfront.server.http import answering
 
 CALLS = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'

@@ -5,7 +5,7 @@ import httpx2
 import openai
 import pytest
 
-from warmfront.logs.responses import read_response
+from warmfront.apis.reader import read_response
 from warmfront.testing import Clock, FakeProvider, assert_hit, assert_miss, assert_nothing_lost
 
 URL = "http://127.0.0.1:9"

@@ -18,7 +18,7 @@ from tests.gateway.harness import open_door, proxy_process, wait_until
 from tests.monitor.programs import promtool
 from tests.server.prompts import PASSAGE
 from tests.views.pages import HANDBOOK, HOSTILE, assert_tidy, request, stamped, tile
-from warmfront.monitor.console import LiveConsole
+from warmfront.console.sources import LiveConsole
 from warmfront.testing import FakeProvider
 from warmfront.web.runner import serving
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from warmfront.console.playground.outcome import play
+from warmfront.console.playground.presets import presets
+from warmfront.console.playground.scenario import MarkerEdit, read_scenario
 from warmfront.errors import InputError
-from warmfront.views.playground.outcome import play
-from warmfront.views.playground.presets import presets
-from warmfront.views.playground.scenario import MarkerEdit, read_scenario
 
 PRESETS = {preset.name: preset for preset in presets()}
 

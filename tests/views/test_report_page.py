@@ -17,8 +17,8 @@ from tests.views.pages import (
     two_faults,
     write_log,
 )
-from warmfront.analysis import analyze
 from warmfront.cli import main
+from warmfront.report.analysis import analyze
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "day.jsonl.gz"
 

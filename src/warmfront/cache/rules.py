@@ -6,14 +6,11 @@ from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 from warmfront.cache.facts import FACTS
+from warmfront.cache.names import family_name
 from warmfront.errors import InputError
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S
-
-_DATE = re.compile(r"[-@](?:20\d{6}|20\d\d-\d\d-\d\d|latest)(?!\d)")
-_MAKERS_NAME = re.compile(r"claude|nova|gemini|gpt-")
 
 
 @dataclass(frozen=True)
@@ -71,20 +68,6 @@ class RuleBook:
             if any(fnmatchcase(each, pattern) or each == pattern for each in (model.lower(), name)):
                 rules = replace(rules, **values)
         return rules
-
-
-@lru_cache(maxsize=1024)
-def undated(model: str) -> str:
-    """A model's name without its snapshot date, since an alias and its snapshot share a cache."""
-    return _DATE.sub("", model)
-
-
-def family_name(model: str) -> str:
-    """The maker's own name inside a router's, a region's or an ARN's: `claude-sonnet-4-5`."""
-    name = undated(unquote(model).lower().rpartition("/")[2].removesuffix("[1m]"))
-    if start := _MAKERS_NAME.search(name):
-        name = re.sub(r"(-v\d+)?(:\w+)*$", "", name[start.start() :])
-    return name.replace(".", "-")
 
 
 def _checked(pattern: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except InputError as error:
-        from warmfront.views.terminal_text import plain
+        from warmfront.report.terminal.text import plain
 
         print(f"warmfront: {plain(str(error))}", file=sys.stderr)
         return 2

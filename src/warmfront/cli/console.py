@@ -14,17 +14,16 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from warmfront.analysis import analyze
-from warmfront.cache.prices import PriceBook
 from warmfront.cli.options import add_address
+from warmfront.console.routes import console_routes
+from warmfront.console.sources import Console, LedgerConsole, LogConsole
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.logs.files import find_files
 from warmfront.logs.models_file import load_models
-from warmfront.monitor.console import Console, LedgerConsole, LogConsole
-from warmfront.monitor.routes import console_routes
 from warmfront.prompt.jsontext import encode
-from warmfront.views.conversations import pack_conversations
-from warmfront.views.terminal_progress import print_problems, progress_bar
+from warmfront.report.analysis import analyze
+from warmfront.report.html.conversations import pack_conversations
+from warmfront.report.terminal.progress import print_problems, progress_bar
 from warmfront.web.guard import BrowserGuard
 from warmfront.web.runner import bind, log_to_stderr, serve, url_of
 
@@ -65,7 +64,7 @@ def create_app(arguments: argparse.Namespace) -> ASGIApp:
 
 def _open(arguments: argparse.Namespace) -> tuple[Console, list[Route]]:
     """A ledger in use is followed where it lies, whatever its size. All else is read once."""
-    prices = PriceBook(load_models(arguments.models).prices)
+    prices = load_models(arguments.models).prices
     found = find_files(arguments.paths)
     alone = len(found.ledgers) == 1 and not found.logs
     if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():

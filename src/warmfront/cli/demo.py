@@ -11,7 +11,7 @@ from rich.console import Console
 from warmfront.demo.tour import tour
 from warmfront.errors import InputError
 from warmfront.monitor import Monitor
-from warmfront.server.app import create_app
+from warmfront.server.http.app import create_app
 from warmfront.server.service import DEFAULT_MODEL, Settings, open_service
 from warmfront.web.runner import serving
 

@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from warmfront.analysis import diff
 from warmfront.diagnosis.compare import Comparison
 from warmfront.errors import InputError
 from warmfront.logs.files import read_file
-from warmfront.logs.report import miss_json, usage_json
 from warmfront.logs.values import RecordError, parse_json
-from warmfront.views.terminal_diff import print_comparison
-from warmfront.views.terminal_text import json_text
+from warmfront.report.analysis import diff
+from warmfront.report.result import miss_json, usage_json
+from warmfront.report.terminal.diff import print_comparison
+from warmfront.report.terminal.text import json_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,9 @@
 import argparse
 import os
 
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import RuleBook, Rules
+from warmfront.cache.catalog import Catalog
 from warmfront.cli.options import positive_int, size_bytes
-from warmfront.logs.ledger.writer import Retention
+from warmfront.ledger.writer import Retention
 from warmfront.monitor import Monitor
 
 _WEBHOOK_VARIABLE = "WARMFRONT_ALERT_WEBHOOK"
@@ -43,19 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_monitor(
-    arguments: argparse.Namespace,
-    source: str,
-    *,
-    rules: RuleBook | Rules | None = None,
-    prices: PriceBook | None = None,
-) -> Monitor:
+def open_monitor(arguments: argparse.Namespace, source: str, catalog: Catalog) -> Monitor:
     return Monitor(
         arguments.state_dir,
         source,
         store_excerpts=arguments.store_excerpts,
-        rules=rules,
-        prices=prices,
+        catalog=catalog,
         retention=Retention(min(arguments.ledger_days, _MAX_DAYS), arguments.ledger_size),
         webhook_url=arguments.alert_webhook or os.environ.get(_WEBHOOK_VARIABLE),
     )

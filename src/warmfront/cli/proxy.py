@@ -4,7 +4,6 @@ import argparse
 import logging
 from pathlib import Path
 
-from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir
 from warmfront.errors import InputError
@@ -50,21 +49,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    url, models = upstream_url(arguments.upstream), load_models(arguments.models)
-    prices = PriceBook(models.prices)
+    url, catalog = upstream_url(arguments.upstream), load_models(arguments.models)
     runner.log_to_stderr()
     tune_process()
     with runner.bind(arguments.host, arguments.port) as listener:
         if is_loopback(url.host or "") and url.port == listener.getsockname()[1]:
             raise InputError("UPSTREAM is the proxy's own address. Name the provider instead.")
         pipeline = Pipeline(
-            monitoring.open_monitor(arguments, "proxy", rules=models.rules, prices=prices),
+            monitoring.open_monitor(arguments, "proxy", catalog),
             observe=arguments.observe,
             stabilize=arguments.stabilize,
             keep_warm_usd_per_day=arguments.keep_warm,
             valkey_url=arguments.valkey,
-            rules=models.rules,
-            prices=prices,
         )
         app = proxy_app(url, pipeline, bound_host=arguments.host)
         address = runner.url_of(listener)

@@ -7,11 +7,11 @@ import math
 import sys
 from pathlib import Path
 
-from warmfront.analysis import analyze
 from warmfront.errors import InputError
-from warmfront.logs.report import Report
-from warmfront.views.terminal_progress import print_problems, progress_bar
-from warmfront.views.terminal_text import json_text
+from warmfront.report.analysis import analyze
+from warmfront.report.result import Report
+from warmfront.report.terminal.progress import print_problems, progress_bar
+from warmfront.report.terminal.text import json_text
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_json(report)
     else:
         # Rich is slow to import, and scripts do not need it.
-        from warmfront.views.terminal import print_report
+        from warmfront.report.terminal.report import print_report
 
         print_report(report, everything=arguments.all)
     if arguments.max_lost is None or report.lost_percent <= arguments.max_lost:
@@ -87,7 +87,7 @@ def _check_page_path(path: Path) -> None:
 
 
 def _write_page(report: Report, path: Path) -> None:
-    from warmfront.views.html import render_report
+    from warmfront.report.html.report import render_report
 
     page = render_report(report)
     try:

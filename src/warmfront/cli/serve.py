@@ -7,16 +7,17 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import get_args
 
+from warmfront.apis.exchange import Provider
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir, positive_int, size_bytes
-from warmfront.cluster.service import open_cluster
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
-from warmfront.exchange import Provider
-from warmfront.server.app import create_app
+from warmfront.server.http.app import create_app
+from warmfront.server.http.workspaces import read_keys
+from warmfront.server.ray.service import open_cluster
 from warmfront.server.service import Backend, Settings, open_service
-from warmfront.server.workspaces import read_keys
 from warmfront.web import runner
 from warmfront.web.guard import is_loopback
 
@@ -156,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
     runner.log_to_stderr()
     with (
         runner.bind(arguments.host, arguments.port) as listener,
-        closing(monitoring.open_monitor(arguments, "serve", prices=prices)) as monitor,
+        closing(monitoring.open_monitor(arguments, "serve", Catalog(prices=prices))) as monitor,
         _open(arguments, settings, listener.getsockname()[1]) as service,
     ):
         app, url = create_app(service, monitor), runner.url_of(listener)

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from warmfront.cache.prices import PriceBook
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
-from warmfront.policy.simulation.compare import Comparison, simulate
-from warmfront.views.terminal_text import counted, plain
+from warmfront.report.terminal.text import counted, plain
+from warmfront.simulation.compare import Comparison, simulate
 
 _POLICIES = {
     "as_sent": "the log as it is",
@@ -50,13 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    models = load_models(arguments.models)
+    catalog = load_models(arguments.models)
     caches = read_exchanges(
         arguments.paths,
         separate=arguments.separate,
         on_problem=lambda problem: print(f"warmfront: {plain(str(problem))}", file=sys.stderr),
     )
-    result = simulate(caches, models.rules, PriceBook(models.prices, undated_s=time.time()))
+    result = simulate(caches, catalog)
     if not result.requests and result.unpriced:
         raise InputError(
             f"no price is known for {_names(result)}. Give one in a file named with --models."

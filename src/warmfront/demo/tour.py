@@ -11,11 +11,11 @@ import orjson
 from rich.console import Console
 from rich.text import Text
 
+from warmfront.apis.exchange import Provider
+from warmfront.apis.reader import read_response
 from warmfront.cache.prices import PriceBook, Rates
 from warmfront.cache.usage import Usage
-from warmfront.exchange import Provider
-from warmfront.logs.responses import read_response
-from warmfront.server.explaining import MISS_HEADER
+from warmfront.server.http.explaining import MISS_HEADER
 
 PRICED_AS = "claude-sonnet-4-6"
 QUESTIONS = (

@@ -2,31 +2,31 @@
 
 from collections.abc import Iterator
 
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import RuleBook, Rules, undated
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.parts import Memo
+from warmfront.cache.catalog import Catalog
+from warmfront.cache.names import undated
+from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis import bills
 from warmfront.diagnosis.evidence import (
     Moment,
-    as_seen,
     billed_usage,
     prompt_of,
     prompt_usage,
-    rules_of,
     scope_of,
+    track,
 )
 from warmfront.diagnosis.explain import Loss
-from warmfront.diagnosis.held import Held, creates_cache, stored_hours
-from warmfront.diagnosis.lineage import Kinship
+from warmfront.diagnosis.lineage.content import Kinship
+from warmfront.diagnosis.lineage.references import Held, creates_cache, stored_hours
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.outline import outline
 from warmfront.diagnosis.pricing import cost_of, priced_miss, rates_of, storage_cost
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss
-from warmfront.exchange import Exchange, Provider
 from warmfront.prompt.model import Dialect, Feature, Prompt, PromptError
-from warmfront.prompt.parts import Memo
 
 _TICK_S = 1e-5
 """How far apart exchanges without times are taken to be: in order, and never near an expiry."""
@@ -35,15 +35,9 @@ _TICK_S = 1e-5
 class Analyser:
     """Not safe to share between threads. It keeps recent prompts in memory, and nothing else."""
 
-    def __init__(
-        self,
-        rules: RuleBook | Rules | None = None,
-        prices: PriceBook | None = None,
-        excerpts: bool = True,
-    ) -> None:
-        """Fixed `Rules` apply to every model. Without `excerpts`, no diagnosis quotes a prompt."""
-        self._rules = rules or RuleBook()
-        self._prices = prices or PriceBook()
+    def __init__(self, catalog: Catalog | None = None, excerpts: bool = True) -> None:
+        """Without `excerpts`, no diagnosis quotes a prompt."""
+        self._catalog = catalog or Catalog()
         self._excerpts = excerpts
         self._memo = Memo()
         self._replay = Replay()
@@ -58,7 +52,8 @@ class Analyser:
 
     def observe(self, exchange: Exchange) -> Diagnosis:
         """Explain an exchange by those before it, and remember it for those to come."""
-        rules, moment = rules_of(exchange, self._rules), self._moment(exchange)
+        rules = self._catalog.rules(exchange.provider, exchange.model)
+        moment = self._moment(exchange)
         try:
             prompt = prompt_of(exchange, self._memo)
         except PromptError:
@@ -93,7 +88,7 @@ class Analyser:
             self._observe_bill(exchange, prompt, diagnosis, moment, rules)
         else:
             self._observe_request(exchange, prompt, diagnosis, moment, rules)
-        if rates := rates_of(exchange, diagnosis.usage, self._prices):
+        if rates := rates_of(exchange, diagnosis.usage, self._catalog):
             diagnosis.cost = cost_of(diagnosis.usage, rates)
         if exchange.provider is Provider.OPENAI:
             self._held.answered(exchange, diagnosis.conversation)
@@ -102,7 +97,7 @@ class Analyser:
     def _observe_request(
         self, exchange: Exchange, prompt: Prompt, diagnosis: Diagnosis, moment: Moment, rules: Rules
     ) -> None:
-        request = as_seen(exchange, prompt, moment, rules)
+        request = track(exchange, prompt, moment, rules)
         case = self._replay.open(request, exchange.request, rules)
         diagnosis.predicted, diagnosis.estimated = case.outcome.usage, case.estimated
         if case.parent and case.parent.kinship is not Kinship.FORK and not diagnosis.conversation:
@@ -126,7 +121,7 @@ class Analyser:
             bills.record(recent, request.model, *moment, billed, rules)
 
     def _miss(self, exchange: Exchange, loss: Loss, usage: Usage, rules: Rules) -> Miss:
-        miss = priced_miss(loss, usage, rules, rates_of(exchange, usage, self._prices))
+        miss = priced_miss(loss, usage, rules, rates_of(exchange, usage, self._catalog))
         if not self._excerpts:
             miss.before = miss.after = None
         return miss
@@ -174,7 +169,7 @@ class Analyser:
             diagnosis.predicted = Usage(0, 0, sum(block.tokens for block in prompt.blocks))
         usage = diagnosis.usage
         self._held.created(exchange, usage.prompt_tokens)
-        if rates := rates_of(exchange, usage, self._prices):
+        if rates := rates_of(exchange, usage, self._catalog):
             diagnosis.cost = storage_cost(usage, stored_hours(exchange), rates)
 
     def _moment(self, exchange: Exchange) -> Moment:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from warmfront.diagnosis.request import changed_setting, common_length
 from warmfront.diagnosis.results import Cause, Pattern
-from warmfront.diagnosis.seen import changed_setting, common_length
 from warmfront.diagnosis.texts import common_chars, excerpt, is_dated_line, text_of, text_pattern
 from warmfront.prompt.jsontext import Json, encode
 from warmfront.prompt.model import Block, JsonPath, Prompt, Tier, dotted

@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import RuleBook, Rules
+from warmfront.apis.exchange import Exchange
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis.change import Change
-from warmfront.diagnosis.evidence import Moment, as_seen, prompt_of, prompt_usage, rules_of
+from warmfront.diagnosis.evidence import Moment, prompt_of, prompt_usage, track
 from warmfront.diagnosis.explain import Case
 from warmfront.diagnosis.outline import outline
 from warmfront.diagnosis.pricing import priced_miss, rates_of
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.results import Miss, Stretch
-from warmfront.exchange import Exchange
 from warmfront.prompt.model import PromptError
 
 
@@ -35,25 +34,20 @@ class Comparison:
     """Of the second request."""
 
 
-def compare(
-    first: Exchange,
-    second: Exchange,
-    rules: RuleBook | Rules | None = None,
-    prices: PriceBook | None = None,
-) -> Comparison:
+def compare(first: Exchange, second: Exchange, catalog: Catalog | None = None) -> Comparison:
     """Take `second` as the sequel to `first`. A body that is no prompt raises `PromptError`."""
-    replay, rules = Replay(), rules or RuleBook()
-    earlier, first_rejections = _open(replay, first, rules, 0.0)
+    replay, catalog = Replay(), catalog or Catalog()
+    earlier, first_rejections = _open(replay, first, catalog, 0.0)
     if earlier_bill := prompt_usage(first, earlier.request.prompt, first.usage):
         earlier.outcome = replay.mirror.settle(earlier.request, earlier_bill, earlier.rules)
     replay.commit(earlier)
-    later, second_rejections = _open(replay, second, rules, 1.0)
+    later, second_rejections = _open(replay, second, catalog, 1.0)
     usage = later.outcome.usage
     loss = later.explain() or later.loss_as_sequel_to(earlier.request)
     change = loss.change if loss and loss.change else later.difference(earlier.request)
     stretches, miss = outline(later, loss.readable_tokens if loss else 0, change), None
     if loss is not None:
-        rates = rates_of(second, usage, prices or PriceBook())
+        rates = rates_of(second, usage, catalog)
         miss = priced_miss(loss, usage, later.rules, rates)
         miss.outline = stretches
     return Comparison(
@@ -68,12 +62,12 @@ def compare(
 
 
 def _open(
-    replay: Replay, exchange: Exchange, book: RuleBook | Rules, at_s: float
+    replay: Replay, exchange: Exchange, catalog: Catalog, at_s: float
 ) -> tuple[Case, tuple[str, ...]]:
-    prompt, rules = prompt_of(exchange), rules_of(exchange, book)
+    prompt, rules = prompt_of(exchange), catalog.rules(exchange.provider, exchange.model)
     if prompt is None:
         raise PromptError("there is no request body to compare")
-    request = as_seen(exchange, prompt, Moment(at_s, at_s), rules)
+    request = track(exchange, prompt, Moment(at_s, at_s), rules)
     # The two are compared as one client's, whatever logs they came from.
     request.scope, request.given_conversation = "", None
     return replay.open(request, exchange.request, rules), tuple(rejections(prompt, rules))

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.parts import Memo
+from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.effective import as_cached
-from warmfront.cache.rules import RuleBook, Rules, undated
+from warmfront.cache.names import undated
+from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.seen import Seen
-from warmfront.exchange import Exchange, Provider
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
+from warmfront.diagnosis.request import TrackedRequest
 from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import Dialect, Feature, Prompt
-from warmfront.prompt.parts import Memo
 
 _HIDDEN_TOKENS = 2500
 """Room for the instructions that a provider adds for its own tools."""
@@ -22,10 +23,6 @@ class Moment(NamedTuple):
     start_s: float
     visible_s: float
     """When the response began, or without that time, the start."""
-
-
-def rules_of(exchange: Exchange, rules: RuleBook | Rules) -> Rules:
-    return rules if isinstance(rules, Rules) else rules.rules_for(exchange.provider, exchange.model)
 
 
 def scope_of(exchange: Exchange) -> str:
@@ -42,8 +39,8 @@ def prompt_of(exchange: Exchange, memo: Memo | None = None) -> Prompt | None:
     return parse_prompt(body, dialect, memo)
 
 
-def as_seen(exchange: Exchange, prompt: Prompt, moment: Moment, rules: Rules) -> Seen:
-    return Seen(
+def track(exchange: Exchange, prompt: Prompt, moment: Moment, rules: Rules) -> TrackedRequest:
+    return TrackedRequest(
         as_cached(prompt, rules),
         scope_of(exchange),
         exchange.workspace,

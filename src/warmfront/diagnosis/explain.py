@@ -14,11 +14,11 @@ from warmfront.cache.lookup import in_reach
 from warmfront.cache.rules import Rules
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.change import Change, content_change, value_change
-from warmfront.diagnosis.lineage import Kinship, Parent
+from warmfront.diagnosis.lineage.content import Kinship, Parent
 from warmfront.diagnosis.lookalikes import alike_prefixes, common_tokens
 from warmfront.diagnosis.mirror import Mirror, Outcome
+from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause
-from warmfront.diagnosis.seen import Seen
 from warmfront.prompt.model import Tier, dotted
 
 _WORTH_A_MARKER_TOKENS = 1024
@@ -41,7 +41,7 @@ class Loss(NamedTuple):
 class Neighbour(NamedTuple):
     """An earlier request, related or not."""
 
-    request: Seen
+    request: TrackedRequest
     shared: int
     """Leading blocks with the same prefix keys."""
 
@@ -57,7 +57,7 @@ def slack_tokens(rules: Rules) -> int:
 class Case:
     """A request with its outcome, against the cache as it was before."""
 
-    request: Seen
+    request: TrackedRequest
     body: Mapping[str, Any] | None
     outcome: Outcome
     """Predicted, until a bill replaces it."""
@@ -80,7 +80,7 @@ class Case:
             return changed
         return unread or self._repeat()
 
-    def loss_as_sequel_to(self, before: Seen) -> Loss | None:
+    def loss_as_sequel_to(self, before: TrackedRequest) -> Loss | None:
         """The loss to a change, if the request is meant to continue another however unlike."""
         block, entry = self._left_by(before, None)
         if entry is None or not self.request.prompt.markers:
@@ -166,7 +166,7 @@ class Case:
             return None, False
         return self._loss_to_change(before, entry.tokens), was_live
 
-    def _left_by(self, before: Seen, below: int | None) -> tuple[int, Entry | None]:
+    def _left_by(self, before: TrackedRequest, below: int | None) -> tuple[int, Entry | None]:
         """The longest entry of an earlier request that ends before a block."""
         if not self.rules.step_tokens or not before.prompt.markers:
             block = self.mirror.last_entry(before, below)
@@ -176,7 +176,7 @@ class Case:
         entry = Entry(tokens, ttl_s, before.start_s, before.visible_s)
         return block, entry if tokens >= self.rules.min_tokens else None
 
-    def _loss_to_change(self, before: Seen, tokens: int) -> Loss | None:
+    def _loss_to_change(self, before: TrackedRequest, tokens: int) -> Loss | None:
         request = self.request
         tokens = min(tokens, request.sizes.through(request.prompt.markers[-1].block))
         if not self._exceeds_read(tokens):
@@ -186,7 +186,7 @@ class Case:
             return None
         return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
 
-    def difference(self, before: Seen) -> Change | None:
+    def difference(self, before: TrackedRequest) -> Change | None:
         if before.model != self.request.model:
             return value_change(Cause.MODEL_CHANGED, 0, "model", before.model, self.request.model)
         return content_change(before.prompt, self.request.prompt, self.body)
@@ -234,7 +234,7 @@ class Case:
         tokens, partial, neighbour = best
         return self._marked_repeat(neighbour) or self._unmarked_repeat(neighbour, tokens, partial)
 
-    def _lifetime_s(self, before: Seen) -> int:
+    def _lifetime_s(self, before: TrackedRequest) -> int:
         markers = before.prompt.markers
         return markers[0].ttl_s if markers else self.rules.short_ttl_s
 
@@ -282,7 +282,7 @@ class Case:
                 return None
         return self._at(block, Cause.NO_MARKER, tokens, fixes.UNMARKED)
 
-    def _unsplit(self, before: Seen, tokens: int) -> Loss | None:
+    def _unsplit(self, before: TrackedRequest, tokens: int) -> Loss | None:
         """What repeats and what varies stand in one block."""
         change = self.difference(before)
         if change is None:

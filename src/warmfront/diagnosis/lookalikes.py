@@ -7,8 +7,8 @@ prompts merely differ are not: nothing that one sends was meant to be read by th
 from collections.abc import Iterator
 
 from warmfront.diagnosis.change import tool_name
-from warmfront.diagnosis.lineage import ALIKE, is_distinct
-from warmfront.diagnosis.seen import Seen, changed_setting
+from warmfront.diagnosis.lineage.content import ALIKE, is_distinct
+from warmfront.diagnosis.request import TrackedRequest, changed_setting
 from warmfront.diagnosis.texts import common_chars, likeness, text_of, text_pattern
 from warmfront.prompt.model import Block, Tier
 
@@ -17,7 +17,7 @@ _MOST_COMPARED = 8
 """More differing blocks than this, and two prompts are not versions of one."""
 
 
-def alike_prefixes(before: Seen, after: Seen, shared: int) -> list[int]:
+def alike_prefixes(before: TrackedRequest, after: TrackedRequest, shared: int) -> list[int]:
     """Each block of `before` past the shared ones, whose prefix `after` nearly repeats."""
     if not _comparable(before, after):
         return []
@@ -35,7 +35,7 @@ def alike_prefixes(before: Seen, after: Seen, shared: int) -> list[int]:
     return found
 
 
-def common_tokens(before: Seen, after: Seen, shared: int) -> int:
+def common_tokens(before: TrackedRequest, after: TrackedRequest, shared: int) -> int:
     """The tokens with which the first differing block starts in both."""
     if shared >= min(len(before.digests), len(after.digests)) or before.model != after.model:
         return 0
@@ -50,7 +50,7 @@ def common_tokens(before: Seen, after: Seen, shared: int) -> int:
     return tokens * common_chars(text, text_of(new)) // max(1, len(text))
 
 
-def _comparable(before: Seen, after: Seen) -> bool:
+def _comparable(before: TrackedRequest, after: TrackedRequest) -> bool:
     """Another model, tool set or cache key is another application, unless it asks the same."""
     asked = after.prompt.blocks[after.first_message :]
     same = before.digests[before.first_message :] == after.digests[after.first_message :]
@@ -63,7 +63,9 @@ def _comparable(before: Seen, after: Seen) -> bool:
     return old == new or sorted(map(tool_name, old)) == sorted(map(tool_name, new))
 
 
-def _scores(before: Seen, after: Seen, shared: int) -> Iterator[tuple[int, Block, float]]:
+def _scores(
+    before: TrackedRequest, after: TrackedRequest, shared: int
+) -> Iterator[tuple[int, Block, float]]:
     """How much of each block of `before` is in `after`."""
     digests, compared = set(after.digests), 0
     for at, block in enumerate(before.prompt.blocks[shared:], shared):

@@ -10,7 +10,7 @@ from warmfront.cache.entries import Entries, Entry
 from warmfront.cache.lookup import Plan, Prefix, Write, find_hit, plan
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.seen import Seen
+from warmfront.diagnosis.request import TrackedRequest
 
 _MOST_ENTRIES = 60_000
 """Expired entries count too: they are what tells an expiry from new content."""
@@ -61,13 +61,13 @@ class Mirror:
         self.entries = Entries()
         self.notes: dict[bytes, Note] = {}
 
-    def last_entry(self, request: Seen, below: int | None = None) -> int:
+    def last_entry(self, request: TrackedRequest, below: int | None = None) -> int:
         """The last block before `below` at which an entry, live or not, ends. -1 if none."""
         keys = request.keys[:below]
         found = map(self.notes.__contains__, reversed(keys))
         return next(compress(count(len(keys) - 1, -1), found), -1)
 
-    def predict(self, request: Seen, rules: Rules) -> Plan:
+    def predict(self, request: TrackedRequest, rules: Rules) -> Plan:
         """Apply the rules. The request's sizes take up what earlier bills have measured."""
         prompt, keys, sizes = request.prompt, request.keys, request.sizes
         last = self.last_entry(request)
@@ -87,7 +87,7 @@ class Mirror:
     def is_measured(self, key: bytes) -> bool:
         return key in self.notes and self.notes[key].measured
 
-    def settle(self, request: Seen, billed: Usage, rules: Rules) -> Outcome:
+    def settle(self, request: TrackedRequest, billed: Usage, rules: Rules) -> Outcome:
         """Work out from a bill which entry was read, and pin the sizes that it gives."""
         sizes, markers = request.sizes, request.prompt.markers
         sizes.pin_total(billed.prompt_tokens)
@@ -105,7 +105,7 @@ class Mirror:
         reached = self._read_block(request, billed) if billed.read_tokens else -1
         return Outcome(billed, reached, billed=True)
 
-    def commit(self, request: Seen, outcome: Outcome, rules: Rules) -> None:
+    def commit(self, request: TrackedRequest, outcome: Outcome, rules: Rules) -> None:
         """Renew what was read and store what was written."""
         keys, sizes, reached = request.keys, request.sizes, outcome.reached
         wrote = outcome.usage.written_tokens > 0 or rules.step_tokens > 0
@@ -135,7 +135,7 @@ class Mirror:
             for key in self.entries.expire(-math.inf, keep=_MOST_ENTRIES):
                 del self.notes[key]
 
-    def imply(self, earlier: Seen, block: int, rules: Rules) -> None:
+    def imply(self, earlier: TrackedRequest, block: int, rules: Rules) -> None:
         """Where any prefix can be read, an earlier request has left an entry at every block."""
         key, tokens = earlier.keys[block], earlier.sizes.through(block)
         if tokens >= rules.min_tokens and earlier.prompt.markers:
@@ -161,14 +161,14 @@ class Mirror:
                     tier="provider",
                 )
 
-    def entry(self, request: Seen, block: int) -> Entry | None:
+    def entry(self, request: TrackedRequest, block: int) -> Entry | None:
         return self.entries.get(request.keys[block]) if block >= 0 else None
 
-    def _recall_size(self, request: Seen, block: int) -> None:
+    def _recall_size(self, request: TrackedRequest, block: int) -> None:
         if (entry := self.entry(request, block)) and self.notes[request.keys[block]].measured:
             request.sizes.pin(block, entry.tokens)
 
-    def _measure(self, request: Seen, block: int, note: Note, outcome: Outcome) -> None:
+    def _measure(self, request: TrackedRequest, block: int, note: Note, outcome: Outcome) -> None:
         entry = self.entry(request, block)
         if entry and outcome.billed and not note.certain and request.sizes.is_pinned(block):
             note.measured = True
@@ -176,7 +176,7 @@ class Mirror:
                 request.keys[block], entry._replace(tokens=request.sizes.through(block))
             )
 
-    def _read_block(self, request: Seen, billed: Usage) -> int:
+    def _read_block(self, request: TrackedRequest, billed: Usage) -> int:
         """The block at which the billed read ends: a known entry if one fits, else a guess."""
         sizes, markers, read = request.sizes, request.prompt.markers, billed.read_tokens
         # Whatever was written lies beyond the read.
@@ -204,12 +204,12 @@ class Mirror:
         sizes.pin(best, read)
         return best
 
-    def _has_size(self, request: Seen, block: int, tokens: int) -> bool:
+    def _has_size(self, request: TrackedRequest, block: int, tokens: int) -> bool:
         entry = self.entry(request, block)
         return (
             entry is not None and entry.tokens == tokens and self.is_measured(request.keys[block])
         )
 
-    def _is_certain(self, request: Seen, block: int) -> bool:
+    def _is_certain(self, request: TrackedRequest, block: int) -> bool:
         note = self.notes.get(request.keys[block])
         return note is not None and note.certain

@@ -1,18 +1,19 @@
 """What an exchange cost, and what its miss did."""
 
+from warmfront.apis.exchange import Exchange
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_steps
-from warmfront.cache.prices import PriceBook, Rates, billing_terms
+from warmfront.cache.prices import Rates, billing_terms
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.results import Cost, Miss
-from warmfront.exchange import Exchange
 
 
-def rates_of(exchange: Exchange, usage: Usage, prices: PriceBook) -> Rates | None:
+def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None:
     terms = billing_terms(exchange.response)
     provider, model = exchange.provider, exchange.model
-    return prices.rates(provider, model, exchange.start_s, usage.prompt_tokens, terms)
+    return catalog.rates(provider, model, exchange.start_s, usage.prompt_tokens, terms)
 
 
 def cost_of(usage: Usage, rates: Rates) -> Cost:

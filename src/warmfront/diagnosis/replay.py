@@ -7,12 +7,12 @@ from warmfront.cache.lookup import in_steps
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Case, Neighbour
-from warmfront.diagnosis.lineage import Kinship, Parent, appended_to, find_parent
+from warmfront.diagnosis.lineage.content import Kinship, Parent, appended_to, find_parent
+from warmfront.diagnosis.lineage.index import Threads
 from warmfront.diagnosis.lookalikes import common_tokens
 from warmfront.diagnosis.mirror import Mirror, Outcome
-from warmfront.diagnosis.seen import Seen, shared_blocks
+from warmfront.diagnosis.request import TrackedRequest, shared_blocks
 from warmfront.diagnosis.sizes import Sizes
-from warmfront.diagnosis.threads import Threads
 from warmfront.prompt.keys import prefix_keys
 
 _THREADS_BYTES = 96 << 20
@@ -27,7 +27,7 @@ class Replay:
         self.mirror = Mirror()
         self._threads = Threads(_THREADS_BYTES)
 
-    def open(self, request: Seen, body: Mapping[str, Any] | None, rules: Rules) -> Case:
+    def open(self, request: TrackedRequest, body: Mapping[str, Any] | None, rules: Rules) -> Case:
         """What the rules and earlier exchanges say of a request."""
         parent, neighbours = self._place(request)
         request.sizes = Sizes(request.prompt, _known_ratio(parent, neighbours))
@@ -57,7 +57,7 @@ class Replay:
         else:
             self._threads.start(request, None)
 
-    def _place(self, request: Seen) -> tuple[Parent | None, list[Neighbour]]:
+    def _place(self, request: TrackedRequest) -> tuple[Parent | None, list[Neighbour]]:
         """Give the request its keys, and find its parent and the requests near it."""
         thread = next(self._threads.by_content(request), None)
         known: list[bytes] = []
@@ -85,7 +85,7 @@ def _known_ratio(parent: Parent | None, neighbours: list[Neighbour]) -> float:
     return nearest.request.sizes.ratio if nearest else 1.0
 
 
-def _longest_start(request: Seen, neighbours: list[Neighbour]) -> int:
+def _longest_start(request: TrackedRequest, neighbours: list[Neighbour]) -> int:
     """A provider that matches tokens also reads the start of the first block that differs."""
     longest = 0
     for earlier, shared in neighbours:

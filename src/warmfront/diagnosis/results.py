@@ -1,11 +1,12 @@
 """What diagnosis finds out about one exchange."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from warmfront.apis.exchange import Provider
 from warmfront.cache.usage import Usage
-from warmfront.exchange import Provider
 
 
 class Cause(StrEnum):
@@ -115,3 +116,23 @@ class Diagnosis:
     def usage(self) -> Usage:
         """The bill, or without one the prediction."""
         return self.billed or self.predicted or Usage()
+
+
+_TURN = re.compile(r"(messages|input|contents)\.\d")
+_PLACELESS = frozenset(
+    {Cause.EXPIRED, Cause.OUT_OF_LOOKBACK, Cause.CONCURRENT_WRITE, Cause.EVICTED, Cause.UNEXPLAINED}
+)
+
+
+class FindingKey(NamedTuple):
+    cause: Cause
+    place: str | None
+    pattern: Pattern | None
+
+
+def finding_key(miss: Miss) -> FindingKey:
+    """What groups misses. A fault in the history moves as it grows, so its turn does not count."""
+    if miss.pattern is Pattern.REORDERED_TOOLS or miss.cause in _PLACELESS or not miss.path:
+        return FindingKey(miss.cause, None, miss.pattern)
+    turn = _TURN.match(miss.path)
+    return FindingKey(miss.cause, turn[1] if turn else miss.path, miss.pattern)

@@ -5,34 +5,14 @@ of a run of tokens that starts at position zero. States share memory in pages. E
 called from one thread.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Model:
-    """A model on disk, with all that the server needs to talk to it."""
-
-    name: str
-    architecture: str
-    path: Path
-    """The folder of safetensors files, or the GGUF file."""
-    context_tokens: int
-    tokenizer_json: str
-    """The tokenizer, in the format of the `tokenizers` library."""
-    chat_template: str
-    template_tokens: Mapping[str, str]
-    """What chat templates call `bos_token`, `eos_token` and so on."""
-    stop_token_ids: frozenset[int]
-    fingerprint: str
-    """Changes whenever the weights, the configuration, the tokenizer or the template do."""
 
 
 @dataclass(frozen=True)

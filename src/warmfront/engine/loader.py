@@ -4,8 +4,9 @@ import shlex
 from importlib.util import find_spec
 from typing import Literal
 
-from warmfront.engine.base import Engine, Model
+from warmfront.engine.base import Engine
 from warmfront.errors import InputError
+from warmfront.models.model import Model
 
 EngineKind = Literal["openvino", "llama-cpp"]
 
@@ -16,7 +17,7 @@ def load_engine(
     """An engine with pages for both budgets. No state may pass the context, or `working_bytes`."""
     pool_bytes = cache_bytes + working_bytes
     if kind == "openvino":
-        from warmfront.engine.openvino_engine import OpenVinoEngine
+        from warmfront.engine.openvino.engine import OpenVinoEngine
 
         try:
             return OpenVinoEngine(model, pool_bytes)
@@ -31,6 +32,6 @@ def load_engine(
             "The llama.cpp engine is not installed. Install warmfront with its llama-cpp extra "
             "(in a clone: pip install '.[llama-cpp]'), which compiles for some minutes."
         )
-    from warmfront.engine.llama_engine import LlamaEngine
+    from warmfront.engine.llama.engine import LlamaEngine
 
     return LlamaEngine(model, pool_bytes, working_bytes, context_tokens)

@@ -18,8 +18,9 @@ from typing import Self
 
 import anyio
 
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.prices import billing_terms
-from warmfront.exchange import Exchange, Provider
 from warmfront.gateway.credits import redeems_credit
 from warmfront.gateway.hold import Hold
 from warmfront.gateway.pinger import Payload
@@ -31,7 +32,6 @@ from warmfront.monitor.worker import log_fault
 from warmfront.policy.arrival import Arrival
 from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import can_ping
-from warmfront.prompt.dialects import detect_dialect, parse_prompt
 from warmfront.prompt.model import Dialect, Marker, PromptError
 
 logger = logging.getLogger(__name__)
@@ -181,7 +181,7 @@ class Call:
     def _arrive(self, body: Body) -> Arrival:
         pipeline, about = self._pipeline, exchange_of(self._original, body)
         dialect, now_s = detect_dialect(body, about.url), pipeline.clock()
-        rates = pipeline.prices.rates(about.provider, about.model, now_s)
+        rates = pipeline.catalog.rates(about.provider, about.model, now_s)
         pingable = (
             pipeline.pinger is not None
             and not self._caller.sealed
@@ -194,7 +194,7 @@ class Call:
                 # Bedrock and Google name the model in the URL.
                 prompt if prompt.model else replace(prompt, model=about.model),
                 workspace=self._caller.scope,
-                rules=pipeline.rules.rules_for(about.provider, about.model),
+                rules=pipeline.catalog.rules(about.provider, about.model),
                 rates=rates,
                 now_s=now_s,
                 pingable=pingable,
@@ -250,7 +250,7 @@ class Call:
         if pipeline.pinger and decision.arrival.pingable:
             # A ping is billed as its request was: a long prompt or fast mode multiplies prices.
             terms = billing_terms(exchange.response)
-            decision.arrival.rates = pipeline.prices.rates(
+            decision.arrival.rates = pipeline.catalog.rates(
                 exchange.provider, exchange.model, now_s, usage.prompt_tokens, terms
             )
             payload = Payload(self.outgoing, self._sender, exchange.workspace)

@@ -5,14 +5,14 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmfront.exchange import Exchange
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.table import detect_dialect
 from warmfront.gateway.budget import Budget, BudgetError, Charge, micro_usd, new_charge
 from warmfront.gateway.reading import ResponseReader, exchange_of, read_body
 from warmfront.gateway.splice import RepeatedKeyError, splice
 from warmfront.gateway.wire import Request, Sender, without
 from warmfront.monitor.worker import log_fault
 from warmfront.policy.pings import Ping, ping_body
-from warmfront.prompt.dialects import detect_dialect
 
 if TYPE_CHECKING:
     from warmfront.gateway.pipeline import Pipeline

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import RuleBook
+from warmfront.apis.exchange import Provider
+from warmfront.apis.parts import Memo
 from warmfront.errors import InputError
-from warmfront.exchange import Provider
 from warmfront.gateway.budget import Budget, FileBudget
 from warmfront.gateway.credits import Refusals
 from warmfront.gateway.pinger import Pinger
@@ -19,10 +18,9 @@ from warmfront.policy.arrival import Decision
 from warmfront.policy.memory import News
 from warmfront.policy.planner import Policy
 from warmfront.policy.stabilize import Stabilizer
-from warmfront.prompt.parts import Memo
 
 if TYPE_CHECKING:
-    from warmfront.gateway.replicas import Replicas
+    from warmfront.gateway.valkey.replicas import Replicas
 
 _MEMO_BYTES = 16 * 2**20
 
@@ -38,8 +36,6 @@ class Pipeline:
         stabilize: bool = False,
         keep_warm_usd_per_day: float = 0.0,
         valkey_url: str | None = None,
-        rules: RuleBook | None = None,
-        prices: PriceBook | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         """It takes the monitor over, and closes it."""
@@ -49,11 +45,10 @@ class Pipeline:
             raise InputError("observing changes nothing: leave out stabilize and keep-warm.")
         self.monitor = monitor
         self.observes_only = observe
-        self.rules = rules or RuleBook()
-        self.prices = prices or PriceBook()
+        self.catalog = monitor.catalog
         self.clock = clock
         # The first look-up loads the price list, which no request should wait for.
-        self.prices.rates(Provider.ANTHROPIC, "claude")
+        self.catalog.rates(Provider.ANTHROPIC, "claude")
 
         self.lock = threading.Lock()
         """Guards the five below. Nothing that waits on a socket or a disk runs under it."""
@@ -77,7 +72,7 @@ class Pipeline:
 
     def _join(self, valkey_url: str, own: FileBudget) -> "Replicas":
         with suppress(ModuleNotFoundError):
-            from warmfront.gateway.replicas import Replicas
+            from warmfront.gateway.valkey.replicas import Replicas
 
             replicas = Replicas(valkey_url, own, self.clock, self._learn, self.monitor.adopt_row)
             self.monitor.share_rows(replicas.share_row)

@@ -14,13 +14,13 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 from yarl import URL
 
+from warmfront.apis.codings import MAX_BODY_BYTES
+from warmfront.console.routes import routes
 from warmfront.gateway.call import Call
-from warmfront.gateway.codings import MAX_BODY_BYTES
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Upstream, end_to_end
 from warmfront.gateway.wire import Answer, Headers, Request, header
-from warmfront.monitor.routes import routes
 from warmfront.web.guard import BrowserGuard
 
 logger = logging.getLogger(__name__)

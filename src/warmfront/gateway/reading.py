@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from warmfront.exchange import Exchange
-from warmfront.gateway.codings import decompressor
+from warmfront.apis.codings import decompressor
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.reader import Reply, ResponseTee
 from warmfront.gateway.wire import Headers, Request, header
 from warmfront.logs.exchanges import endpoint_provider, holds_prompt, make_exchange
-from warmfront.logs.responses import Reply, ResponseTee
 
 Body = dict[str, Any]
 

@@ -12,9 +12,8 @@ import anyio
 import httpx2
 from platformdirs import user_state_path
 
-from warmfront.cache.prices import PriceBook
+from warmfront.apis.codings import MAX_BODY_BYTES
 from warmfront.gateway.call import Call
-from warmfront.gateway.codings import MAX_BODY_BYTES
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.wire import Answer, Request, tunnel_for
@@ -44,14 +43,11 @@ class _Gateway(Generic[_Inner]):
         models_file: Path | str | None = None,
     ) -> None:
         """`inner` does the sending. The other options are those of `warmfront proxy`."""
-        models = load_models(models_file)
-        prices = PriceBook(models.prices)
         monitor = Monitor(
             state_dir or user_state_path("warmfront") / "transport",
             "transport",
             store_excerpts=store_excerpts,
-            rules=models.rules,
-            prices=prices,
+            catalog=load_models(models_file),
         )
         self.pipeline = Pipeline(
             monitor,
@@ -59,8 +55,6 @@ class _Gateway(Generic[_Inner]):
             stabilize=stabilize,
             keep_warm_usd_per_day=keep_warm_usd_per_day,
             valkey_url=valkey_url,
-            rules=models.rules,
-            prices=prices,
         )
         self._given: _Inner | None = inner
         self._by_origin: dict[str, _Inner] = {}

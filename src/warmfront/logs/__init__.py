@@ -1,1 +1,1 @@
-"""Readers of logs and of responses, and the ledger."""
+"""Log files in, exchanges out."""

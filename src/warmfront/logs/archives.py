@@ -5,14 +5,14 @@ import zlib
 from base64 import b64decode
 from typing import Any
 
-from warmfront.exchange import Exchange
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.reader import read_response
 from warmfront.logs.exchanges import (
     endpoint_provider,
     exchange_from_record,
     holds_prompt,
     request_body,
 )
-from warmfront.logs.responses import read_response
 from warmfront.logs.values import (
     MAX_RECORD_BYTES,
     Fields,

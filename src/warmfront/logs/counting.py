@@ -3,9 +3,9 @@
 The field names tell the way, so a model behind another provider's wire format is counted right.
 """
 
+from warmfront.apis.gemini.request import camel_case
 from warmfront.cache.usage import Usage
 from warmfront.logs.values import Fields, RecordError, object_at, objects_at
-from warmfront.prompt.gemini import camel_case
 
 MAX_TOKENS = 10**12
 

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from warmfront.exchange import Exchange, Provider
-from warmfront.logs.responses import Reply, read_response
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.reader import Reply, read_response
+from warmfront.apis.table import detect_dialect
 from warmfront.logs.values import Fields, RecordError, header, parse_json, parse_time_s, text_at
-from warmfront.prompt.dialects import detect_dialect
 from warmfront.prompt.model import Dialect
 
 _ENDPOINTS = {

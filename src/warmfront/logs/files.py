@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from warmfront.errors import InputError
-from warmfront.logs.ledger import find_ledger
+from warmfront.ledger import find_ledger
 from warmfront.logs.values import MAX_RECORD_BYTES, RecordError
 
 PathName = str | os.PathLike[str]

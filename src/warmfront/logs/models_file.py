@@ -1,11 +1,13 @@
 """The file in which users give prices and rules for their own models."""
 
 import math
+import time
 import tomllib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from warmfront.cache.prices import MILLION, Rates
+from warmfront.cache.catalog import Catalog
+from warmfront.cache.prices import MILLION, PriceBook, Rates
 from warmfront.cache.rules import RuleBook
 from warmfront.errors import InputError
 from warmfront.logs.files import PathName
@@ -16,15 +18,10 @@ _NEEDED_PRICES = ("input", "read", "write", "output")
 _PRICES = (*_NEEDED_PRICES, "long_write", "storage_hour")
 
 
-class Models(NamedTuple):
-    prices: dict[str, Rates]
-    rules: RuleBook
-
-
-def load_models(path: PathName | None) -> Models:
+def load_models(path: PathName | None) -> Catalog:
     """Read `[prices."MODEL"]` and `[rules."MODEL"]` tables. With no path, there are none."""
     if path is None:
-        return Models({}, RuleBook())
+        return Catalog(prices=PriceBook(undated_s=time.time()))
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -34,7 +31,8 @@ def load_models(path: PathName | None) -> Models:
         if unknown := document.keys() - {"prices", "rules"}:
             raise InputError(f'{min(unknown)!r} is neither [prices."MODEL"] nor [rules."MODEL"]')
         prices = {name: _rates(name, table) for name, table in _tables(document, "prices").items()}
-        return Models(prices, RuleBook(_tables(document, "rules")))
+        rules = RuleBook(_tables(document, "rules"))
+        return Catalog(rules, PriceBook(prices, undated_s=time.time()))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

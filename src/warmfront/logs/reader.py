@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+from warmfront.apis.exchange import Exchange
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
-from warmfront.exchange import Exchange
+from warmfront.ledger import read_ledger
 from warmfront.logs.exchanges import exchange_from_record
 from warmfront.logs.files import (
     READ_ERRORS,
@@ -23,7 +24,6 @@ from warmfront.logs.files import (
     find_files,
     open_log,
 )
-from warmfront.logs.ledger import read_ledger
 from warmfront.logs.scanning import RawLine, Scanner
 from warmfront.logs.spool import Spool
 from warmfront.logs.values import RecordError, parse_json, text_at

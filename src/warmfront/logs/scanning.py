@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmfront.exchange import Exchange
+from warmfront.apis.exchange import Exchange
 from warmfront.logs.archives import exchange_from_har_entry, exchange_from_interaction
-from warmfront.logs.bedrock import BodyFinder, exchange_from_invocation, is_invocation
 from warmfront.logs.exchanges import exchange_from_record, holds_prompt
 from warmfront.logs.files import READ_ERRORS, describe_read_error, read_whole
-from warmfront.logs.transcripts import Transcript
+from warmfront.logs.formats.bedrock import BodyFinder, exchange_from_invocation, is_invocation
+from warmfront.logs.formats.claude_code import Transcript
 from warmfront.logs.values import (
     MAX_RECORD_BYTES,
     Fields,

@@ -1,4 +1,4 @@
-"""Watches live traffic: the ledger, log lines, metrics, alerts and the console's data."""
+"""Watches live traffic: recording, log lines, metrics and alerts."""
 
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.monitor.live import CacheView

@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from warmfront.diagnosis.results import Cause
-from warmfront.logs.ledger.rows import AlertRow, Row
+from warmfront.ledger.rows import AlertRow, Row
 from warmfront.monitor.privacy import public_path
 
 STREAK_MISSES = 3

@@ -2,7 +2,7 @@
 
 import logging
 
-from warmfront.logs.ledger.rows import AlertRow, Row
+from warmfront.ledger.rows import AlertRow, Row
 from warmfront.monitor.privacy import plain, public_path
 
 _requests = logging.getLogger("warmfront.requests")

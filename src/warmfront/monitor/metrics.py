@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from warmfront.diagnosis.results import Cause
-from warmfront.logs.ledger.rows import Row
+from warmfront.ledger.rows import Row
 from warmfront.monitor.alerts import Kind
 from warmfront.monitor.live import CacheView
 

@@ -4,7 +4,7 @@ import msgspec
 
 from warmfront.cache.prices import PriceBook
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.logs.ledger.rows import Row, to_diagnosis, to_row
+from warmfront.ledger.rows import Row, to_diagnosis, to_row
 from warmfront.monitor.privacy import plain, scrub
 
 _VERSION = 1

@@ -10,14 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.rules import RuleBook, Rules
+from warmfront.apis.exchange import Exchange
+from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.exchange import Exchange
-from warmfront.logs.ledger.rows import AlertRow, Row, to_row
-from warmfront.logs.ledger.schema import FILE_NAME
-from warmfront.logs.ledger.writer import Retention
+from warmfront.ledger.rows import AlertRow, Row, to_row
+from warmfront.ledger.schema import FILE_NAME
+from warmfront.ledger.writer import Retention
 from warmfront.monitor import keys, lines, peers
 from warmfront.monitor.alerts import Alerts, is_raised_by
 from warmfront.monitor.live import CacheView, Snapshots
@@ -63,8 +62,7 @@ class Monitor:
         source: str,
         *,
         store_excerpts: bool = False,
-        rules: RuleBook | Rules | None = None,
-        prices: PriceBook | None = None,
+        catalog: Catalog | None = None,
         retention: Retention = _DEFAULT_RETENTION,
         webhook_url: str | None = None,
     ) -> None:
@@ -78,10 +76,9 @@ class Monitor:
         secret = keys.from_environment(keys.SECRET_VARIABLE)
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
-        self.prices = prices or PriceBook()
-        self._analyser = Analyser(
-            rules=rules or RuleBook(), prices=self.prices, excerpts=store_excerpts
-        )
+        self.catalog = catalog or Catalog()
+        self.prices = self.catalog.prices
+        self._analyser = Analyser(self.catalog, excerpts=store_excerpts)
         self._analysing = threading.Lock()
         self._alerts = Alerts()
         self._billed_models: set[str] = set()

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from warmfront.errors import InputError
-from warmfront.logs.ledger.rows import AlertRow, Row
-from warmfront.logs.ledger.writer import LedgerWriter, Retention
+from warmfront.ledger.rows import AlertRow, Row
+from warmfront.ledger.writer import LedgerWriter, Retention
 
 _MAX_BACKLOG_ROWS = 5000
 _PRUNE_EVERY_S = 600

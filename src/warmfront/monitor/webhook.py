@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from warmfront.errors import InputError
-from warmfront.logs.ledger.rows import AlertRow
+from warmfront.ledger.rows import AlertRow
 from warmfront.monitor.worker import Worker
 
 _TIMEOUT_S = 5

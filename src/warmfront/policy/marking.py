@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from warmfront.apis.openai_chat import request as openai
 from warmfront.cache.rules import Rules
 from warmfront.cache.validation import rejections
-from warmfront.prompt import openai
 from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import ONE_HOUR_S, Dialect, Feature, JsonPath, Marker, Prompt
 

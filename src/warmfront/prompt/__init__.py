@@ -1,1 +1,1 @@
-"""A request in any dialect, as ordered blocks, markers and prefix keys. No I/O."""
+"""A request as ordered blocks, markers and prefix keys. It knows no wire format."""

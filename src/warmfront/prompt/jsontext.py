@@ -1,17 +1,29 @@
-"""JSON as prompts need it: key order kept, and no value refused that a provider would take."""
+"""JSON as clients write it: key order kept, and no value refused that a provider would take.
+
+msgspec does the work. The standard library takes only what msgspec refuses: half a surrogate pair,
+NaN, a byte-order mark. Its errors also give a line and a column.
+"""
 
 import json
 from typing import Any
 
-import orjson
+import msgspec
 
 Json = Any
+Fields = dict[str, Any]
 
 
 def encode(value: Json) -> bytes:
     """Compact JSON, with keys in their given order."""
     try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        # Integers past 64 bits and lone surrogates are JSON too, and orjson refuses them.
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
         return json.dumps(value, separators=(",", ":")).encode()
+
+
+def decode(text: bytes | str) -> Json:
+    """Raises `ValueError`, or `RecursionError` for a value that is nested too deeply."""
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(text if isinstance(text, str) else text.decode("utf-8-sig"))

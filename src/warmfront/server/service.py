@@ -9,21 +9,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from warmfront.cache.rules import RuleBook, Rules
+from warmfront.apis.exchange import Provider
+from warmfront.cache.catalog import Catalog
+from warmfront.cache.rules import Rules
+from warmfront.chat.formats import load_chat_format
 from warmfront.engine.base import Engine, Feed
 from warmfront.engine.loader import EngineKind, load_engine
-from warmfront.engine.models import load_model
 from warmfront.errors import InputError
-from warmfront.exchange import Provider
+from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView, LiveEntry
-from warmfront.server.chat.formats import load_chat_format
-from warmfront.server.disk import Disk, delete_abandoned
-from warmfront.server.jobs import JobRunner
-from warmfront.server.planning import Planner
-from warmfront.server.scheduler import Scheduler, pages_at_most
-from warmfront.server.store import Store
-from warmfront.server.worker import Worker
-from warmfront.server.workspaces import KeyGroups
+from warmfront.server.http.workspaces import KeyGroups
+from warmfront.server.scheduling.jobs import JobRunner
+from warmfront.server.scheduling.planning import Planner
+from warmfront.server.scheduling.scheduler import Scheduler, pages_at_most
+from warmfront.server.scheduling.worker import Worker
+from warmfront.server.store.disk import Disk, delete_abandoned
+from warmfront.server.store.entries import Store
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
 
 def _rules(min_tokens: int) -> dict[Provider, Rules]:
     marked = Rules(min_tokens=min_tokens)
-    automatic = RuleBook().rules_for(Provider.OPENAI, _AUTOMATIC_MODEL)
+    automatic = Catalog().rules(Provider.OPENAI, _AUTOMATIC_MODEL)
     whole_steps = math.ceil(min_tokens / automatic.step_tokens) * automatic.step_tokens
     automatic = replace(
         automatic, min_tokens=whole_steps, short_ttl_s=marked.short_ttl_s, ttl_known=True

@@ -1,6 +1,6 @@
 """Assertions whose failures say why the cache missed."""
 
-from warmfront.cache.prices import PriceBook
+from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.results import Miss
 from warmfront.testing.provider import Call, FakeProvider
@@ -51,7 +51,7 @@ def _last_call(provider: FakeProvider) -> Call:
 
 
 def _misses(provider: FakeProvider) -> dict[Call, Miss]:
-    analyser = Analyser(rules=provider.rules, prices=PriceBook(), excerpts=True)
+    analyser = Analyser(Catalog(provider.rules))
     return {
         call: miss
         for call in provider.calls

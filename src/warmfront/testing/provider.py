@@ -12,14 +12,15 @@ from urllib.parse import unquote, urlsplit
 
 import httpx2
 
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.table import parse_prompt
 from warmfront.cache.effective import as_cached
 from warmfront.cache.entries import Entries
 from warmfront.cache.lookup import find_hit, plan
-from warmfront.cache.rules import RuleBook, Rules, undated
+from warmfront.cache.names import undated
+from warmfront.cache.rules import RuleBook, Rules
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import prewarm_clash, rejections
-from warmfront.exchange import Exchange, Provider
-from warmfront.prompt.dialects import parse_prompt
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import Dialect, Prompt, PromptError, estimate_tokens
 from warmfront.testing import wire

@@ -4,8 +4,8 @@ import json
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from warmfront.apis.exchange import Provider
 from warmfront.cache.usage import Usage
-from warmfront.exchange import Provider
 from warmfront.prompt.model import Dialect
 
 _Fields = dict[str, Any]

@@ -1,0 +1,139 @@
+"""Hold sampling to a JSON grammar, with llguidance."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from warmfront.chat.base import UnsupportedError
+from warmfront.chat.vocabulary import Vocabulary
+from warmfront.engine.base import Logits
+
+_CONTROL_PREFIX = b"\xff"
+"""How llguidance tells a control token from text that spells it."""
+_CLOSING_BYTES = b'}],"'
+_FILLING_BYTES = b"0a@:.-"
+_LONGEST_ENDING_TOKENS = 2048
+# JSON puts no end to a number, and past these lengths readers take it for infinity or refuse it.
+_LONGEST_NUMBER = 24
+_LONGEST_EXPONENT = 2
+
+_DIGITS = b"0123456789"
+_ESCAPES = re.compile(rb"\\.", re.DOTALL)
+_OPEN_NUMBER = re.compile(rb"\d[\d.]*([eE][+-]?(?P<exponent>\d*))?\Z")
+
+
+class Guide:
+    """A vocabulary's index for llguidance. Slow to build, so one serves all replies."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        tokens = [vocabulary.token_bytes(token_id) for token_id in range(vocabulary.size)]
+        controls = sorted({*vocabulary.control_ids.values(), *vocabulary.stop_ids})
+        for token_id in controls:
+            tokens[token_id] = _CONTROL_PREFIX + tokens[token_id]
+        stop_ids = sorted(vocabulary.stop_ids)
+        source = _TokenSource(
+            vocabulary=vocabulary,
+            tokens=tokens,
+            eos_token_id=stop_ids[0],
+            bos_token_id=None,
+            special_token_ids=controls,
+        )
+        self.tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=stop_ids)
+        self.leading_digits = np.array([len(each) - len(each.lstrip(_DIGITS)) for each in tokens])
+        by_byte = {token[0]: at for at, token in enumerate(tokens) if len(token) == 1}
+        self.closing_ids = [by_byte[byte] for byte in _CLOSING_BYTES]
+        self.quote_id = by_byte[ord('"')]
+        order = sorted(
+            by_byte, key=lambda byte: (byte not in _FILLING_BYTES, byte < ord("0"), byte)
+        )
+        self.filling_ids = [by_byte[byte] for byte in order]
+
+
+class Constraint:
+    """One reply's place in the grammars that it may still follow.
+
+    Each grammar has a matcher of its own, since llguidance's lexer would commit to one of them
+    at a shared `{`. They are keyed by the request field to blame for an error.
+    """
+
+    def __init__(self, guide: Guide, grammars: Mapping[str, str]) -> None:
+        self._guide = guide
+        limits = LLParserLimits(verbose_errors=False)
+        self._matchers = {
+            field: LLMatcher(guide.tokenizer, grammar, log_level=0, limits=limits)
+            for field, grammar in grammars.items()
+        }
+        self._in_string = False
+        self._unfinished = b""
+        """The escape or the number that the text ends in."""
+        self._check()
+
+    @property
+    def satisfied(self) -> bool:
+        return any(matcher.is_accepting() for matcher in self._matchers.values())
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether nothing more can follow."""
+        return all(matcher.is_stopped() for matcher in self._matchers.values())
+
+    def restrict(self, logits: Logits) -> None:
+        masks = [
+            np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers.values()
+        ]
+        self._check()
+        bits = np.unpackbits(np.bitwise_or.reduce(masks), count=len(logits), bitorder="little")
+        allowed = bits.view(bool)
+        if number := _OPEN_NUMBER.match(self._unfinished):
+            room = _LONGEST_NUMBER - len(number[0])
+            if number["exponent"] is not None:
+                room = _LONGEST_EXPONENT - len(number["exponent"])
+            short = allowed & (self._guide.leading_digits[: len(logits)] <= max(room, 0))
+            allowed = short if short.any() else allowed
+        np.putmask(logits, ~allowed, -np.inf)
+
+    def advance(self, token_id: int) -> bool:
+        """Take a token if some grammar allows it."""
+        matchers = self._matchers.items()
+        following = {field: each for field, each in matchers if each.try_consume_tokens([token_id])}
+        if not following:
+            return False
+        self._matchers = following
+        written = _ESCAPES.sub(b"", self._unfinished + self._guide.vocabulary.token_bytes(token_id))
+        self._in_string ^= written.count(b'"') % 2 == 1
+        if self._in_string:
+            self._unfinished = b"\\" if written.endswith(b"\\") else b""
+        else:
+            self._unfinished = number[0] if (number := _OPEN_NUMBER.search(written)) else b""
+        return True
+
+    def ending(self, tags: list[int]) -> list[int]:
+        """Take tokens that satisfy a grammar soon, without the model. `tags` may be needed."""
+        ids: list[int] = []
+        uses: Counter[int] = Counter()
+        while not self.satisfied and len(ids) < _LONGEST_ENDING_TOKENS:
+            closers = [self._guide.quote_id] if self._in_string else self._guide.closing_ids + tags
+            # Taking turns gets out of patterns such as `[a-z]+@`, which one letter never would.
+            fillers = sorted(self._guide.filling_ids, key=uses.__getitem__)
+            if (token_id := next(filter(self.advance, closers + fillers), None)) is None:
+                break
+            uses[token_id] += 1
+            ids.append(token_id)
+        return ids
+
+    def _check(self) -> None:
+        for field, matcher in self._matchers.items():
+            if matcher.is_error():
+                reason = matcher.get_error().strip().splitlines()[0]
+                raise UnsupportedError(f"{field}: this schema cannot be enforced: {reason}")
+
+
+class _TokenSource(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        vocabulary: Vocabulary = self.vocabulary
+        return vocabulary.encode([text.decode(errors="replace")])

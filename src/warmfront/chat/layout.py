@@ -1,0 +1,148 @@
+"""A template's framing, completed for every order of content and cut where tokens cannot merge."""
+
+from itertools import product
+from typing import NamedTuple
+
+from warmfront.chat import syntax
+from warmfront.chat.framing import (
+    ASSISTANT,
+    MID_SYSTEM,
+    RESULT,
+    START,
+    SYSTEM,
+    TOOL,
+    USER,
+    Framing,
+    Trim,
+    survey,
+)
+from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN
+from warmfront.chat.template import Template
+from warmfront.chat.vocabulary import Piece, Vocabulary
+
+# What else can follow a content: a turn that opens with a thought, or the reply.
+THOUGHT, REPLY, THINKING_REPLY = "thought", "reply", "thinking reply"
+
+_TEXT_ENDS = ("word", "end.", "1", "line\n", "space ")
+_TEXT_STARTS = ("Word", "(", "1", " space", "\nline")
+
+
+class Gap(NamedTuple):
+    """The framing between two contents. A span ends between its two halves."""
+
+    closing: list[Piece]
+    opening: list[Piece]
+
+
+Gaps = dict[tuple[str, str], Gap]
+
+
+class Layout:
+    """All that is needed to write a prompt as one model's template would."""
+
+    def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
+        found = survey(template)
+        self.vocabulary = vocabulary
+        self.own_tools = found.tools
+        self.trims = found.trims | {TOOL: Trim()}
+        placed = {kind for _, kind in found.framing}
+        self.hosts = {
+            kind: kind if kind in placed else USER
+            for kind in (SYSTEM, USER, ASSISTANT, RESULT, MID_SYSTEM)
+        }
+        """The kind that each is written as: the user's, where the template has no place for it."""
+        self.calls = found.tools.calls if found.tools else syntax.PLAIN_CALLS
+        self.call_frame = self._frame(self.calls.opener, self.calls.closer)
+        self.result_frame = self._frame(syntax.PLAIN_RESULT_OPEN, syntax.PLAIN_RESULT_CLOSE)
+        self.thought_frame = self._frame(f"{THINK_OPEN}\n", f"\n{THINK_CLOSE}")
+        self.tools_intro = vocabulary.parse(syntax.PLAIN_TOOLS_INTRO)
+
+        history = found.framing[USER, ASSISTANT]
+        plain, thinking = (found.replies.get((USER, each), history) for each in (False, True))
+        self.thinks = THINK_OPEN in plain + thinking or (
+            THINK_CLOSE in template.source and THINK_CLOSE in vocabulary.control_ids
+        )
+        self.opens_thought = _ends_in_thought(thinking)
+        self.reply_starts_with_space = vocabulary.prepends_space or history == f"{plain} "
+        """Whether a reply's first space is framing, which history will write again."""
+
+        self._replies = found.replies
+        self._cuts: dict[tuple[str, str, bool], int] = {}
+        self._gaps = self._complete(found.framing)
+        heads = found.tools.heads if found.tools else {}
+        messages = {pair: gap for pair, gap in found.framing.items() if pair[0] in "UARM"}
+        self._tool_gaps = {key: self._complete(messages | head) for key, head in heads.items()}
+
+    def gaps(self, *, tools: bool, system: bool) -> Gaps:
+        return self._tool_gaps[system] if tools and self.own_tools else self._gaps
+
+    def _frame(self, opener: str, closer: str) -> tuple[list[Piece], list[Piece]]:
+        return self.vocabulary.parse(opener), self.vocabulary.parse(closer)
+
+    def _complete(self, known: Framing) -> Gaps:
+        framing = dict(known)
+        turns = sorted({self.hosts[kind] for kind in (USER, ASSISTANT, RESULT, MID_SYSTEM)})
+        # An order that the template refuses gets an empty turn in between.
+        for bridge, left, right in product(
+            (USER, ASSISTANT, USER), (START, TOOL, SYSTEM, *turns), turns
+        ):
+            if left != right and (left, bridge) in framing and (bridge, right) in framing:
+                framing.setdefault((left, right), framing[left, bridge] + framing[bridge, right])
+        gaps = {}
+        for (left, right), text in framing.items():
+            cut = self._cut(left, text, before_tool=right == TOOL)
+            gaps[left, right] = self._split(text, cut)
+            if right == ASSISTANT:
+                for target, start in self._assistant_starts(left, text).items():
+                    # A last turn that is framed differently would change when the next one came.
+                    gaps[left, target] = self._split(
+                        start if start[:cut] == text[:cut] else text, cut
+                    )
+        return gaps
+
+    def _assistant_starts(self, left: str, history: str) -> dict[str, str]:
+        plain, thinking = (self._replies.get((left, each), history) for each in (False, True))
+        if _ends_in_thought(plain):
+            plain += f"\n{THINK_CLOSE}\n\n"
+        thought = thinking.rpartition(THINK_OPEN)[0] if _ends_in_thought(thinking) else thinking
+        return {REPLY: plain, THINKING_REPLY: thinking, THOUGHT: thought}
+
+    def _split(self, text: str, cut: int) -> Gap:
+        return Gap(self.vocabulary.parse(text[:cut]), self.vocabulary.parse(text[cut:]))
+
+    def _cut(self, left: str, text: str, *, before_tool: bool) -> int:
+        """Where in the framing after a content its span ends."""
+        pieces = self.vocabulary.parse(text)
+        if left == START or not pieces:
+            return 0
+        lead = pieces[0] if isinstance(pieces[0], str) else ""
+        control = next((piece for piece in pieces if isinstance(piece, int)), None)
+        # A tool's span must end in the same place whether or not another tool follows.
+        if control is not None and (left != TOOL or not lead):
+            if control in self.vocabulary.eats_space_before:
+                return len(lead) + len(self.vocabulary.token_bytes(control).decode())
+            return len(lead)
+        key = (left, lead, before_tool)
+        if key not in self._cuts:
+            self._cuts[key] = self._safest_cut(lead, left == TOOL, before_tool)
+        return self._cuts[key]
+
+    def _safest_cut(self, text: str, after_tool: bool, before_tool: bool) -> int:
+        """In framing with no control token: the first place that changes the fewest tokens."""
+        encode = self.vocabulary.encode
+        ends = ('"}}', "]\n}") if after_tool else _TEXT_ENDS
+        starts = ('{"',) if before_tool else _TEXT_STARTS
+        text = text[:32]
+        wholes = {pair: encode([text.join(pair)]) for pair in product(ends, starts)}
+
+        def changes(cut: int) -> int:
+            return sum(
+                encode([end + text[:cut]]) + encode([text[cut:] + start]) != whole
+                for (end, start), whole in wholes.items()
+            )
+
+        return min(range(len(text) + 1), key=changes)
+
+
+def _ends_in_thought(framing: str) -> bool:
+    return framing.rstrip().endswith(THINK_OPEN)

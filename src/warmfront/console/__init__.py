@@ -1,0 +1,1 @@
+"""The live pages, their data and the playground."""

@@ -1,0 +1,127 @@
+"""Sends a scenario's requests through the analyser, and describes the result for the page."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.cache.catalog import Catalog
+from warmfront.cache.lookup import in_reach
+from warmfront.cache.usage import Usage
+from warmfront.cache.validation import rejections
+from warmfront.console.playground.editing import Draft, cycle_marker, read_draft
+from warmfront.console.playground.scenario import Scenario
+from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.request import common_length
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.prompt.jsontext import encode
+from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.model import Block, Prompt, dotted, estimate_tokens
+from warmfront.report.html.figures import Object
+from warmfront.report.result import miss_json, usage_json
+from warmfront.report.summary import summarize
+
+FIRST_TOKEN_S = 2.0
+_START_S = 1_798_675_200.0
+"""31 December 2026. A fixed day gives fixed prices, so a lesson always comes out the same."""
+_PREVIEW_CHARS = 80
+
+_CATALOG = Catalog()
+
+
+def play(scenario: Scenario) -> Object:
+    names = ("Request A", "Request B")
+    drafts = [read_draft(*each) for each in zip(names, scenario.requests, strict=True)]
+    if edit := scenario.cycle_marker:
+        drafts[edit.request] = cycle_marker(drafts[edit.request], edit.block)
+    sends = _send(drafts, scenario)
+    first, second = (draft.cached for draft in drafts)
+    shared = common_length(prefix_keys(first), prefix_keys(second))
+    miss = sends[1].miss
+    return {
+        "model": second.model,
+        "requests": [_request(d, send.usage) for d, send in zip(drafts, sends, strict=False)],
+        "shared_blocks": shared,
+        "shared_tokens": sum(block.tokens for block in second.blocks[:shared]),
+        "miss": miss and miss_json(miss),
+        "sends": [
+            {
+                "start_s": count * scenario.gap_s,
+                "usage": usage_json(send.usage),
+                "cause": send.miss and send.miss.cause,
+            }
+            for count, send in enumerate(sends)
+        ],
+        "input_cost_usd": _costs(drafts, scenario, sends),
+    }
+
+
+def _send(drafts: Sequence[Draft], scenario: Scenario) -> list[Diagnosis]:
+    """A once, then B, to a cache that starts empty."""
+    analyser, sends = Analyser(_CATALOG), []
+    for count in range(scenario.sends):
+        draft, start_s = drafts[min(count, 1)], _START_S + count * scenario.gap_s
+        exchange = Exchange(
+            provider=Provider.ANTHROPIC,
+            model=draft.prompt.model,
+            start_s=start_s,
+            first_token_s=start_s + FIRST_TOKEN_S,
+            # Told that B follows A, the analyser explains even a pair with little in common.
+            conversation="playground",
+            request=draft.body,
+            prompt=draft.prompt,
+        )
+        sends.append(analyser.observe(exchange))
+    return sends
+
+
+def _costs(drafts: Sequence[Draft], scenario: Scenario, sends: list[Diagnosis]) -> Object | None:
+    """The input cost as sent, with no markers, and with every marker at each lifetime."""
+    as_sent, rules = summarize(sends, _CATALOG), drafts[1].rules
+    if as_sent.unpriced:
+        return None
+    costs = {"as_sent": as_sent.totals.input_usd}
+    lifetimes_s = {"no_cache": None, "ttl_5m": rules.short_ttl_s, "ttl_1h": rules.long_ttl_s}
+    for policy, ttl_s in lifetimes_s.items():
+        changed = [draft._replace(prompt=_with_lifetime(draft.prompt, ttl_s)) for draft in drafts]
+        costs[policy] = summarize(_send(changed, scenario), _CATALOG).totals.input_usd
+    return costs
+
+
+def _with_lifetime(prompt: Prompt, ttl_s: int | None) -> Prompt:
+    markers = tuple(marker._replace(ttl_s=ttl_s) for marker in prompt.markers if ttl_s)
+    return replace(prompt, markers=markers, marker_slots=len(markers), faults=())
+
+
+def _request(draft: Draft, usage: Usage) -> Object:
+    prompt = draft.cached
+    ttls_s = {marker.block: marker.ttl_s for marker in prompt.markers}
+    reachable, ends = set(in_reach(prompt, draft.rules)), estimate_tokens(prompt)
+    return {
+        "text": draft.text,
+        "tokens": sum(block.tokens for block in prompt.blocks),
+        "rejections": rejections(draft.prompt, draft.rules),
+        "blocks": [
+            {
+                "path": dotted(block.path),
+                "preview": _preview(block),
+                "tokens": block.tokens,
+                "markable": block.markable,
+                "marker_ttl_s": ttls_s.get(index),
+                "in_lookback": index in reachable,
+                "fate": _fate(ends[index], usage),
+            }
+            for index, block in enumerate(prompt.blocks)
+        ],
+    }
+
+
+def _fate(end_tokens: int, usage: Usage) -> str:
+    """Which part of the usage holds the block that ends there."""
+    if end_tokens <= usage.read_tokens:
+        return "read"
+    return "written" if end_tokens <= usage.read_tokens + usage.written_tokens else "uncached"
+
+
+def _preview(block: Block) -> str:
+    text = block.content.get("text") or block.content.get("name")
+    return (text if isinstance(text, str) else encode(block.content).decode())[:_PREVIEW_CHARS]

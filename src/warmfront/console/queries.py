@@ -1,0 +1,212 @@
+"""The console's figures, from rollups, in a time that does not grow with the number of rows."""
+
+import sqlite3
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warmfront.cache.usage import Usage
+from warmfront.ledger.rollups import TOTALS, Window
+from warmfront.ledger.rows import COLUMNS, AlertRow, Row
+from warmfront.monitor.alerts import STREAK_GAP_S
+from warmfront.report.html.figures import Object
+from warmfront.report.result import usage_json
+
+MAX_FINDINGS = 100
+MAX_MISSES = 20
+MAX_ALERTS = 50
+MAX_RECENT = 30
+MAX_CHOICES = 1000
+
+
+class Selection(NamedTuple):
+    window: Window
+    now_s: float
+    model: str | None = None
+    workspace: str | None = None
+
+    @property
+    def buckets(self) -> range:
+        first = self.window.first_bucket(self.now_s)
+        return range(first, first + self.window.buckets + 1)
+
+    @property
+    def start_s(self) -> int:
+        return self.buckets.start * self.window.step_s
+
+    @property
+    def filters(self) -> str:
+        """SQL to follow a WHERE clause. The values travel in `parameters`."""
+        names = (name for name in ("model", "workspace") if getattr(self, name) is not None)
+        return "".join(f" AND {name} = :{name}" for name in names)
+
+    @property
+    def in_rollup(self) -> str:
+        return f"step_s = :step_s AND bucket BETWEEN :first AND :last{self.filters}"
+
+    @property
+    def parameters(self) -> Object:
+        return {
+            "step_s": self.window.step_s,
+            "first": self.buckets[0],
+            "last": self.buckets[-1],
+            "start_s": self.start_s,
+            "model": self.model,
+            "workspace": self.workspace,
+        }
+
+
+def figures(db: sqlite3.Connection, selection: Selection) -> Object:
+    """The totals, the same by bucket, and keep-warm's profit and loss."""
+    found = db.execute(
+        f"""SELECT bucket, {", ".join(f"total({name})" for name in TOTALS)}
+        FROM totals WHERE {selection.in_rollup} GROUP BY bucket""",
+        selection.parameters,
+    )
+    by_bucket = {bucket: dict(zip(TOTALS, sums, strict=True)) for bucket, *sums in found}
+    whole = {name: sum(sums[name] for sums in by_bucket.values()) for name in TOTALS}
+    nothing = dict.fromkeys(TOTALS, 0.0)
+    priced = whole["cost_usd"] > 0 or not whole["unpriced_requests"]
+    return {
+        "totals": _figures(whole, priced),
+        "series": [
+            {"start_s": bucket * selection.window.step_s}
+            | _figures(by_bucket.get(bucket, nothing), priced)
+            for bucket in selection.buckets
+        ],
+        "keep_warm": _keep_warm(whole),
+    }
+
+
+def findings(db: sqlite3.Connection, selection: Selection) -> Object:
+    """Misses by finding, costliest first, and by cause."""
+    groups = db.execute(
+        f"""SELECT sums.finding, cause, place, pattern, fix, requests, tokens, usd, last_s FROM (
+            SELECT finding, sum(requests) AS requests, total(lost_tokens) AS tokens,
+                iif(sum(priced_requests), total(lost_usd), NULL) AS usd,
+                max(last_s) AS last_s, max(last_id) AS last_id
+            FROM findings WHERE {selection.in_rollup} GROUP BY finding
+        ) AS sums JOIN exchanges ON id = last_id ORDER BY usd DESC, tokens DESC""",
+        selection.parameters,
+    )
+    listed: list[Object] = []
+    causes: dict[str, Object] = {}
+    for finding, cause, place, pattern, fix, requests, tokens, usd, last_s in groups:
+        sums = causes.setdefault(
+            cause, {"cause": cause, "requests": 0, "lost_tokens": 0, "lost_usd": None}
+        )
+        sums["requests"] += requests
+        sums["lost_tokens"] += int(tokens)
+        if usd is not None:
+            sums["lost_usd"] = (sums["lost_usd"] or 0) + usd
+        if len(listed) < MAX_FINDINGS:
+            listed.append(
+                {"id": finding, "cause": cause, "path": place, "pattern": pattern, "fix": fix}
+                | {"requests": requests, "lost_tokens": int(tokens), "lost_usd": usd}
+                | {"last_s": last_s}
+            )
+    return {"findings": listed, "causes": sorted(causes.values(), key=lambda c: -c["lost_tokens"])}
+
+
+def choices(db: sqlite3.Connection, selection: Selection) -> Object:
+    """The busiest models and workspaces, to filter by."""
+    pairs = db.execute(
+        f"""SELECT workspace, model FROM totals WHERE {selection.in_rollup}
+        AND uncached_tokens + read_tokens + written_tokens > 0
+        GROUP BY workspace, model ORDER BY total(requests) DESC LIMIT {MAX_CHOICES}""",
+        selection.parameters,
+    ).fetchall()
+    return {
+        "workspaces": sorted({workspace for workspace, _ in pairs if workspace}),
+        "models": sorted({model for _, model in pairs if model}),
+    }
+
+
+def alerts(db: sqlite3.Connection, selection: Selection) -> list[Object]:
+    """The latest first. One is active until it is resolved or its fault has not shown for a while.
+
+    So an alert also ends when its traffic stops, or the process that raised it does.
+    """
+    found = db.execute(
+        f"""SELECT * FROM alerts WHERE last_s >= :start_s{selection.filters}
+        ORDER BY last_s DESC LIMIT {MAX_ALERTS}""",
+        selection.parameters,
+    )
+    listed, faults = [], set()
+    for alert in map(AlertRow._make, found):
+        # A restarted process raises a lasting fault anew.
+        fault = (alert.workspace, alert.model, alert.kind, alert.cause, alert.path)
+        fresh = selection.now_s - alert.last_s < STREAK_GAP_S and fault not in faults
+        listed.append(alert._asdict() | {"active": fresh and alert.resolved_s is None})
+        faults.add(fault)
+    return sorted(listed, key=lambda alert: -alert["time_s"])
+
+
+def recent(db: sqlite3.Connection, selection: Selection) -> list[tuple[int, Row]]:
+    index = "time" if selection.model is None else "model"
+    index = index if selection.workspace is None else "workspace"
+    return _newest(db, selection, index, "", {}, MAX_RECENT)
+
+
+def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[tuple[int, Row]]:
+    condition = "AND finding = :finding AND NOT ping"
+    return _newest(db, selection, "finding", condition, {"finding": finding}, MAX_MISSES)
+
+
+def newest_s(db: sqlite3.Connection, workspace: str | None) -> float | None:
+    where = "" if workspace is None else " WHERE workspace = :workspace"
+    found = db.execute(f"SELECT max(start_s) FROM exchanges{where}", {"workspace": workspace})
+    start_s: float | None = found.fetchone()[0]
+    return start_s
+
+
+def was_billed(db: sqlite3.Connection, workspace: str) -> bool:
+    query = "SELECT 1 FROM exchanges WHERE workspace = ? AND billed LIMIT 1"
+    return bool(db.execute(query, (workspace,)).fetchall())
+
+
+def _newest(
+    db: sqlite3.Connection, selection: Selection, index: str, condition: str, more: Object, n: int
+) -> list[tuple[int, Row]]:
+    """Rows with their ids."""
+    found = db.execute(
+        f"""SELECT {COLUMNS}, id FROM exchanges INDEXED BY exchanges_by_{index}
+        WHERE start_s >= :start_s {condition}{selection.filters} ORDER BY start_s DESC LIMIT {n}""",
+        selection.parameters | more,
+    )
+    return [(row_id, Row._make(values)) for *values, row_id in found]
+
+
+def _figures(sums: Mapping[str, float], priced: bool) -> Object:
+    read, written = int(sums["read_tokens"]), int(sums["written_tokens"])
+    usage = Usage(int(sums["uncached_tokens"]), read, written, 0, int(sums["output_tokens"]))
+    money = {
+        "cost_usd": sums["cost_usd"],
+        "uncached_cost_usd": sums["uncached_cost_usd"],
+        "lost_usd": sums["lost_usd"],
+    }
+    return {
+        **{n: int(sums[n]) for n in ("requests", "unpriced_requests", "misses", "lost_tokens")},
+        **usage_json(usage),
+        **(money if priced else dict.fromkeys(money)),
+        "read_ratio": _ratio(read, read + usage.uncached_tokens),
+        "write_amortization": _ratio(read, written),
+        "break_even": _ratio(sums["break_even_tokens"], sums["priced_written_tokens"]),
+        "hit_first_token_s": _ratio(sums["hit_wait_s"], sums["timed_hits"]),
+        "miss_first_token_s": _ratio(sums["miss_wait_s"], sums["timed_misses"]),
+    }
+
+
+def _keep_warm(sums: Mapping[str, float]) -> Object | None:
+    if not sums["pings"] and not sums["ping_saved_usd"]:
+        return None
+    return {
+        "pings": int(sums["pings"]),
+        "missed_pings": int(sums["missed_pings"]),
+        "spent_usd": sums["ping_cost_usd"],
+        "saved_usd": sums["ping_saved_usd"],
+        "net_usd": sums["ping_saved_usd"] - sums["ping_cost_usd"],
+    }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

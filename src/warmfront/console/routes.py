@@ -1,0 +1,183 @@
+"""`/metrics` and `/console`. Mount them before any catch-all, and inside `BrowserGuard`."""
+
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import orjson
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from warmfront.console.access import Access, Caller
+from warmfront.console.playground.routes import routes as playground_routes
+from warmfront.console.sources import Console, LiveConsole, Query
+from warmfront.errors import InputError
+from warmfront.monitor import keys
+from warmfront.monitor.recorder import Monitor
+from warmfront.report.html.page import console_page
+from warmfront.web.guard import is_loopback
+
+_PRIVATE = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'none'; frame-ancestors 'none'",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+    "x-frame-options": "DENY",
+}
+_CHALLENGE = {"www-authenticate": 'Bearer realm="warmfront"'}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    503: "api_error",
+}
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+_Handler = Callable[[Request, Caller], Awaitable[Response]]
+
+_log = logging.getLogger(__name__)
+
+
+def routes(
+    monitor: Monitor,
+    *,
+    bound_host: str = "127.0.0.1",
+    workspace_of: Callable[[str], str | None] | None = None,
+) -> list[Route]:
+    """The routes of a server or a proxy.
+
+    A server with keys of its own passes `workspace_of`. Its workspaces are then strangers to each
+    other even on one machine, so the console asks for a key on loopback too.
+    """
+    console = LiveConsole(monitor)
+    chosen_key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
+    key_file = monitor.state_dir / "admin-key"
+    local = is_loopback(bound_host) and chosen_key is None
+    access = Access(
+        admin_key=chosen_key or keys.from_file(key_file),
+        workspace_of=workspace_of or console.workspace_of,
+        open_console=local and workspace_of is None,
+        open_metrics=local,
+    )
+    if chosen_key is None and not access.open_console:
+        _log.info("The console's admin key is in %s", key_file)
+
+    async def metrics(request: Request, caller: Caller) -> Response:
+        if caller.only_workspace is not None:
+            return _error(403, "The metrics cover every workspace, so they need the admin key.")
+        body = await run_in_threadpool(generate_latest, monitor.metrics.registry)
+        return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return [
+        Route("/metrics", _guard(metrics, access.metrics_caller)),
+        *_console_routes(console, access),
+    ]
+
+
+def console_routes(
+    console: Console, *, bound_host: str = "127.0.0.1", extra: Iterable[Route] = ()
+) -> list[Route]:
+    """The console alone, with no server behind it. `extra` routes get the same key check."""
+    key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
+    if key is None and not is_loopback(bound_host):
+        raise InputError(f"off loopback the console needs a key: set {keys.ADMIN_KEY_VARIABLE}.")
+    access = Access(key, lambda _: None, open_console=key is None, open_metrics=False)
+    return _console_routes(console, access, extra)
+
+
+def _console_routes(console: Console, access: Access, extra: Iterable[Route] = ()) -> list[Route]:
+    html, policy = console_page()
+    headers = _PRIVATE | {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
+
+    async def page(request: Request) -> Response:
+        # The page holds no data, and is what asks for the key.
+        try:
+            caller = await run_in_threadpool(access.console_caller, request.headers)
+        except (sqlite3.Error, InputError):
+            caller = None
+        if caller is None:
+            return HTMLResponse(html, 401, headers | _CHALLENGE)
+        return HTMLResponse(html, headers=headers)
+
+    async def overview(request: Request, caller: Caller) -> Response:
+        return _json(await run_in_threadpool(console.overview, _query(request, caller)))
+
+    async def misses(request: Request, caller: Caller) -> Response:
+        finding = request.query_params.get("finding", "")
+        return _json(await run_in_threadpool(console.misses, _query(request, caller), finding))
+
+    async def not_found(request: Request, caller: Caller) -> Response:
+        return _error(404, "The console has no such route.")
+
+    def route(path: str, handler: _Handler, methods: Iterable[str] = ("GET",)) -> Route:
+        return Route(path, _guard(handler, access.console_caller), methods=list(methods))
+
+    others = [*playground_routes(), *extra]
+    return [
+        Route("/console", page),
+        Route("/console/", page),
+        route("/console/api/overview", overview),
+        route("/console/api/misses", misses),
+        *(route(each.path, _plain(each), each.methods or ()) for each in others),
+        # Left to a proxy's catch-all, a slip in a path would carry the admin key upstream.
+        route("/console/{rest:path}", not_found, _METHODS),
+    ]
+
+
+def _guard(
+    handler: _Handler, identify: Callable[[Headers], Caller | None]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        try:
+            caller = await run_in_threadpool(identify, request.headers)
+            response = _refusal() if caller is None else await handler(request, caller)
+        except InputError as error:
+            response = _error(400, str(error))
+        except sqlite3.Error as error:
+            response = _error(503, f"The ledger cannot be read: {error}.")
+        response.headers.update(_PRIVATE)
+        return response
+
+    return endpoint
+
+
+def _plain(route: Route) -> _Handler:
+    async def handler(request: Request, caller: Caller) -> Response:
+        response: Response = await route.endpoint(request)
+        return response
+
+    return handler
+
+
+def _query(request: Request, caller: Caller) -> Query:
+    window, model, workspace = (
+        request.query_params.get(name) or None for name in ("window", "model", "workspace")
+    )
+    return Query(window, model, workspace, caller.only_workspace)
+
+
+def _refusal() -> Response:
+    response = _error(
+        401,
+        f"This needs the admin key: the value of {keys.ADMIN_KEY_VARIABLE}, or else the file "
+        "admin-key in the state folder. A workspace's own key opens the console on that workspace.",
+    )
+    response.headers.update(_CHALLENGE)
+    return response
+
+
+def _error(status: int, message: str) -> Response:
+    error = {"type": _ERROR_TYPES[status], "message": message}
+    return _json({"type": "error", "error": error}, status)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(orjson.dumps(value), status, media_type="application/json")

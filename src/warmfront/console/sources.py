@@ -1,0 +1,272 @@
+"""The console's answers, over a live ledger or over logs. Nothing here knows HTTP."""
+
+import heapq
+import math
+import sqlite3
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from warmfront.cache.names import undated
+from warmfront.cache.prices import PriceBook
+from warmfront.console import queries
+from warmfront.console.queries import Selection
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.errors import InputError
+from warmfront.ledger.reader import connect_read_only
+from warmfront.ledger.rollups import WINDOWS, Window
+from warmfront.ledger.rows import Row, insert, to_diagnosis, to_miss, to_row
+from warmfront.ledger.schema import MIGRATIONS, checked_version, migrate
+from warmfront.monitor.recorder import Monitor
+from warmfront.report.html.figures import Object, step_s_for
+from warmfront.report.result import miss_json, usage_json
+
+MAX_ENTRIES = 200
+_ROWS_AT_ONCE = 10_000
+
+
+class Query(NamedTuple):
+    window: str | None = None
+    model: str | None = None
+    workspace: str | None = None
+    only_workspace: str | None = None
+    """The one workspace that the caller may see, whatever it asks for. None for an admin."""
+
+
+class Console(ABC):
+    source: str
+    """`serve`, `proxy`, `ledger` or `logs`."""
+    windows: Mapping[str, Window] = WINDOWS
+    timed = True
+
+    def overview(self, query: Query) -> Object:
+        with self._connect() as db:
+            newest_s = queries.newest_s(db, query.only_workspace)
+            window = query.window or self._default_window(newest_s)
+            selection = self._select(query, window)
+            everything = selection._replace(model=None, workspace=query.only_workspace)
+            return {
+                "source": self.source,
+                "timed": self.timed,
+                "windows": list(self.windows),
+                "window": window,
+                "now_s": selection.now_s,
+                "step_s": selection.window.step_s,
+                "empty": newest_s is None,
+                "only_workspace": query.only_workspace,
+                **queries.choices(db, everything),
+                **queries.figures(db, selection),
+                **queries.findings(db, selection),
+                "alerts": queries.alerts(db, selection),
+                "recent": [self._exchange(*each) for each in queries.recent(db, selection)],
+                **self._state(selection),
+            }
+
+    def misses(self, query: Query, finding: str) -> Object:
+        selection = self._select(query, query.window or list(self.windows)[-1])
+        with self._connect() as db:
+            found = queries.misses(db, selection, finding)
+        return {"misses": [self._exchange(*each) | _miss_object(each[1]) for each in found]}
+
+    def _select(self, query: Query, window: str) -> Selection:
+        if window not in self.windows:
+            raise InputError(f"window must be one of: {', '.join(self.windows)}.")
+        workspace = query.workspace if query.only_workspace is None else query.only_workspace
+        return Selection(self.windows[window], self._now_s(), query.model, workspace)
+
+    def _exchange(self, row_id: int, row: Row) -> Object:
+        diagnosis = self._original(row_id, row)
+        start_s, first_token_s = diagnosis.start_s, diagnosis.first_token_s
+        wait_s = None if start_s is None or first_token_s is None else first_token_s - start_s
+        return {
+            "id": f"{row.uid:016x}",
+            "time_s": start_s,
+            "file": diagnosis.file,
+            "line": diagnosis.line,
+            "model": diagnosis.model,
+            "workspace": diagnosis.workspace,
+            "status": diagnosis.status,
+            "ping": diagnosis.ping,
+            "usage": usage_json(diagnosis.usage),
+            "first_token_s": wait_s,
+            "cause": diagnosis.miss and diagnosis.miss.cause,
+        }
+
+    def _state(self, selection: Selection) -> Object:
+        """The fields that only a running server knows."""
+        return {"problem": None, "cache": None}
+
+    @abstractmethod
+    def _connect(self) -> AbstractContextManager[sqlite3.Connection]: ...
+
+    @abstractmethod
+    def _now_s(self) -> float: ...
+
+    @abstractmethod
+    def _default_window(self, newest_s: float | None) -> str: ...
+
+    @abstractmethod
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
+        """The exchange behind a row, with its own file, line and time."""
+
+
+class LedgerConsole(Console):
+    """Follows a ledger that any process may be writing."""
+
+    source = "ledger"
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def is_current(self) -> bool:
+        """Whether the file can be read where it lies, and holds something for a window to show."""
+        with suppress(sqlite3.Error), self._connect() as db:
+            return _window_holding(queries.newest_s(db, None)) is not None
+        return False
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        if self._file.exists():
+            with closing(connect_read_only(self._file)) as db:
+                # One snapshot, so that the figures of an answer agree with each other.
+                db.execute("BEGIN")
+                if checked_version(db, self._file) == len(MIGRATIONS):
+                    yield db
+                    return
+        with closing(_empty_ledger()) as db:
+            yield db
+
+    def _now_s(self) -> float:
+        return time.time()
+
+    def _default_window(self, newest_s: float | None) -> str:
+        return _window_holding(newest_s) or "hour"
+
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
+        # Row ids would tell one workspace how busy the others are.
+        return to_diagnosis(row, "", 0)
+
+
+class LiveConsole(LedgerConsole):
+    """Within the process that writes the ledger, where the cache itself can be seen."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor.ledger)
+        self.source, self._monitor = monitor.source, monitor
+
+    def workspace_of(self, credential: str) -> str | None:
+        """The workspace of a provider's key, once the provider has accepted that key."""
+        workspace = self._monitor.workspace_id(credential)
+        with self._connect() as db:
+            return workspace if queries.was_billed(db, workspace) else None
+
+    def _state(self, selection: Selection) -> Object:
+        return {"problem": self._monitor.problem, "cache": self._cache(selection)}
+
+    def _cache(self, selection: Selection) -> Object:
+        view = self._monitor.cache()
+        # A model's snapshot shares its entries with its alias.
+        model = selection.model and undated(selection.model)
+        entries = [
+            entry
+            for entry in view.entries
+            if selection.workspace in (None, entry.workspace)
+            and model in (None, undated(entry.model))
+        ]
+        # The cache's size would tell one workspace how much the others hold.
+        whole = selection.workspace is None
+        return {
+            "count": len(entries),
+            "memory_bytes": view.memory_bytes if whole else None,
+            "disk_bytes": view.disk_bytes if whole else None,
+            "entries": [
+                {
+                    "id": self._monitor.digest(entry.key.hex())[:8],
+                    "workspace": entry.workspace,
+                    "model": entry.model,
+                    "tokens": entry.tokens,
+                    "size_bytes": entry.size_bytes,
+                    "reads": entry.reads,
+                    "ttl_s": entry.ttl_s,
+                    "left_s": max(0, entry.expires_s - selection.now_s),
+                    "tier": entry.tier,
+                }
+                for entry in heapq.nlargest(MAX_ENTRIES, entries, key=lambda each: each.tokens)
+            ],
+        }
+
+
+class LogConsole(Console):
+    """Logs in a ledger of their own, in memory. Its windows end where the logs do."""
+
+    source = "logs"
+
+    def __init__(self, diagnoses: Iterable[Diagnosis], prices: PriceBook) -> None:
+        self._diagnoses = list(diagnoses)
+        times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
+        self.timed = len(times_s) == len(self._diagnoses)
+        if not self.timed:
+            times_s = [float(count) for count in range(1, len(self._diagnoses) + 1)]
+        self._end_s = max(times_s, default=time.time())
+        whole = _covering(min(times_s, default=self._end_s), self._end_s)
+        self.windows = {**(WINDOWS if self.timed else {}), "all": whole}
+        self._db, self._using = _empty_ledger(), threading.Lock()
+        self._load(times_s, prices)
+
+    def _load(self, times_s: list[float], prices: PriceBook) -> None:
+        steps_s = {window.step_s for window in self.windows.values()}
+        for start in range(0, len(times_s), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            rows = [
+                to_row(each if self.timed else _moved(each, time_s), "logs", time_s, prices)
+                for each, time_s in zip(self._diagnoses[some], times_s[some], strict=True)
+            ]
+            insert(self._db, rows, steps_s)
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        with self._using:
+            yield self._db
+
+    def _now_s(self) -> float:
+        return self._end_s
+
+    def _default_window(self, newest_s: float | None) -> str:
+        return "all"
+
+    def _original(self, row_id: int, row: Row) -> Diagnosis:
+        return self._diagnoses[row_id - 1]
+
+
+def _window_holding(time_s: float | None) -> str | None:
+    """The shortest that ends now."""
+    age_s = math.inf if time_s is None else time.time() - time_s
+    return next((name for name, w in WINDOWS.items() if age_s < w.step_s * w.buckets), None)
+
+
+def _miss_object(row: Row) -> Object:
+    miss = to_miss(row)
+    return miss_json(miss) | {"outline": [each._asdict() for each in miss.outline]} if miss else {}
+
+
+def _moved(diagnosis: Diagnosis, start_s: float) -> Diagnosis:
+    """With its first token as long after `start_s` as it was after its own start."""
+    if diagnosis.start_s is None or diagnosis.first_token_s is None:
+        return replace(diagnosis, first_token_s=None)
+    return replace(diagnosis, first_token_s=start_s + diagnosis.first_token_s - diagnosis.start_s)
+
+
+def _covering(start_s: float, end_s: float) -> Window:
+    step_s = step_s_for(end_s - start_s)
+    return Window(step_s, int(end_s // step_s - start_s // step_s))
+
+
+def _empty_ledger() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    migrate(db, Path(":memory:"))
+    return db

@@ -1,0 +1,1 @@
+"""Which earlier request one continues."""

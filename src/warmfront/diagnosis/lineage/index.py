@@ -1,0 +1,139 @@
+"""The latest request of each recent conversation, indexed so that no lookup scans them all."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, repeat
+from operator import attrgetter
+
+from warmfront.apis.parts import BLOCK_OVERHEAD_BYTES
+from warmfront.diagnosis.request import TrackedRequest
+from warmfront.diagnosis.texts import text_of
+from warmfront.prompt.model import Block, Tier
+
+_MOST_CANDIDATES = 6
+_MOST_HITS = 48
+_LANDMARK_CHARS = 48
+_LANDMARK_TOKENS = 64
+_LANDMARK_BLOCKS = 4
+
+_size_of = attrgetter("size_bytes")
+
+
+@dataclass(slots=True, eq=False)
+class Thread:
+    """A chain of requests, each of which only appended to the one before."""
+
+    last: TrackedRequest | None
+    """None once forgotten."""
+    size_bytes: int = 0
+    former: "Thread | None" = None
+    """The thread that this one is an edit of. The client may yet go back to it."""
+
+
+class Threads:
+    """An index entry is only a hint: the thread it names may have moved on, or be forgotten."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._size_bytes = 0
+        self._threads: OrderedDict[Thread, None] = OrderedDict()
+        self._indexes: dict[str, dict[bytes | str, Thread]] = {}
+        self._hints = 0
+
+    def by_content(self, request: TrackedRequest) -> Iterator[Thread]:
+        """Threads that hold the request's blocks, those with its latest blocks first."""
+        return self._look_up(request, reversed(request.digests))
+
+    def by_key(self, request: TrackedRequest) -> Iterator[Thread]:
+        """Threads that start as the request does, those that go furthest with it first."""
+        return self._look_up(request, reversed(request.keys))
+
+    def candidates(self, request: TrackedRequest) -> list[Thread]:
+        """A few threads that the request may continue, or share its start with."""
+        searches = (
+            self.by_key(request),
+            self.by_content(request),
+            self._look_up(request, request.digests[: request.first_message + _LANDMARK_BLOCKS]),
+            self._look_up(request, _landmarks(request)),
+        )
+        found: dict[Thread, None] = {}
+        for search in searches:
+            found.update(dict.fromkeys(islice(dict.fromkeys(search), _MOST_CANDIDATES)))
+        return list(found)
+
+    def extend(self, thread: Thread, request: TrackedRequest) -> None:
+        """Make a request the last of the thread that it appends to."""
+        known = len(thread.last.digests) if thread.last else 0
+        self._store(thread, request, known)
+
+    def start(self, request: TrackedRequest, former: Thread | None) -> None:
+        """Begin a thread. Of a conversation that keeps being edited, two versions are kept."""
+        if former is not None and former.former is not None:
+            stale, former.former = former.former, None
+            if stale.last and former.last and stale.last.start_s <= former.last.start_s:
+                self._forget(stale)
+        self._store(Thread(None, former=former), request, 0)
+
+    def _look_up(self, request: TrackedRequest, hints: Iterable[bytes | str]) -> Iterator[Thread]:
+        index = self._indexes.get(request.scope, {})
+        threads = islice(filter(None, map(index.get, hints)), _MOST_HITS)
+        return (thread for thread in threads if thread.last is not None)
+
+    def _store(self, thread: Thread, request: TrackedRequest, known: int) -> None:
+        added = request.prompt.blocks[known:]
+        added_bytes = sum(map(_size_of, added)) + BLOCK_OVERHEAD_BYTES * (len(added) + (not known))
+        thread.last = request
+        thread.size_bytes += added_bytes
+        self._size_bytes += added_bytes
+        self._threads[thread] = None
+        self._threads.move_to_end(thread)
+        self._index(thread, request, known)
+        while self._size_bytes > self._limit_bytes and len(self._threads) > 1:
+            self._forget(next(iter(self._threads)))
+        # A live block gives at most a few hints, so past this many, most are dead.
+        if self._hints > 6 * max(self._size_bytes, self._limit_bytes) // BLOCK_OVERHEAD_BYTES:
+            self._reindex()
+
+    def _index(self, thread: Thread, request: TrackedRequest, known: int) -> None:
+        hints: list[bytes | str] = [*request.digests[known:], *request.keys[known:]]
+        if known == 0:
+            hints += _landmarks(request)
+        elif request.first_message:
+            # Other conversations with the same head need to know when it was last used.
+            hints.append(request.keys[request.first_message - 1])
+        index = self._indexes.setdefault(request.scope, {})
+        self._hints -= len(index)
+        index.update(zip(hints, repeat(thread)))
+        self._hints += len(index)
+
+    def _forget(self, thread: Thread) -> None:
+        del self._threads[thread]
+        self._size_bytes -= thread.size_bytes
+        thread.last = thread.former = None
+
+    def _reindex(self) -> None:
+        self._indexes, self._hints = {}, 0
+        for thread in self._threads:
+            if thread.last is not None:
+                self._index(thread, thread.last, 0)
+
+
+def _landmarks(request: TrackedRequest) -> list[str]:
+    """Both ends and an early line of the first long texts, to find them after a small edit."""
+    blocks = request.prompt.blocks
+    system, messages = request.tier_start(Tier.SYSTEM), request.first_message
+    first: list[Block] = [
+        *blocks[system : min(messages, system + _LANDMARK_BLOCKS)],
+        *blocks[messages : messages + _LANDMARK_BLOCKS],
+    ]
+    # A request for another model or cache key must not hide the one that is comparable.
+    settings = [each for each in request.prompt.settings if each.tier is Tier.TOOLS]
+    landmarks, root = [], f"{request.model}{hash(repr(settings))}"
+    for block in first:
+        if block.kind == "text" and block.tokens >= _LANDMARK_TOKENS:
+            text = text_of(block)
+            line = text.find("\n", _LANDMARK_CHARS) + 1
+            starts = (0, line, len(text) - _LANDMARK_CHARS)
+            landmarks += [root + text[start : start + _LANDMARK_CHARS] for start in starts]
+    return landmarks

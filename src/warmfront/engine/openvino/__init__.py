@@ -1,0 +1,1 @@
+"""The default engine, on the CPU."""

@@ -1,0 +1,125 @@
+"""The default engine: OpenVINO on the CPU, attending straight to the pool's pages."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfront.engine.base import EngineInfo, Feed, Logits
+from warmfront.engine.cores import quota_cores, usable_cores
+from warmfront.engine.memory import PAGE_TOKENS, PagedEngine, PlaneShape
+from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, write_graph
+from warmfront.engine.openvino.runtime import ov
+from warmfront.models.checkpoint import Checkpoint, read_checkpoint
+from warmfront.models.model import Model
+from warmfront.models.storage import build_once, digest_of, progress
+
+
+class OpenVinoEngine(PagedEngine):
+    """Implements `Engine`."""
+
+    def __init__(self, model: Model, pool_bytes: int) -> None:
+        checkpoint = read_checkpoint(model.path)
+        layout = checkpoint.layout
+        caches = [
+            f"{side}_cache.{layer}"
+            for layer in range(layout.num_hidden_layers)
+            for side in ("key", "value")
+        ]
+        heads = PlaneShape(lanes=layout.num_key_value_heads, token_bytes=2 * layout.head_dim)
+        super().__init__([heads] * len(caches), pool_bytes)
+        core = ov.Core()
+        has_bf16 = _has_bf16(core)
+        arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
+        compiled = _compile(core, model, checkpoint, has_bf16)
+        self._request = compiled.create_infer_request()
+        for name, plane in zip(caches, self._planes, strict=True):
+            pages = plane.pages.view(np.uint16).reshape(
+                -1, heads.lanes, PAGE_TOKENS, layout.head_dim
+            )
+            element_type = compiled.input(name).element_type
+            self._request.set_tensor(name, ov.Tensor(pages, pages.shape, element_type))
+        self._frequencies = layout.rope_frequencies()
+        self.info = EngineInfo(
+            fingerprint=digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic),
+            page_tokens=PAGE_TOKENS,
+            page_bytes=self._page_bytes,
+            chunk_tokens=512,
+            max_running=64,
+            # In 32 bits, the order of a matrix product's sums depends on its number of rows.
+            split_sensitive=not has_bf16,
+        )
+        if self.total_pages:
+            # The first pass repacks the weights, and should not fall to a request.
+            state = self.open()
+            self.run([Feed(state, [0], decoding=False, want_logits=False)])
+            self.close(state)
+
+    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+        starts = [feed.state.length for feed in feeds]
+        self._pool.extend((feed.state, len(feed.tokens)) for feed in feeds)
+        for name, values in self._inputs(feeds, starts).items():
+            self._request.set_tensor(name, ov.Tensor(values))
+        self._request.infer(share_outputs=True)
+        rows = iter(self._request.get_output_tensor().data)
+        return [next(rows).copy() if feed.want_logits else None for feed in feeds]
+
+    def _inputs(self, feeds: Sequence[Feed], starts: list[int]) -> dict[str, NDArray[Any]]:
+        tokens: list[int] = []
+        positions: list[int] = []
+        pages: list[int] = []
+        token_ends, page_ends, wanted_rows = [0], [0], []
+        for feed, start in zip(feeds, starts, strict=True):
+            tokens += feed.tokens
+            pages += feed.state.pages
+            if feed.want_logits:
+                wanted_rows.append(len(tokens) - 1)
+            if len(feed.tokens) == 1 and not feed.decoding:
+                # A lone token would get the decoding kernel, which rounds differently. Its dummy
+                # neighbour lands beyond the state's length, where the next token overwrites it.
+                tokens.append(tokens[-1])
+                if feed.state.length % PAGE_TOKENS == 0:
+                    pages.append(self._spare_page)
+            positions += range(start, start + len(tokens) - token_ends[-1])
+            token_ends.append(len(tokens))
+            page_ends.append(len(pages))
+        angles = np.array(positions)[:, None, None, None] * self._frequencies
+        indices = {
+            "input_ids": tokens,
+            "wanted_rows": wanted_rows or [0],
+            "past_lens": starts,
+            "subsequence_begins": token_ends,
+            "block_indices": pages,
+            "block_indices_begins": page_ends,
+            "max_context_len": max(positions) + 1,
+        }
+        return {name: np.array(values, np.int32) for name, values in indices.items()} | {
+            "cos": np.tile(np.cos(angles).astype(np.float32), 2),
+            "sin": np.tile(np.sin(angles).astype(np.float32), 2),
+        }
+
+
+def _compile(core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool) -> Any:
+    def convert(folder: Path) -> None:
+        with progress(f"Converting {model.name} for OpenVINO (only this once)"):
+            write_graph(checkpoint, folder / "model.xml")
+
+    key = digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION)
+    folder = build_once(f"openvino/{key[:32]}", convert)
+    settings = {
+        "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
+        "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    if quota_cores():
+        settings |= {"INFERENCE_NUM_THREADS": usable_cores(), "ENABLE_CPU_PINNING": False}
+    with progress(f"Loading {model.name}"):
+        graph = read_graph(core, checkpoint.layout, folder / "model.xml")
+        return core.compile_model(graph, "CPU", settings)
+
+
+def _has_bf16(core: Any) -> bool:
+    return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16)

@@ -1,0 +1,159 @@
+"""Write a checkpoint as an OpenVINO graph whose attention reads and writes pages.
+
+The graph takes the tokens of all sequences in one flat run, and gives logits only for the rows
+named in `wanted_rows`. The rotary angles are inputs, because 16-bit arithmetic inside the graph
+could not tell neighbouring positions apart.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warmfront.engine.openvino.runtime import PagedAttention, ops, ov
+from warmfront.models.architecture import Layout
+from warmfront.models.checkpoint import Checkpoint, Tensor
+
+GRAPH_VERSION = 2
+Node = Any
+
+_TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}
+_PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+
+
+def write_graph(checkpoint: Checkpoint, path: Path) -> None:
+    ov.save_model(_Graph(checkpoint).build(), path, compress_to_fp16=False)
+
+
+def read_graph(core: Any, layout: Layout, path: Path) -> Any:
+    """`core` must have loaded its CPU plugin, which is what defines paged attention."""
+    graph = core.read_model(path)
+    # The file format drops these notes.
+    for node in graph.get_ops():
+        if node.get_type_name() == "Convert":
+            # Without it, every weight would be copied to 32 bits.
+            node.get_rt_info()["decompression_0"] = ""
+        elif node.get_type_name() == "PagedAttentionExtension":
+            for side in "kv":
+                node.get_rt_info()[f"num_{side}_heads"] = layout.num_key_value_heads
+                node.get_rt_info()[f"{side}_head_size"] = layout.head_dim
+    return graph
+
+
+class _Graph:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._layout = checkpoint.layout
+        self._tensors = checkpoint.tensors
+        self._inputs: dict[str, Node] = {}
+        for name in ("input_ids", "wanted_rows", *_PAGE_TABLES):
+            self._input(name, [-1], ov.Type.i32)
+        self._input("max_context_len", [], ov.Type.i32)
+        for name in ("cos", "sin"):
+            self._input(name, [-1, 1, 1, self._layout.head_dim], ov.Type.f32)
+
+    def build(self) -> Any:
+        embeddings = _constant(self._tensors["token_embd.weight"].read())
+        hidden = ops.gather(embeddings, self._inputs["input_ids"], 0)
+        for layer in range(self._layout.num_hidden_layers):
+            name = f"blk.{layer}"
+            attended = self._attend(self._norm(hidden, f"{name}.attn_norm"), layer)
+            if layer == self._layout.num_hidden_layers - 1:
+                # The last keys and values are stored: the other rows have no further use.
+                hidden = ops.gather(hidden, self._inputs["wanted_rows"], 0)
+                attended = ops.gather(attended, self._inputs["wanted_rows"], 0)
+            hidden = ops.add(hidden, self._linear(attended, f"{name}.attn_output"))
+            normed = self._norm(hidden, f"{name}.ffn_norm")
+            gate = ops.swish(self._linear(normed, f"{name}.ffn_gate"))
+            inner = ops.multiply(gate, self._linear(normed, f"{name}.ffn_up"))
+            hidden = ops.add(hidden, self._linear(inner, f"{name}.ffn_down"))
+        head = self._tensors.get("output.weight")
+        logits = ops.matmul(
+            self._norm(hidden, "output_norm"),
+            _constant(head.read()) if head else embeddings,
+            transpose_a=False,
+            transpose_b=True,
+        )
+        return ov.Model([logits], list(self._inputs.values()))
+
+    def _input(self, name: str, shape: list[int], element_type: Any) -> Node:
+        self._inputs[name] = ops.parameter(shape, element_type, name=name)
+        self._inputs[name].output(0).set_names({name})
+        return self._inputs[name]
+
+    def _linear(self, rows: Node, *names: str) -> Node:
+        """The results of one or more layers, side by side."""
+        weights = [self._tensors[f"{name}.weight"].read() for name in names]
+        if len({each.dtype for each in weights}) > 1:
+            weights = [each.astype(np.float32) for each in weights]
+        product = ops.matmul(rows, _constant(np.concatenate(weights)), False, transpose_b=True)
+        biases = [self._tensors.get(f"{name}.bias") for name in names]
+        if not any(biases):
+            return product
+        shifts = [
+            bias.read().astype(np.float32) if bias else np.zeros(len(each), np.float32)
+            for bias, each in zip(biases, weights, strict=True)
+        ]
+        return ops.add(product, ops.constant(np.concatenate(shifts)))
+
+    def _norm(self, rows: Node, name: str) -> Node:
+        # Spelled exactly as the CPU plugin's pattern for its fused RMS norm.
+        variance = ops.reduce_mean(ops.power(rows, np.float32(2)), [-1], keep_dims=True)
+        deviation = ops.sqrt(ops.add(variance, np.float32(self._layout.rms_norm_eps)))
+        scaled = ops.multiply(rows, ops.power(deviation, np.float32(-1)))
+        gains = self._tensors[f"{name}.weight"].read().astype(np.float32)
+        return ops.multiply(ops.constant(gains), scaled)
+
+    def _rotated(self, rows: Node, name: str, head_count: int) -> Node:
+        size = self._layout.head_dim
+        heads = ops.reshape(rows, [0, head_count, 1, size], special_zero=True)
+        if f"{name}_norm.weight" in self._tensors:
+            heads = self._norm(heads, f"{name}_norm")
+        # Spelled exactly as the pattern for the fused rotary embedding.
+        low = ops.slice(heads, [0], [size // 2], [1], [3])
+        high = ops.slice(heads, [size // 2], [np.iinfo(np.int32).max], [1], [3])
+        turned = ops.concat([ops.multiply(high, np.float32(-1)), low], -1)
+        rotated = ops.add(
+            ops.multiply(heads, self._inputs["cos"]), ops.multiply(turned, self._inputs["sin"])
+        )
+        return ops.reshape(rotated, [0, head_count * size], special_zero=True)
+
+    def _attend(self, rows: Node, layer: int) -> Node:
+        layout = self._layout
+        names = [f"blk.{layer}.attn_{side}" for side in "qkv"]
+        widths = [self._tensors[f"{name}.weight"].shape[0] for name in names]
+        # One product in place of three: short passes spend much of their time between nodes.
+        queries, keys, values = ops.variadic_split(self._linear(rows, *names), 1, widths).outputs()
+        inputs = [
+            self._rotated(queries, names[0], layout.num_attention_heads),
+            self._rotated(keys, names[1], layout.num_key_value_heads),
+            values,
+            self._input(f"key_cache.{layer}", [-1] * 4, ov.Type.dynamic),
+            self._input(f"value_cache.{layer}", [-1] * 4, ov.Type.dynamic),
+            *(self._inputs[name] for name in _PAGE_TABLES),
+            ops.constant(np.float32(layout.head_dim**-0.5)),
+            *_switched_off("i32", "f32[0]"),  # A sliding window, and ALiBi.
+            self._inputs["max_context_len"],
+            # Scores, cache rotation, sparse attention, sinks, eviction and speculation.
+            *_switched_off("i32[0]", "i32[0]", "i32[0]", "f32[0]", "f32[0]", "i32", "i32"),
+            *_switched_off("f32[0,0,0,0]", "i32", *["i32[0]"] * 4, "u8[0]", "i32[0]"),
+        ]
+        outputs = [each if each is values else each.output(0) for each in inputs]
+        return PagedAttention(outputs).output(0)
+
+
+def _constant(weights: Tensor) -> Node:
+    """Weights stay in their stored type. The plugin widens them, or not, to suit the CPU."""
+    weights = np.ascontiguousarray(weights)
+    tensor = ov.Tensor(_TYPES[weights.dtype.name], weights.shape)
+    np.copyto(tensor.data.view(np.uint8), weights.view(np.uint8))
+    constant = ops.constant(tensor, shared_memory=True)
+    return constant if weights.dtype == np.float32 else ops.convert(constant, ov.Type.f32)
+
+
+def _switched_off(*signatures: str) -> list[Node]:
+    """Zeros and empty tensors, for the optional inputs of paged attention."""
+    types = {"i32": np.int32, "f32": np.float32, "u8": np.uint8}
+    return [
+        ops.constant(np.zeros([0] * each.count("0"), types[each.partition("[")[0]]))
+        for each in signatures
+    ]

@@ -1,0 +1,1 @@
+"""What gateway replicas share through Valkey."""

@@ -1,0 +1,248 @@
+"""A diagnosis as a row of the ledger, and back."""
+
+import math
+import secrets
+import sqlite3
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from itertools import chain
+from typing import Any, NamedTuple
+
+import orjson
+
+from warmfront.apis.exchange import Provider
+from warmfront.cache.prices import PriceBook
+from warmfront.cache.usage import Usage
+from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch, finding_key
+from warmfront.ledger import rollups
+
+# One statement for many rows: each statement must win back the interpreter lock when it ends.
+_ROWS_PER_STATEMENT = 200
+_MAX_TOKENS = 2**40
+
+
+class Row(NamedTuple):
+    """The columns of `exchanges`, but for its id."""
+
+    uid: int
+    """Random, and the same in every ledger that holds this exchange."""
+    source: str
+    provider: str
+    model: str
+    workspace: str
+    conversation: str
+    start_s: float
+    first_token_s: float | None
+    status: int | None
+    stop_reason: str | None
+    markers: int | None
+    rejection: str | None
+    ping: bool
+    ping_saved_usd: float
+    billed: bool
+    """Whether the five counts that follow are the bill, and not the prediction."""
+    uncached_tokens: int
+    read_tokens: int
+    short_write_tokens: int
+    long_write_tokens: int
+    output_tokens: int
+    predicted: str | None
+    estimated: bool
+    input_usd: float | None
+    output_usd: float | None
+    no_cache_input_usd: float | None
+    break_even_tokens: float | None
+    """How many tokens must be read to pay for this exchange's writes."""
+    finding: str | None = None
+    cause: str | None = None
+    place: str | None = None
+    """The path as its finding spells it."""
+    path: str | None = None
+    char_offset: int | None = None
+    pattern: str | None = None
+    lost_tokens: int | None = None
+    lost_usd: float | None = None
+    fix: str | None = None
+    text_before: str | None = None
+    text_after: str | None = None
+    outline: str | None = None
+
+    @property
+    def written_tokens(self) -> int:
+        return self.short_write_tokens + self.long_write_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.uncached_tokens + self.read_tokens + self.written_tokens
+
+    @property
+    def wait_s(self) -> float | None:
+        return None if self.first_token_s is None else self.first_token_s - self.start_s
+
+
+COLUMNS = ", ".join(Row._fields)
+
+
+class AlertRow(NamedTuple):
+    """The columns of `alerts`."""
+
+    id: str
+    time_s: float
+    last_s: float
+    """When the latest request that showed the fault began."""
+    resolved_s: float | None
+    kind: str
+    workspace: str
+    model: str
+    cause: str | None
+    path: str | None
+    pattern: str | None
+    symptom: str
+    fix: str
+
+    @property
+    def message(self) -> str:
+        text = self.symptom
+        text += f": {self.cause}" if self.cause else ""
+        text += f" at {self.path}" if self.path else ""
+        text += f" ({self.pattern})" if self.pattern else ""
+        return f"{text}. {self.fix}".strip()
+
+
+def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook) -> Row:
+    cost = diagnosis.cost
+    row = Row(
+        secrets.randbits(63),
+        source,
+        diagnosis.provider.value,
+        diagnosis.model,
+        diagnosis.workspace,
+        diagnosis.conversation,
+        start_s,
+        diagnosis.first_token_s,
+        diagnosis.status,
+        diagnosis.stop_reason,
+        diagnosis.markers,
+        diagnosis.rejection and _storable(diagnosis.rejection),
+        diagnosis.ping,
+        diagnosis.ping_saved_usd,
+        diagnosis.billed is not None,
+        *_storable_usage(diagnosis.usage),
+        _json(tuple(_storable_usage(diagnosis.predicted))) if diagnosis.predicted else None,
+        diagnosis.estimated,
+        cost.input_usd if cost else None,
+        cost.output_usd if cost else None,
+        cost.no_cache_input_usd if cost else None,
+        _break_even_tokens(diagnosis, prices),
+    )
+    if (miss := diagnosis.miss) is None:
+        return row
+    key = finding_key(miss)
+    return row._replace(
+        finding=sha256(_storable(" ".join(part or "" for part in key)).encode()).hexdigest()[:12],
+        cause=miss.cause.value,
+        place=key.place and _storable(key.place),
+        path=miss.path and _storable(miss.path),
+        char_offset=miss.offset,
+        pattern=miss.pattern.value if miss.pattern else None,
+        lost_tokens=min(miss.lost_tokens, _MAX_TOKENS),
+        lost_usd=miss.lost_usd,
+        fix=miss.fix,
+        text_before=miss.before and _storable(miss.before),
+        text_after=miss.after and _storable(miss.after),
+        outline=_json([tuple(s._replace(tokens=min(s.tokens, _MAX_TOKENS))) for s in miss.outline]),
+    )
+
+
+def to_diagnosis(row: Row, file: str, line: int) -> Diagnosis:
+    usage = Usage(
+        row.uncached_tokens,
+        row.read_tokens,
+        row.short_write_tokens,
+        row.long_write_tokens,
+        row.output_tokens,
+    )
+    cost = None
+    if row.input_usd is not None:
+        cost = Cost(row.input_usd, row.output_usd or 0.0, row.no_cache_input_usd or 0.0)
+    return Diagnosis(
+        file=file,
+        line=line,
+        provider=Provider(row.provider),
+        model=row.model,
+        workspace=row.workspace,
+        start_s=row.start_s,
+        first_token_s=row.first_token_s,
+        status=row.status,
+        stop_reason=row.stop_reason,
+        conversation=row.conversation,
+        markers=row.markers,
+        rejection=row.rejection,
+        billed=usage if row.billed else None,
+        predicted=Usage(*orjson.loads(row.predicted)) if row.predicted else None,
+        estimated=bool(row.estimated),
+        cost=cost,
+        miss=to_miss(row),
+        ping=bool(row.ping),
+        ping_saved_usd=row.ping_saved_usd,
+    )
+
+
+def insert(db: sqlite3.Connection, rows: Sequence[Row], steps_s: Iterable[int]) -> None:
+    """Add the rows that are new and count them in the rollups, within the caller's transaction."""
+    (last_id,) = db.execute("SELECT coalesce(max(id), 0) FROM exchanges").fetchone()
+    placeholders = f"({', '.join('?' * len(Row._fields))})"
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        some = rows[start : start + _ROWS_PER_STATEMENT]
+        db.execute(
+            f"INSERT OR IGNORE INTO exchanges ({COLUMNS}) "
+            f"VALUES {', '.join([placeholders] * len(some))}",
+            list(chain.from_iterable(some)),
+        )
+    for step_s in steps_s:
+        rollups.add(db, step_s, last_id)
+
+
+def _break_even_tokens(diagnosis: Diagnosis, prices: PriceBook) -> float | None:
+    usage = diagnosis.usage
+    if diagnosis.cost is None or not usage.written_tokens:
+        return None
+    rates = prices.rates(
+        diagnosis.provider, diagnosis.model, diagnosis.start_s, usage.prompt_tokens
+    )
+    if rates is None:
+        return None
+    tokens = usage.short_write_tokens * rates.break_even()
+    tokens += usage.long_write_tokens * rates.break_even(long=True)
+    return tokens if math.isfinite(tokens) else None
+
+
+def to_miss(row: Row) -> Miss | None:
+    if row.cause is None:
+        return None
+    return Miss(
+        cause=Cause(row.cause),
+        lost_tokens=row.lost_tokens or 0,
+        lost_usd=row.lost_usd,
+        fix=row.fix or "",
+        path=row.path,
+        offset=row.char_offset,
+        pattern=Pattern(row.pattern) if row.pattern else None,
+        before=row.text_before,
+        after=row.text_after,
+        outline=tuple(Stretch(*stretch) for stretch in orjson.loads(row.outline or "[]")),
+    )
+
+
+def _storable_usage(usage: Usage) -> Usage:
+    """A count from a broken upstream must not overflow SQLite's integers."""
+    return Usage._make(min(max(count, 0), _MAX_TOKENS) for count in usage)
+
+
+def _storable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()

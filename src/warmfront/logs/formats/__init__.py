@@ -1,0 +1,1 @@
+"""The log formats, a module for each."""

@@ -1,0 +1,89 @@
+"""Fetch a model from Hugging Face, once. Later starts never touch the network."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from warmfront.errors import InputError
+from warmfront.models.gguf_file import gguf_parts
+
+_SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+]
+
+
+def download_gguf(repository: str, file_name: str) -> Path:
+    """One GGUF file of a repository, and its other parts if it is split."""
+    return (
+        _fetch(repository, lambda folder: gguf_parts(folder / file_name), [file_name]) / file_name
+    )
+
+
+def download_folder(repository: str, weight_files: Callable[[Path], list[Path]]) -> Path:
+    """A model's settings, then the weights that `weight_files` names after checking them.
+
+    So a model that cannot be served is refused before its gigabytes are fetched.
+    """
+    return _fetch(repository, weight_files, _SETTINGS_FILES)
+
+
+def _fetch(repository: str, needed: Callable[[Path], list[Path]], first: list[str]) -> Path:
+    # The library would otherwise name the installed frameworks and tools in each request.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        if kept := _already_fetched(repository, needed, first):
+            return kept
+        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=first))
+        for path in needed(folder):
+            huggingface_hub.hf_hub_download(
+                repository, path.relative_to(folder).as_posix(), revision=folder.name
+            )
+    except errors.HFValidationError as error:
+        raise InputError(
+            f"{repository} is neither a file, a folder nor a Hugging Face name such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct."
+        ) from error
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repository} is gated. Accept its terms on Hugging Face, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"{repository} is not a local path, and Hugging Face has no such model. Check the "
+            "spelling; for a private model, run `hf auth login`."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(
+            f"{repository} lacks {error.response.url.path.rpartition('/')[2]}. Name a repository "
+            "with safetensors weights, or one GGUF file as OWNER/NAME/FILE.gguf."
+        ) from error
+    except (OSError, httpx2.HTTPError) as error:
+        raise InputError(
+            f"{repository} is not a local path, and downloading it failed: "
+            f"{str(error).strip().partition(chr(10))[0]} Check the name and the connection."
+        ) from error
+    return folder
+
+
+def _already_fetched(
+    repository: str, needed: Callable[[Path], list[Path]], first: list[str]
+) -> Path | None:
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                repository, allow_patterns=first, local_files_only=True
+            )
+        )
+        return folder if all(path.is_file() for path in needed(folder)) else None
+    except (FileNotFoundError, InputError):
+        # An interrupted download looks like a broken model. Fetching again tells them apart.
+        return None

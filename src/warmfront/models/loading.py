@@ -1,0 +1,175 @@
+"""Find a model by name, and read all that the server needs to talk to it."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import CompiledTokenizer, Tokenizer
+
+from warmfront.errors import InputError
+from warmfront.models.folder import read_layout, read_settings, read_text, weight_files
+from warmfront.models.gguf_file import gguf_parts, read_gguf
+from warmfront.models.gguf_tokenizer import tokenizer_json
+from warmfront.models.model import Model
+from warmfront.models.storage import digest_of, file_digest
+
+_TEMPLATE_TOKENS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "pad_token": "padding",
+    "unk_token": "unknown",
+}
+# A GGUF file often declares one stop token where the model's generation settings had several.
+_TURN_ENDS = {
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|end|>"),
+}
+
+
+def load_model(name: str) -> Model:
+    """A local folder or GGUF file, or on Hugging Face OWNER/NAME or OWNER/NAME/FILE.gguf."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        path = path.absolute()
+        return _from_local_folder(path) if path.is_dir() else _from_gguf(path)
+    parts = name.split("/", 2)
+    is_gguf = name.lower().endswith(".gguf")
+    if name.startswith(("/", ".", "~")) or len(parts) != (3 if is_gguf else 2):
+        raise InputError(
+            f"There is no file or folder {name!r}. A model on Hugging Face is named OWNER/NAME, "
+            "or OWNER/NAME/FILE.gguf."
+        )
+    from warmfront.models import hub  # Slow to import, and local models do without it.
+
+    if is_gguf:
+        return _from_gguf(hub.download_gguf(f"{parts[0]}/{parts[1]}", parts[2]))
+    return _from_folder(name, hub.download_folder(name, _checked_weight_files))
+
+
+def _checked_weight_files(folder: Path) -> list[Path]:
+    read_layout(folder)
+    _chat_template(folder)
+    return [folder / "tokenizer.json", *weight_files(folder)]
+
+
+def _from_local_folder(folder: Path) -> Model:
+    files = sorted(path.name for path in folder.glob("*.gguf"))
+    if files and not (folder / "config.json").exists():
+        raise InputError(f"Name one of the GGUF files in {folder}: {', '.join(files)}.")
+    return _from_folder(folder.resolve().name, folder)
+
+
+def _from_folder(name: str, folder: Path) -> Model:
+    layout = read_layout(folder)
+    config = read_settings(folder / "config.json")
+    template = _chat_template(folder)
+    tokenizer_text = read_text(folder / "tokenizer.json")
+    tokenizer = _parse_tokenizer(tokenizer_text, folder / "tokenizer.json")
+    template_tokens = _template_tokens(folder)
+    stops = _token_ids(
+        config.get("eos_token_id"),
+        read_settings(folder / "generation_config.json").get("eos_token_id"),
+        tokenizer.token_to_id(template_tokens.get("eos_token", "")),
+    )
+    settings = digest_of(config, tokenizer_text, template, template_tokens, sorted(stops))
+    return Model(
+        name=name,
+        architecture=layout.model_type,
+        path=folder,
+        context_tokens=layout.max_position_embeddings,
+        tokenizer_json=tokenizer_text,
+        chat_template=template,
+        template_tokens=template_tokens,
+        stop_token_ids=stops,
+        fingerprint=digest_of(settings, _weights_digest(weight_files(folder))),
+    )
+
+
+def _chat_template(folder: Path) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = read_settings(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        named = {each.get("name"): each.get("template") for each in template if type(each) is dict}
+        template = named.get("default")
+    return _require_template(template, folder)
+
+
+def _require_template(template: object, path: Path) -> str:
+    if not isinstance(template, str) or not template:
+        raise InputError(f"{path} has no chat template. Choose the model's Instruct or Chat form.")
+    return template
+
+
+def _template_tokens(folder: Path) -> dict[str, str]:
+    settings = read_settings(folder / "special_tokens_map.json")
+    settings |= read_settings(folder / "tokenizer_config.json")
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token")
+    }
+    return {key: token for key, token in tokens.items() if isinstance(token, str)}
+
+
+def _from_gguf(path: Path) -> Model:
+    metadata = read_gguf(path).metadata
+    try:
+        architecture = metadata["general.architecture"]
+        tokenizer_text = tokenizer_json(metadata)
+        _parse_tokenizer(tokenizer_text, path)
+        return Model(
+            name=path.stem,
+            architecture=architecture,
+            path=path,
+            context_tokens=int(metadata[f"{architecture}.context_length"]),
+            tokenizer_json=tokenizer_text,
+            chat_template=_require_template(metadata.get("tokenizer.chat_template"), path),
+            template_tokens={
+                name: metadata["tokenizer.ggml.tokens"][token_id]
+                for name, role in _TEMPLATE_TOKENS.items()
+                for token_id in _token_ids(metadata.get(f"tokenizer.ggml.{role}_token_id"))
+            },
+            stop_token_ids=_gguf_stop_ids(metadata),
+            fingerprint=digest_of(tokenizer_text, _weights_digest(gguf_parts(path))),
+        )
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole chat model: its metadata fails at {error}. If the model is "
+            "split, name its first part."
+        ) from error
+
+
+def _gguf_stop_ids(metadata: Mapping[str, Any]) -> frozenset[int]:
+    ends = {token: at for at, token in enumerate(metadata["tokenizer.ggml.tokens"])}
+    # In gpt-oss, <|end|> closes the reasoning, and the answer follows.
+    names = _TURN_ENDS - {"<|end|>"} if "<|return|>" in ends else _TURN_ENDS
+    declared = (metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
+    return _token_ids(*declared, *map(ends.get, names))
+
+
+def _token_ids(*settings: object) -> frozenset[int]:
+    """The ids among settings that may each be an id, a list of ids, or absent."""
+    lists = (each if isinstance(each, list) else [each] for each in settings)
+    return frozenset(each for ids in lists for each in ids if isinstance(each, int) and each >= 0)
+
+
+def _parse_tokenizer(text: str, source: Path) -> CompiledTokenizer:
+    try:
+        return Tokenizer.from_str(text).compile()
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"The tokenizer in {source} cannot be used: {error}.") from error
+
+
+def _weights_digest(paths: Iterable[Path]) -> list[str]:
+    digests = []
+    for path in paths:
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {path}: {error.strerror}. The weights must be safetensors or GGUF "
+                "files, all of them downloaded."
+            ) from error
+        digests.append(file_digest(path))
+    return digests

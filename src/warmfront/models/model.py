@@ -1,0 +1,24 @@
+"""A model on disk."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on disk, with all that the server needs to talk to it."""
+
+    name: str
+    architecture: str
+    path: Path
+    """The folder of safetensors files, or the GGUF file."""
+    context_tokens: int
+    tokenizer_json: str
+    """The tokenizer, in the format of the `tokenizers` library."""
+    chat_template: str
+    template_tokens: Mapping[str, str]
+    """What chat templates call `bos_token`, `eos_token` and so on."""
+    stop_token_ids: frozenset[int]
+    fingerprint: str
+    """Changes whenever the weights, the configuration, the tokenizer or the template do."""

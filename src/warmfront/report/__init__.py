@@ -1,0 +1,1 @@
+"""Totals and findings of diagnosed exchanges, for a terminal, JSON or a page."""

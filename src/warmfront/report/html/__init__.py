@@ -1,0 +1,1 @@
+"""The HTML report, and the page builder that the console shares."""

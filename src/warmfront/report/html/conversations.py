@@ -1,0 +1,59 @@
+"""Every request and miss by conversation, packed small. `scripts/unpack.js` reads it back."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from warmfront.diagnosis.results import Diagnosis, FindingKey, Miss, Stretch, finding_key
+from warmfront.prompt.jsontext import encode
+from warmfront.report.html.figures import Object
+
+
+class _Pool(dict[Hashable, int]):
+    """Numbers each distinct value, since names, fixes and stretches repeat many times over."""
+
+    def __missing__(self, value: Hashable) -> int:
+        self[value] = number = len(self)
+        return number
+
+
+def pack_conversations(diagnoses: Iterable[Diagnosis]) -> Object:
+    pool = _Pool()
+    rows: defaultdict[tuple[str, str], list[list[object]]] = defaultdict(list)
+    for diagnosis in diagnoses:
+        rows[diagnosis.workspace, diagnosis.conversation].append(_request(diagnosis, pool))
+    return {
+        "conversations": [[name, requests] for (_, name), requests in rows.items()],
+        "pool": [value._asdict() if isinstance(value, Stretch) else value for value in pool],
+    }
+
+
+def finding_id(key: FindingKey) -> str:
+    return encode(list(key)).decode()
+
+
+def _request(diagnosis: Diagnosis, pool: _Pool) -> list[object]:
+    usage, cost = diagnosis.usage, diagnosis.cost
+    return [
+        pool[diagnosis.file],
+        diagnosis.line,
+        diagnosis.start_s,
+        pool[diagnosis.model],
+        diagnosis.status,
+        int(diagnosis.billed is not None),
+        usage.uncached_tokens,
+        usage.read_tokens,
+        usage.written_tokens,
+        cost and round(cost.input_usd + cost.output_usd, 9),
+        diagnosis.miss and _miss(diagnosis.miss, pool),
+    ]
+
+
+def _miss(miss: Miss, pool: _Pool) -> list[object]:
+    texts = (miss.cause, miss.path, miss.pattern, miss.fix, miss.before, miss.after)
+    return [
+        [pool[text] for text in (finding_id(finding_key(miss)), *texts)],
+        miss.offset,
+        miss.lost_tokens,
+        miss.lost_usd,
+        [pool[stretch] for stretch in miss.outline],
+    ]

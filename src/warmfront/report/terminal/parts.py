@@ -1,0 +1,61 @@
+"""Pieces that the terminal report and the diff share."""
+
+import io
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+from warmfront.diagnosis.results import Cause, Pattern
+from warmfront.diagnosis.texts import common_chars
+from warmfront.report.terminal.text import plain
+
+_WIDEST = 100
+
+
+def open_console() -> Console:
+    """One that reads no markup, and prints what its encoding lacks as `?`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+    return console
+
+
+def cause_text(cause: Cause, pattern: Pattern | None, path: str | None) -> Text:
+    text = Text.assemble((cause, "bold"))
+    if pattern:
+        text.append(f" ({pattern.replace('_', ' ')})")
+    if path:
+        text.append(" at ").append(plain(path), "cyan")
+    return text
+
+
+def excerpt_lines(before: str | None, after: str | None, width: int) -> list[Text]:
+    """The two excerpts, a line each, coloured from where they part to where they agree again."""
+    if not before and not after:
+        return []
+    before, after = before or "", after or ""
+    start = common_chars(before, after)
+    tail = common_chars(before[start:][::-1], after[start:][::-1])
+    lines = [
+        Text.assemble(
+            (sign, colour),
+            (plain(text[:start]), "dim"),
+            (plain(text[start : len(text) - tail]), f"underline {colour}"),
+            (plain(text[len(text) - tail :]), "dim"),
+        )
+        for sign, colour, text in (("- ", "red", before), ("+ ", "green", after))
+    ]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
+
+
+def hanging(console: Console, label: Text, text: Text) -> list[Text]:
+    """The text wrapped beside a label, with later lines indented to match."""
+    lines = text.wrap(console, max(console.width - label.cell_len, 20), overflow="fold")
+    for line in lines:
+        line.rstrip()
+    indent = Text(" " * label.cell_len)
+    return [Text.assemble(indent if n else label, line) for n, line in enumerate(lines)]

@@ -1,0 +1,188 @@
+"""The report as it appears in a terminal."""
+
+import math
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.text import Text
+
+from warmfront.report.result import Report
+from warmfront.report.summary import Finding, Totals
+from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console
+from warmfront.report.terminal.text import counted, dollars, plain, tokens
+
+_FEWEST_ROWS = 24
+_PIPED_ROWS = 40
+_HEADLINES = 8
+_NOTES = 3
+_UNPRICED_MODELS = 3
+_BAR_CELLS = 30
+_GUTTER = 11
+
+
+def print_report(report: Report, *, everything: bool = False) -> None:
+    """Fit the screen by giving detail to the dearest findings only, unless `everything`."""
+    console = open_console()
+    top = [_title(report), Text(), *_figures(console, report), Text()]
+    notes = _notes(console, report, everything=everything)
+    rows = max(console.height, _FEWEST_ROWS) - 1 if console.is_terminal else _PIPED_ROWS
+    room = None if everything else rows - _rows(console, top + notes)
+    lines = [*top, *_findings(console, report.summary.findings, room), *notes]
+    console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _title(report: Report) -> Text:
+    files = report.files
+    source = plain(files[0]) if len(files) == 1 else counted(len(files), "file")
+    title = Text.assemble(
+        (counted(report.summary.totals.requests, "request"), "bold"),
+        f" in {'standard input' if source == '-' else source}",
+    )
+    if times_s := [each.start_s for each in report.diagnoses if each.start_s is not None]:
+        first, last = (datetime.fromtimestamp(pick(times_s), UTC) for pick in (min, max))
+        end = f"{last:%H:%M}" if first.date() == last.date() else f"{last:%Y-%m-%d %H:%M}"
+        title.append(f", {first:%Y-%m-%d %H:%M} to {end} UTC", "dim")
+    return title
+
+
+def _figures(console: Console, report: Report) -> list[Text]:
+    totals, agreement = report.summary.totals, report.summary.agreement
+    usage = totals.usage
+    rows = {
+        "Tokens": f"{tokens(usage.read_tokens)} read, {tokens(usage.written_tokens)} written, "
+        f"{tokens(usage.uncached_tokens)} uncached, {tokens(usage.output_tokens)} output"
+        + (f" ({dollars(totals.output_usd)})" if totals.output_usd else ""),
+        "Reuse": _reuse(totals),
+        "Predicted": agreement.compared
+        and f"the billed read of {agreement.agreed:,} of {counted(agreement.compared, 'request')}"
+        + (f"; {agreement.warm:,} read more, from a cache already warm" if agreement.warm else ""),
+        "Keep-warm": totals.pings
+        and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_usd)} "
+        f"and saved {dollars(totals.ping_saved_usd)}",
+    }
+    lines = _cost_bars(console, totals)
+    for label, words in rows.items():
+        lines += hanging(console, _label(label), Text(words)) if words else []
+    return lines
+
+
+def _cost_bars(console: Console, totals: Totals) -> list[Text]:
+    saving = totals.input_saving
+    if saving is None:
+        return []
+    paid, lost, unused = "#x." if console.options.ascii_only else "█▒░"
+    amounts = [dollars(totals.input_usd), dollars(totals.no_cache_input_usd)]
+    input_usd, no_cache_usd = (amount.rjust(max(map(len, amounts))) for amount in amounts)
+    verdict = f"caching saves {saving:.0%}" if saving >= 0 else f"caching adds {-saving:.0%}"
+    loss = f" {dollars(totals.lost_usd)} lost to misses" if totals.lost_usd else ""
+    beside = _GUTTER + len(input_usd) + 1 + max(len(loss), len(verdict) + 1)
+    width = max(1, min(_BAR_CELLS, console.width - beside))
+    usd_per_cell = max(totals.input_usd, totals.no_cache_input_usd) / width
+    cells = round(totals.input_usd / usd_per_cell)
+    lost_cells = min(round(totals.lost_usd / usd_per_cell), cells)
+    return [
+        Text.assemble(
+            _label("Input"),
+            (f"{input_usd} ", "bold"),
+            (paid * (cells - lost_cells), "green"),
+            (lost * lost_cells, "red"),
+            (loss and " " * (width - cells) + loss, "bold red"),
+        ),
+        Text.assemble(
+            _label("No cache"),
+            f"{no_cache_usd} ",
+            ((unused * round(totals.no_cache_input_usd / usd_per_cell)).ljust(width), "dim"),
+            (f" {verdict}", "green" if saving > 0 else "red"),
+        ),
+    ]
+
+
+def _reuse(totals: Totals) -> str:
+    parts = []
+    if totals.read_ratio is not None:
+        parts.append(f"read ratio {totals.read_ratio:.1%}")
+    if totals.write_amortization is not None:
+        even = f" (break-even {totals.break_even:.2f})" if totals.break_even else ""
+        parts.append(f"write amortisation {totals.write_amortization:.2f}{even}")
+    return ", ".join(parts)
+
+
+def _findings(console: Console, findings: list[Finding], room: int | None) -> list[Text]:
+    if not findings:
+        return [Text("No misses: nothing reusable was lost.", "green")]
+    shown = findings if room is None else findings[: max(1, min(_HEADLINES, room // 3))]
+    blocks = [hanging(console, _amount(finding), _headline(finding)) for finding in shown]
+    # The last two rows are kept for the hint.
+    used = sum(map(len, blocks)) + 2
+    detailed = 0
+    for finding, block in zip(shown, blocks, strict=True):
+        detail = _detail(console, finding)
+        used += _rows(console, detail)
+        if room is not None and used > room and detailed:
+            break
+        block += detail
+        detailed += 1
+    lines = [line for block in blocks for line in block]
+    if detailed == len(findings):
+        return lines[:-1]
+    hidden = len(findings) - len(shown)
+    more = f"{counted(hidden, 'more finding')}. " if hidden else ""
+    hint = Text(f"{more}See all in full with --all or --html FILE.", "dim")
+    return [*lines, *hanging(console, _label(""), hint)]
+
+
+def _amount(finding: Finding) -> Text:
+    return Text(f"{dollars(finding.lost_usd):>{_GUTTER - 2}}  ", "bold red")
+
+
+def _headline(finding: Finding) -> Text:
+    size = f", {counted(finding.requests, 'request')}"
+    if finding.lost_usd is None:
+        size += f", {tokens(finding.lost_tokens)} tokens"
+    # Where timing or order is the fault, the path says only how far the entry reached.
+    path = finding.path if finding.key.place else None
+    return cause_text(finding.cause, finding.pattern, path).append(size, "dim")
+
+
+def _detail(console: Console, finding: Finding) -> list[Text]:
+    example, miss = finding.example, finding.example.miss
+    where = f"{plain(example.file)}:{example.line}"
+    if miss and miss.offset is not None:
+        where += f", character {miss.offset:,}"
+    excerpts = excerpt_lines(miss.before, miss.after, console.width - _GUTTER) if miss else []
+    lines = [_label("") + line for line in excerpts]
+    lines += hanging(console, _label(""), Text(plain(finding.fix)))
+    # A path is left for the terminal to wrap, so that it can be copied or clicked.
+    return [*lines, _label("") + Text(where, "dim"), Text()]
+
+
+def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
+    summary = report.summary
+    texts = [note.text for note in summary.notes]
+    if not everything and len(texts) > _NOTES:
+        texts[_NOTES - 1 :] = [f"--all shows {len(texts) - _NOTES + 1} more notes."]
+    if summary.unpriced:
+        names = list(summary.unpriced)
+        if not everything and len(names) > _UNPRICED_MODELS:
+            names[_UNPRICED_MODELS:] = [f"{len(names) - _UNPRICED_MODELS} more"]
+        texts.append(
+            f"The dollars leave out {counted(sum(summary.unpriced.values()), 'request')} to "
+            f"unpriced models: {', '.join(names)}. Give prices with --models FILE."
+        )
+    if unbilled := summary.totals.unbilled_requests:
+        texts.append(
+            f"Tokens and dollars are estimates for {counted(unbilled, 'request')} with no usage."
+        )
+    if failed := summary.totals.failed_requests:
+        texts.append(f"{counted(failed, 'request')} failed, and cost nothing.")
+    label = _label("Note", "yellow")
+    lines = [line for text in texts for line in hanging(console, label, Text(plain(text)))]
+    return [Text(), *lines] if lines else []
+
+
+def _rows(console: Console, lines: list[Text]) -> int:
+    return sum(max(1, math.ceil(line.cell_len / console.width)) for line in lines)
+
+
+def _label(words: str, style: str = "dim") -> Text:
+    return Text(words.ljust(_GUTTER), style)

@@ -1,0 +1,227 @@
+"""Sees a request through, from its body to the last byte of its reply."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmfront.apis.exchange import Provider
+from warmfront.diagnosis.results import Diagnosis
+from warmfront.errors import InputError
+from warmfront.policy.arrival import Decision
+from warmfront.policy.planner import Policy
+from warmfront.server.http.dialect import Answer, Ask, Dialect
+from warmfront.server.http.errors import ApiError
+from warmfront.server.http.explaining import Explainer, Visit, miss_headers
+from warmfront.server.http.messages_api import MESSAGES
+from warmfront.server.http.wire import (
+    api_key,
+    error_response,
+    json_response,
+    new_id,
+    parse_body,
+    read_body,
+)
+from warmfront.server.http.workspaces import Workspaces
+from warmfront.server.scheduling.jobs import Failed, Started, Update
+from warmfront.server.service import Backend
+
+PING_S = 10.0
+"""A tool call is held back until it is whole, and clients drop a stream that is silent for long."""
+
+# A smaller body is quicker to handle than to hand to a thread.
+_INLINE_BYTES = 128 * 1024
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class _Call:
+    dialect: Dialect
+    visit: Visit
+    answer: Answer
+    inbox: asyncio.Queue[Sequence[Update] | None]
+    """The job's updates, and None when the client has left."""
+    large: bool
+    decision: Decision | None
+    diagnosis: Diagnosis | None = None
+
+
+class Answerer:
+    def __init__(self, service: Backend, workspaces: Workspaces, explainer: Explainer) -> None:
+        self._service = service
+        self._workspaces = workspaces
+        self._explainer = explainer
+        self._policy = Policy() if service.settings.auto_cache else None
+        self._in_flight = 0
+
+    def workspace_of(self, request: Request) -> str:
+        workspace = self._workspaces.of(api_key(request.headers))
+        if workspace is None:
+            raise ApiError(401, "invalid x-api-key", code="invalid_api_key")
+        return workspace
+
+    async def count_tokens(self, request: Request) -> Response:
+        self.workspace_of(request)
+
+        def count(raw: bytes) -> int:
+            body = parse_body(raw, self._service.context_tokens) | {"max_tokens": 1}
+            ask = MESSAGES.read(body, self._service.rules[Provider.ANTHROPIC])
+            return self._service.planner.count_tokens(ask)
+
+        with self._place_in_queue():
+            tokens = await _compute(partial(count, await read_body(request)), slow=True)
+        return json_response({"input_tokens": tokens})
+
+    async def answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            start_s, workspace = self._service.settings.clock(), self.workspace_of(request)
+            with self._place_in_queue():
+                call = await self._prepare(dialect, await read_body(request), workspace, start_s)
+                with self._running(call, receive):
+                    await self._relay(call, scope, receive, send)
+                await self._draft_next_turn(call)
+        except ApiError as error:
+            await error_response(dialect, error)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._in_flight >= self._service.settings.max_queue:
+            raise ApiError(529, f"Overloaded: {self._in_flight} requests are in the queue.")
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def _prepare(self, dialect: Dialect, raw: bytes, workspace: str, start_s: float) -> _Call:
+        service, large = self._service, len(raw) > _INLINE_BYTES
+        body = await _compute(partial(parse_body, raw, service.context_tokens), slow=large)
+        ask = await _compute(
+            partial(dialect.read, body, service.rules[dialect.provider]), slow=large
+        )
+        decision = self._place_markers(ask, workspace, start_s)
+        if decision:
+            ask = replace(ask, prompt=decision.prompt)
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Sequence[Update] | None] = asyncio.Queue()
+
+        def notify(updates: Sequence[Update]) -> None:
+            with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
+                loop.call_soon_threadsafe(inbox.put_nowait, updates)
+
+        constrained = ask.options.tool_choice in ("any", "tool") or ask.options.output_schema
+        plan = partial(service.planner.job, ask, workspace, notify)
+        job = await _compute(plan, slow=large or bool(constrained))
+        on_trial = decision is not None and decision.marks_on_trial
+        visit = Visit(dialect.provider, start_s, body, ask, job, on_trial)
+        answer = Answer(new_id(dialect.id_prefix), body["model"], start_s)
+        return _Call(dialect, visit, answer, inbox, large, decision)
+
+    def _place_markers(self, ask: Ask, workspace: str, now_s: float) -> Decision | None:
+        if self._policy is None or ask.automatic_key is not None or ask.prompt.marker_slots:
+            return None
+        prompt = replace(ask.prompt, model=self._service.model_name)
+        rules = self._service.rules[Provider.ANTHROPIC]
+        arrival = self._policy.arrive(
+            prompt, workspace=workspace, rules=rules, rates=None, now_s=now_s
+        )
+        return self._policy.decide(arrival, now_s)
+
+    @contextmanager
+    def _running(self, call: _Call, receive: Receive) -> Iterator[None]:
+        """Run the job while the client listens, and put it on record however it ends."""
+        worker = self._service.worker
+        worker.submit(call.visit.job)
+        watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
+        if self._policy and call.decision:
+            self._policy.send(call.decision, call.visit.start_s)
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            if call.answer.stop is None:
+                worker.cancel(call.visit.job)
+            if self._policy and call.decision:
+                self._policy.failed(call.decision)
+            self._explainer.record(call.visit, call.answer, call.diagnosis)
+
+    async def _relay(self, call: _Call, scope: Scope, receive: Receive, send: Send) -> None:
+        ask, answer, dialect = call.visit.ask, call.answer, call.dialect
+        while answer.stop is None and not answer.failed:
+            streaming = ask.stream and answer.started_s is not None
+            try:
+                async with asyncio.timeout(PING_S if streaming else None):
+                    updates = await call.inbox.get()
+            except TimeoutError:
+                await send({"type": "http.response.body", "body": dialect.ping, "more_body": True})
+                continue
+            except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
+                if not streaming:
+                    raise ApiError(529, "The server is stopping.") from None
+                updates = [Failed()]
+            if updates is None:
+                return
+            if isinstance(updates[0], Started):
+                await self._begin(call, updates[0], send)
+            events = b""
+            for update in updates:
+                answer.add(update)
+                events += dialect.stream(ask, answer, update) if ask.stream else b""
+            if ask.stream and answer.started_s:
+                more = answer.stop is None and not answer.failed
+                await send({"type": "http.response.body", "body": events, "more_body": more})
+            elif answer.failed:
+                raise ApiError(500, "The model failed on this request.")
+        if not ask.stream:
+            response = json_response(dialect.whole(answer), headers=miss_headers(call.diagnosis))
+            await response(scope, receive, send)
+
+    async def _begin(self, call: _Call, started: Started, send: Send) -> None:
+        """The headers wait until now, because a write is reported only once it is stored."""
+        call.answer.started_s = now_s = self._service.settings.clock()
+        explain = partial(self._explainer.explain, call.visit, call.answer, started)
+        call.diagnosis = await _compute(explain, slow=call.large)
+        if self._policy and call.decision:
+            self._policy.answering(call.decision, now_s)
+        if call.visit.ask.stream:
+            headers = {"request-id": new_id("req_"), **_STREAM_HEADERS}
+            headers |= miss_headers(call.diagnosis)
+            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def _draft_next_turn(self, call: _Call) -> None:
+        ask, job, worker = call.visit.ask, call.visit.job, self._service.worker
+        if call.answer.stop is None:
+            return
+        draft = partial(self._service.planner.next_turn, ask, job, call.answer.content())
+        # A reply that cannot be sent back as history, such as one too deeply nested, has no draft.
+        with suppress(ApiError):
+            if tokens := await _compute(draft, slow=call.large):
+                worker.draft(job.writes[-1].prefix.key, tokens)
+
+
+async def _compute(work: Callable[[], Result], *, slow: bool) -> Result:
+    """Do work on a request's content, whose faults are the client's."""
+    try:
+        return await asyncio.to_thread(work) if slow else work()
+    except InputError as error:
+        raise ApiError(400, str(error)) from None
+    except RecursionError:
+        raise ApiError(400, "The request is nested too deeply.") from None
+
+
+async def _until_disconnect(receive: Receive, inbox: asyncio.Queue[Any]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    inbox.put_nowait(None)

@@ -1,0 +1,103 @@
+"""The routes of `warmfront serve`."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warmfront.console.routes import routes as monitor_routes
+from warmfront.monitor import Monitor
+from warmfront.server.http.answering import Answerer
+from warmfront.server.http.dialect import Dialect
+from warmfront.server.http.errors import ApiError
+from warmfront.server.http.explaining import Explainer
+from warmfront.server.http.messages_api import MESSAGES
+from warmfront.server.http.openai_api import CHAT_COMPLETIONS
+from warmfront.server.http.wire import error_response, json_response
+from warmfront.server.http.workspaces import Workspaces
+from warmfront.server.service import Backend
+from warmfront.web.guard import BrowserGuard
+
+_CHAT_PATH = "/v1/chat/completions"
+
+
+@dataclass(eq=False)
+class _Generation:
+    """A plain ASGI endpoint, since it must hear of a disconnect before it has a response."""
+
+    answerer: Answerer
+    dialect: Dialect
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.answerer.answer(self.dialect, scope, receive, send)
+
+
+def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
+    settings = service.settings
+    workspaces = Workspaces(settings.keys, monitor.workspace_id)
+    answerer = Answerer(service, workspaces, Explainer(service, monitor))
+    monitor.watch_entries(service.cache_view)
+    loaded = datetime.now(UTC).replace(microsecond=0)
+
+    def card(name: str) -> dict[str, Any]:
+        """One object with the fields of both SDKs."""
+        return {
+            "id": name,
+            "type": "model",
+            "display_name": service.model_name,
+            "lifecycle": "active",
+            "created_at": loaded,
+            "max_input_tokens": service.context_tokens,
+            "max_tokens": service.context_tokens,
+            "object": "model",
+            "created": int(loaded.timestamp()),
+            "owned_by": "warmfront",
+        }
+
+    async def models(request: Request) -> Response:
+        answerer.workspace_of(request)
+        name = service.model_name
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return json_response({"object": "list", "data": [card(name)], **page})
+
+    async def model(request: Request) -> Response:
+        answerer.workspace_of(request)
+        return json_response(card(request.path_params["name"]))
+
+    async def health(request: Request) -> Response:
+        if await service.is_ready():
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable"}, 503)
+
+    async def home(request: Request) -> Response:
+        return RedirectResponse("console")
+
+    workspace_of = None if settings.keys is None else workspaces.of
+    routes = [
+        Route("/v1/messages", _Generation(answerer, MESSAGES), methods=["POST"]),
+        Route(_CHAT_PATH, _Generation(answerer, CHAT_COMPLETIONS), methods=["POST"]),
+        Route("/v1/messages/count_tokens", answerer.count_tokens, methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/", home),
+        *monitor_routes(monitor, bound_host=settings.host, workspace_of=workspace_of),
+    ]
+    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
+    return BrowserGuard(
+        Starlette(routes=routes, exception_handlers=handlers), bound_host=settings.host
+    )
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, error.detail)
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "Internal server error")
+    return error_response(CHAT_COMPLETIONS if request.url.path == _CHAT_PATH else MESSAGES, error)

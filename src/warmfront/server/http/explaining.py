@@ -1,0 +1,151 @@
+"""Says why a request missed: in a header, in the API's `diagnostics` field, and on record."""
+
+import logging
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.table import parse_prompt
+from warmfront.cache.catalog import Catalog
+from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.change import content_change
+from warmfront.diagnosis.pricing import cost_of
+from warmfront.diagnosis.results import Cause, Diagnosis
+from warmfront.monitor import Monitor
+from warmfront.prompt.model import Dialect, Prompt
+from warmfront.server.http.dialect import Answer, Ask
+from warmfront.server.scheduling.jobs import Job, Started
+from warmfront.server.service import Backend
+
+logger = logging.getLogger(__name__)
+
+MISS_HEADER = "warmfront-cache-miss"
+
+_MAX_PATH_CHARS = 300
+_REMEMBERED_BYTES = 64 * 2**20
+_BLOCK_OVERHEAD_BYTES = 500
+
+
+class Visit(NamedTuple):
+    """A request as it arrived, and as the server understood it."""
+
+    provider: Provider
+    start_s: float
+    body: dict[str, Any]
+    ask: Ask
+    job: Job
+    marked_on_trial: bool
+
+
+class _Earlier(NamedTuple):
+    prompt: Prompt
+    block_ends: list[int]
+    size_bytes: int
+
+
+class Explainer:
+    """Runs the same analysis as `warmfront report`, on exact token counts."""
+
+    def __init__(self, service: Backend, monitor: Monitor) -> None:
+        self._model = service.model_name
+        self._monitor = monitor
+        monitor.catalog.rates(Provider.ANTHROPIC, self._model)  # The first look-up is slow.
+        self._analysers = {
+            provider: Analyser(
+                Catalog(rules, monitor.catalog.prices), excerpts=monitor.store_excerpts
+            )
+            for provider, rules in service.rules.items()
+        }
+        self._earlier: dict[tuple[str, str], _Earlier] = {}
+        self._earlier_bytes = 0
+        self._lock = threading.Lock()
+
+    def explain(self, visit: Visit, answer: Answer, started: Started) -> Diagnosis | None:
+        """Diagnose a request whose prompt is done. A fault here must not cost it its answer."""
+        try:
+            # With no time of first token, its entries count as visible from its start. That is
+            # true here, where readers wait for a writer.
+            exchange = self._exchange(visit, 200)
+            exchange.request, exchange.prompt = visit.body, self._prompt(visit)
+            exchange.usage, exchange.evicted = started.usage, started.evicted
+            exchange.marked_on_trial = visit.marked_on_trial
+            with self._lock:
+                if visit.ask.wants_diagnostics:
+                    answer.diagnostics = self._since_previous(visit)
+                    self._remember(visit, answer.id)
+                return self._analysers[visit.provider].observe(exchange)
+        except Exception as error:
+            logger.error("A request could not be diagnosed: %s", type(error).__name__)
+            return None
+
+    def record(self, visit: Visit, answer: Answer, diagnosis: Diagnosis | None) -> None:
+        """Put a request on record, however it ended."""
+        facts: dict[str, Any] = {
+            "first_token_s": answer.started_s,
+            "stop_reason": answer.stop.reason if answer.stop else None,
+        }
+        if diagnosis:
+            # It was diagnosed before it had any output.
+            rates = self._monitor.catalog.rates(visit.provider, self._model)
+            cost = cost_of(answer.usage, rates) if rates else None
+            self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
+            return
+        status = 200 if answer.started_s else 500 if answer.failed else 499
+        usage = answer.usage if answer.started_s else None
+        self._monitor.observe(replace(self._exchange(visit, status), usage=usage, **facts))
+
+    def _exchange(self, visit: Visit, status: int) -> Exchange:
+        return Exchange(
+            provider=visit.provider,
+            model=self._model,
+            start_s=visit.start_s,
+            status=status,
+            workspace=visit.job.workspace,
+        )
+
+    def _prompt(self, visit: Visit) -> Prompt:
+        prompt = visit.ask.prompt
+        if visit.provider is Provider.OPENAI:
+            prompt = parse_prompt(visit.body, Dialect.OPENAI_CHAT)
+        return replace(prompt, model=self._model)
+
+    def _since_previous(self, visit: Visit) -> dict[str, Any] | None:
+        if visit.ask.previous_id is None:
+            return None
+        earlier = self._earlier.get((visit.job.workspace, visit.ask.previous_id))
+        if earlier is None:
+            return {"cache_miss_reason": {"type": "previous_message_not_found"}}
+        change = content_change(earlier.prompt, visit.ask.prompt)
+        if change is None:
+            return None
+        if change.cause is Cause.SETTINGS_CHANGED:
+            return {"cache_miss_reason": {"type": "unavailable"}}
+        kept_tokens = ([0, *earlier.block_ends])[min(change.block, len(earlier.block_ends))]
+        missed_tokens = earlier.block_ends[-1] - kept_tokens
+        reason = {"type": change.cause, "cache_missed_input_tokens": missed_tokens}
+        return {"cache_miss_reason": reason}
+
+    def _remember(self, visit: Visit, message_id: str) -> None:
+        prompt = visit.ask.prompt
+        size_bytes = sum(block.size_bytes + _BLOCK_OVERHEAD_BYTES for block in prompt.blocks)
+        earlier = _Earlier(prompt, visit.job.tokens.cuts.tolist(), size_bytes)
+        self._earlier[visit.job.workspace, message_id] = earlier
+        self._earlier_bytes += size_bytes
+        while self._earlier_bytes > _REMEMBERED_BYTES:
+            self._earlier_bytes -= self._earlier.pop(next(iter(self._earlier))).size_bytes
+
+
+def miss_headers(diagnosis: Diagnosis | None) -> dict[str, str]:
+    if diagnosis is None or (miss := diagnosis.miss) is None:
+        return {}
+    details = {
+        # A path may spell out keys that the client chose.
+        "path": miss.path and quote(miss.path[:_MAX_PATH_CHARS], errors="replace"),
+        "offset": miss.offset,
+        "pattern": miss.pattern,
+        "lost_tokens": miss.lost_tokens,
+    }
+    stated = (f"{name}={value}" for name, value in details.items() if value is not None)
+    return {MISS_HEADER: "; ".join([miss.cause, *stated])}

@@ -1,0 +1,70 @@
+"""Reading a request's key and body, and writing JSON and errors."""
+
+import logging
+import secrets
+from typing import Any
+
+import orjson
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+
+from warmfront.server.http.dialect import Dialect
+from warmfront.server.http.errors import ApiError
+
+logger = logging.getLogger("warmfront.requests")
+
+MAX_BODY_BYTES = 32 * 2**20
+SPARE_BRACKETS = 100_000
+
+
+def api_key(headers: Headers) -> str:
+    """The key in either SDK's header. Without one it is empty, which is a key like any other."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"Request exceeds the maximum size of {MAX_BODY_BYTES >> 20} MB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
+            raise too_large
+    return b"".join(chunks)
+
+
+def parse_body(raw: bytes, context_tokens: int) -> dict[str, Any]:
+    # A million tiny blocks fit in the body limit, and would take seconds to refuse once parsed.
+    most = SPARE_BRACKETS + context_tokens
+    if len(raw) > most and raw.count(b"{") + raw.count(b"[") > most:
+        message = f"prompt is too long: the request has more than {most} opening brackets"
+        raise ApiError(400, message, code="context_length_exceeded")
+    try:
+        body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The request body must be a JSON object.")
+    return body
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    headers = {"request-id": new_id("req_"), **(headers or {})}
+    return Response(orjson.dumps(value), status, headers, "application/json")
+
+
+def error_response(dialect: Dialect, error: ApiError) -> Response:
+    # The message may quote the request, so it stays out of the log.
+    logger.info("refused status=%d type=%s", error.status, error.type)
+    headers = {"request-id": new_id("req_")}
+    if error.status == 529:
+        headers["retry-after"] = "1"
+    return json_response(dialect.error(error, headers["request-id"]), error.status, headers)

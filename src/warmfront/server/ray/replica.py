@@ -1,0 +1,111 @@
+"""One model replica: an engine, its store and its scheduler, in a worker process of Ray Serve."""
+
+import asyncio
+import logging
+import pickle
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+from ray.serve._private import replica as ray_replica
+
+from warmfront.apis.exchange import Provider
+from warmfront.cache.rules import Rules
+from warmfront.errors import InputError
+from warmfront.models.loading import load_model
+from warmfront.monitor import CacheView
+from warmfront.server.http.dialect import Ask
+from warmfront.server.ray.placement import Route
+from warmfront.server.ray.resources import take_cores
+from warmfront.server.scheduling.jobs import Failed, Finished, Job, Tokens, Update
+from warmfront.server.service import Settings, open_service
+from warmfront.web.guard import is_loopback
+
+logger = logging.getLogger(__name__)
+
+
+class Description(NamedTuple):
+    context_tokens: int
+    rules: dict[Provider, Rules]
+
+
+def pack(job: Job, ask: Ask) -> bytes:
+    """A job for `Replica.run`. Its reply cannot travel, so what makes one goes in its place."""
+    names = {field.name for field in fields(Job)} - {"reply", "notify"}
+    return pickle.dumps(({name: getattr(job, name) for name in names}, ask.prompt, ask.options))
+
+
+class Replica:
+    def __init__(self, settings: Settings, fingerprint: str, per_node: int) -> None:
+        self._stack = ExitStack()
+        _keep_to_loopback()
+        take_cores(serve.get_replica_context().rank.local_rank, per_node)
+        try:
+            # The front makes the tokens, which would mean something else to another model.
+            if load_model(settings.model).fingerprint != fingerprint:
+                raise InputError(
+                    f"{settings.model} on {socket.gethostname()} differs from the front's copy."
+                )
+            self._service = self._stack.enter_context(open_service(settings))
+        except Exception as error:
+            # Nobody waits for a replacement, so nobody else would say why it does not come.
+            logger.error("This replica cannot start: %s", error)
+            raise
+
+    def __del__(self) -> None:
+        """Serve calls this to stop a replica. Closing saves what the disk tier still lacks."""
+        self._stack.close()
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve hands this to the router, which so learns what came back from the disk tier."""
+        now_s = self._service.settings.clock()
+        recovered = [
+            (key.hex(), entry.expires_s - now_s)
+            for stored, entry in self._service.store.listing()
+            for key in (stored.key, *stored.aliases)
+        ]
+        return {"recovered": recovered}
+
+    async def describe(self) -> Description:
+        return Description(self._service.context_tokens, self._service.rules)
+
+    async def cache_view(self) -> CacheView:
+        return self._service.cache_view()
+
+    async def run(self, route: Route, packed: bytes) -> AsyncIterator[list[Update]]:
+        """Yield a job's updates, all that have gathered at a time. Cancelling frees the job."""
+        parts, prompt, options = pickle.loads(packed)
+        inbox: asyncio.Queue[Sequence[Update]] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def notify(updates: Sequence[Update]) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, updates)
+
+        reply = await asyncio.to_thread(self._service.planner.chat.reply, prompt, options)
+        job = Job(**parts, reply=reply, notify=notify)
+        self._service.worker.submit(job)
+        try:
+            while True:
+                updates = list(await inbox.get())
+                while not inbox.empty():
+                    updates += inbox.get_nowait()
+                yield updates
+                if isinstance(updates[-1], Finished | Failed):
+                    return
+        finally:
+            self._service.worker.cancel(job)
+
+    async def draft(self, key: bytes, tokens: Tokens) -> None:
+        self._service.worker.draft(key, tokens)
+
+
+def _keep_to_loopback() -> None:
+    """Serve opens a gRPC port on every interface once a replica is built, and has no setting."""
+    if is_loopback(address := ray.util.get_node_ip_address()):
+        host = f"[{address}]" if ":" in address else address
+        add_port = ray_replica.add_port_to_grpc_server
+        ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{host}:0")

@@ -1,0 +1,83 @@
+"""Which prompt tokens go into the next forward pass."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from warmfront.engine.base import EngineInfo
+from warmfront.server.scheduling.jobs import Tokens
+
+# A rest this short shares a pass with others. A longer one would delay their first tokens.
+SHORT_TOKENS = 128
+# Big chunks prefill fastest, but everyone else waits for them. After the last sign of anyone who
+# is in a hurry, chunks stay small for this many passes.
+_CROWDED_PASSES = 8
+# Shorter prompts go first, but the oldest is passed over at most this many times in a row.
+_PATIENCE = 4
+
+
+class Prefilling(Protocol):
+    crowded_passes: int
+
+    @property
+    def tokens_left(self) -> int: ...
+
+    def feed_size(self, budget: int) -> int: ...
+
+
+Task = TypeVar("Task", bound=Prefilling)
+
+
+def feed_size(tokens: Tokens, position: int, most: int, info: EngineInfo) -> int:
+    """How many tokens to feed from `position`.
+
+    On an engine whose results depend on where prefill is cut, a feed stops wherever any request
+    could resume. So cold, cached and unmarked runs of one prompt are cut alike.
+    """
+    if not info.split_sensitive:
+        return most
+    following = int(np.searchsorted(tokens.cuts, position, side="right"))
+    stops = [position + most, (position // info.chunk_tokens + 1) * info.chunk_tokens]
+    stops += tokens.cuts[following : following + 1].tolist()
+    # A prompt that is cached to its very end resumes one token early, for the logits.
+    if tokens.cuts.size and position + 1 < len(tokens.ids) == tokens.cuts[-1]:
+        stops.append(len(tokens.ids) - 1)
+    return min(stops) - position
+
+
+class Batcher:
+    def __init__(self, chunk_tokens: int) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._passed_over = 0
+
+    def choose(self, tasks: Sequence[Task], decoding: int) -> list[tuple[Task, int]]:
+        """Share a pass among prefilling tasks, given oldest first, beside `decoding` streams."""
+        if not tasks:
+            return []
+        short = [task for task in tasks if task.tokens_left <= SHORT_TOKENS]
+        if short or decoding:
+            for task in tasks:
+                task.crowded_passes = _CROWDED_PASSES
+        budget = self._chunk_tokens - decoding
+        starved = self._passed_over >= _PATIENCE
+        if short and not starved:
+            chosen = _fill(short, budget)
+        else:
+            task = tasks[0] if starved else min(tasks, key=lambda task: task.tokens_left)
+            if task.crowded_passes:
+                task.crowded_passes -= 1
+                budget = min(budget, SHORT_TOKENS)
+            chosen = _fill([task], budget)
+        self._passed_over = 0 if chosen[0][0] is tasks[0] else self._passed_over + 1
+        return chosen
+
+
+def _fill(tasks: Sequence[Task], budget: int) -> list[tuple[Task, int]]:
+    chosen = []
+    for task in tasks:
+        if budget > 0:
+            size = task.feed_size(min(budget, task.tokens_left))
+            chosen.append((task, size))
+            budget -= size
+    return chosen

@@ -1,0 +1,69 @@
+"""What the HTTP side hands to the scheduler, and what it hears back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfront.cache.lookup import Prefix, Write
+from warmfront.cache.usage import Usage
+from warmfront.chat.base import BlockStart, BlockStop, Delta, Reply, Stop
+
+
+class Tokens(NamedTuple):
+    """Token ids, and the offsets where an entry may end, whether or not one does."""
+
+    ids: NDArray[np.int32]
+    cuts: NDArray[np.int32]
+
+    def up_to(self, prefix: Prefix) -> "Tokens":
+        return Tokens(self.ids[: prefix.tokens].copy(), self.cuts[: prefix.block + 1].copy())
+
+
+class Started(NamedTuple):
+    """The prompt is done, so its usage is final. Always the first update of a job."""
+
+    usage: Usage
+    evicted: bool
+    """A longer entry would have been read, had the server been able to keep it."""
+
+
+class Finished(NamedTuple):
+    stop: Stop
+    output_tokens: int
+
+
+class Failed(NamedTuple):
+    pass
+
+
+Update = Started | BlockStart | Delta | BlockStop | Finished | Failed
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    workspace: str
+    tokens: Tokens
+    candidates: Sequence[Prefix]
+    """The prefixes that it may read, longest first."""
+    writes: Sequence[Write]
+    aliases: Sequence[bytes] = ()
+    """Keys of shorter prefixes that its entry also answers for, under automatic caching."""
+    reply: Reply
+    max_tokens: int
+    """Zero only warms the cache."""
+    notify: Callable[[Sequence[Update]], None]
+    """Called on the scheduler's thread."""
+
+
+class JobRunner(Protocol):
+    """Each call returns at once."""
+
+    def submit(self, job: Job) -> None: ...
+
+    def cancel(self, job: Job) -> None: ...
+
+    def draft(self, key: bytes, tokens: Tokens) -> None:
+        """Prefill, when idle, how the turn after an entry will begin."""

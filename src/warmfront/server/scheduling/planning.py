@@ -1,0 +1,144 @@
+"""Turns a request into a job: its tokens, what it may read, and what it asks to write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.apis.exchange import Provider
+from warmfront.cache.lookup import Prefix, Write, find_hit, in_reach, plan
+from warmfront.cache.rules import Rules
+from warmfront.chat.base import ChatFormat, Rendering
+from warmfront.prompt.jsontext import encode
+from warmfront.prompt.keys import prefix_keys
+from warmfront.server.http.dialect import Ask
+from warmfront.server.http.errors import ApiError
+from warmfront.server.scheduling.jobs import Job, Tokens, Update
+
+_NO_TOKENS = Tokens(np.zeros(0, np.int32), np.zeros(0, np.int32))
+
+
+class _Caching(NamedTuple):
+    tokens: Tokens
+    candidates: Sequence[Prefix]
+    writes: Sequence[Write]
+    aliases: Sequence[bytes] = ()
+
+
+class Planner:
+    """It changes nothing, so any thread may use it."""
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        model: str,
+        context_tokens: int,
+        rules: Mapping[Provider, Rules],
+        tokens_of: Callable[[bytes], Tokens | None],
+    ) -> None:
+        """`tokens_of` gives the token ids that an entry keeps, so that a hit need not make them."""
+        self.chat = chat
+        self._model = model
+        self._context_tokens = context_tokens
+        self._rules = rules[Provider.ANTHROPIC]
+        self._automatic_rules = rules[Provider.OPENAI]
+        self._tokens_of = tokens_of
+
+    def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[Update]], None]) -> Job:
+        rendering = self.chat.render(ask.prompt, ask.options)
+        if rendering.min_tokens > self._context_tokens:
+            raise self._too_long(f"at least {rendering.min_tokens}")
+        if ask.automatic_key is None:
+            caching = self._at_markers(ask, workspace, rendering)
+        else:
+            caching = self._automatically(ask.automatic_key, workspace, rendering)
+        prompt_tokens = len(caching.tokens.ids)
+        if prompt_tokens > self._context_tokens:
+            raise self._too_long(str(prompt_tokens))
+        # The last token of a reply is never fed back, so a full context can still give one.
+        room = max(1, self._context_tokens - prompt_tokens)
+        return Job(
+            workspace=workspace,
+            **caching._asdict(),
+            reply=self.chat.reply(ask.prompt, ask.options),
+            max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
+            notify=notify,
+        )
+
+    def count_tokens(self, ask: Ask) -> int:
+        rendering = self.chat.render(ask.prompt, ask.options)
+        # Callers count a prompt to learn whether it fits, so one that does not is counted too.
+        if rendering.min_tokens > 4 * self._context_tokens:
+            raise self._too_long(f"at least {rendering.min_tokens}")
+        return sum(map(len, rendering.tokenize()))
+
+    def next_turn(self, ask: Ask, job: Job, content: list[dict[str, Any]]) -> Tokens | None:
+        """How the next turn will begin, if this one cached its whole conversation."""
+        last_block = len(ask.prompt.blocks) - 1
+        automatic = ask.automatic_key is not None
+        if not content or not job.writes:
+            return None
+        entry = job.writes[-1].prefix
+        if not automatic and entry.block < last_block:
+            return None
+        turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
+        prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
+        rendering = self.chat.render(prompt, ask.options)
+        ids, cuts = _tokenize(rendering, _NO_TOKENS if automatic else job.tokens.up_to(entry))
+        ids, cuts = ids[: cuts[-2]], cuts[:-1]
+        continues = np.array_equal(ids[: entry.tokens], job.tokens.ids[: entry.tokens])
+        if not continues or not entry.tokens < len(ids) <= self._context_tokens:
+            return None
+        return Tokens(ids, self._steps(len(ids)) if automatic else cuts)
+
+    def _at_markers(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
+        prompt, rules = ask.prompt, self._rules
+        # A template may put later blocks before earlier ones. The rendered text is part of the
+        # key, so that a hit always means equal tokens.
+        block_keys = prefix_keys(prompt, workspace=workspace, model=self._model)
+        keys = [sha256(a + b).digest() for a, b in zip(block_keys, rendering.digests, strict=True)]
+        known = find_hit(prompt, keys, lambda key: self._tokens_of(key) is not None, rules)
+        start = self._tokens_of(keys[known]) if known is not None else None
+        tokens = _tokenize(rendering, start or _NO_TOKENS)
+        ends = tokens.cuts.tolist()
+        return _Caching(
+            tokens,
+            [Prefix(block, keys[block], ends[block]) for block in in_reach(prompt, rules)],
+            plan(prompt, keys, None, ends.__getitem__, len(tokens.ids), rules).writes,
+        )
+
+    def _automatically(self, cache_key: str, workspace: str, rendering: Rendering) -> _Caching:
+        """One entry at the last whole step, which also answers for every earlier step."""
+        ids = _tokenize(rendering, _NO_TOKENS).ids
+        steps = self._steps(len(ids))
+        running = sha256(b"warmfront-steps-v1" + encode([workspace, self._model, cache_key]))
+        prefixes: list[Prefix] = []
+        for index, stop in enumerate(steps.tolist()):
+            running.update(ids[prefixes[-1].tokens if prefixes else 0 : stop].tobytes())
+            prefixes.append(Prefix(index, running.digest(), stop))
+        return _Caching(
+            Tokens(ids, steps),
+            prefixes[::-1],
+            [Write(prefix, self._automatic_rules.short_ttl_s) for prefix in prefixes[-1:]],
+            [prefix.key for prefix in prefixes[:-1]],
+        )
+
+    def _steps(self, tokens: int) -> NDArray[np.int32]:
+        rules = self._automatic_rules
+        return np.arange(rules.min_tokens, tokens + 1, rules.step_tokens, dtype=np.int32)
+
+    def _too_long(self, tokens: str) -> ApiError:
+        message = f"prompt is too long: {tokens} tokens > {self._context_tokens} maximum"
+        return ApiError(400, message, code="context_length_exceeded")
+
+
+def _tokenize(rendering: Rendering, start: Tokens) -> Tokens:
+    """The whole prompt, with a cut at the end of each block, given its first blocks' tokens."""
+    spans = rendering.tokenize(len(start.cuts))
+    ids = np.fromiter(chain.from_iterable(spans), np.int32)
+    ends = len(start.ids) + np.cumsum([len(span) for span in spans[:-1]], dtype=np.int32)
+    return Tokens(np.concatenate([start.ids, ids]), np.concatenate([start.cuts, ends]))

@@ -1,0 +1,1 @@
+"""KV state in memory and on disk."""

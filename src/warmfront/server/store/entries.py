@@ -1,0 +1,238 @@
+"""The server's cache entries, and which of them get room.
+
+A lifetime is a promise. A live entry may move from memory to disk, but it is dropped only if its
+files are damaged, or if its workspace holds more than a fair share of a full tier that another
+workspace needs. When there is no room by those means, the new write is declined.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from warmfront.cache.entries import Entries, Entry
+from warmfront.cache.lookup import Prefix, Write
+from warmfront.engine.base import Engine, State
+from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.store.disk import Disk, Segment
+from warmfront.server.store.quota import Quota, Units
+from warmfront.server.store.tiers import DiskTier, MemoryTier, Stored
+
+# The scheduler makes readers wait for a writer, so an entry is visible as soon as it exists.
+_ALWAYS = -math.inf
+
+
+class Store:
+    """Only the scheduler's thread may change it. `tokens_of` and `listing` are safe from any."""
+
+    def __init__(self, engine: Engine, memory_bytes: int, disk: Disk | None = None) -> None:
+        self._lifetimes = Entries()
+        self._lost = Entries()
+        # The least recently used comes first.
+        self._stored: dict[bytes, Stored] = {}
+        self._aliases: dict[bytes, Stored] = {}
+        self._engine = engine
+        self._memory = MemoryTier(engine, memory_bytes)
+        self._disk = DiskTier(engine, disk, self._lifetimes) if disk else None
+
+    @property
+    def memory(self) -> Quota:
+        return self._memory.quota
+
+    @property
+    def disk(self) -> Quota | None:
+        return self._disk.disk.quota if self._disk else None
+
+    def tokens_of(self, key: bytes) -> Tokens | None:
+        stored = self._stored.get(key)
+        return stored.tokens if stored else None
+
+    def listing(self) -> list[tuple[Stored, Entry]]:
+        pairs = ((stored, self._lifetimes.get(key)) for key, stored in self._stored.copy().items())
+        return [(stored, entry) for stored, entry in pairs if entry]
+
+    def find(self, key: bytes) -> Stored | None:
+        """The entry that holds a prefix. Call `expire` first."""
+        return self._stored.get(key) or self._aliases.get(key)
+
+    def was_lost(self, key: bytes, now_s: float) -> bool:
+        """Whether the entry would be live, had it not been dropped or declined."""
+        return self._lost.is_live(key, now_s)
+
+    def recover(self, now_s: float) -> None:
+        """Take over the live entries that an earlier run left on disk."""
+        if self._disk is None:
+            return
+        kept = []
+        for record in self._disk.disk.recover():
+            length = record.segments[-1].stop
+            entry = Entry(length, record.ttl_s, record.used_s, _ALWAYS)
+            stored = Stored(record.key, record.aliases, record.workspace, length, None)
+            if now_s < entry.expires_s and self._disk.hold(stored, record.segments):
+                self._lifetimes.put(record.key, entry)
+                kept.append((record, stored))
+        for _, stored in reversed(kept):
+            self._touch(stored)
+        self._disk.disk.sweep(record for record, _ in kept)
+
+    def expire(self, now_s: float) -> None:
+        self._lost.expire(now_s)
+        for key in self._lifetimes.expire(now_s):
+            if stored := self._stored.get(key):
+                self._remove(stored)
+
+    def read(self, stored: Stored, prefix: Prefix, now_s: float) -> None:
+        """Count a read and renew the entry. Reading only its start, by an alias, renews nothing."""
+        stored.reads += 1
+        if stored.key == prefix.key:
+            self._lifetimes.renew(stored.key, now_s)
+            self._touch(stored)
+            self._save_later(stored)
+
+    def write(self, job: Job, write: Write, state: State, now_s: float, *, paid: bool) -> bool:
+        """Keep the start of a job's state as an entry. False if there is no room for it."""
+        prefix = write.prefix
+        self.expire(now_s)
+        self._lifetimes.write(write, now_s, _ALWAYS, paid=paid)
+        stored = self._stored.get(prefix.key)
+        if stored is None:
+            tokens = job.tokens.up_to(prefix)
+            stored = Stored(prefix.key, tuple(job.aliases), job.workspace, prefix.tokens, tokens)
+            if not self._place(stored, state):
+                self._mark_lost(stored)
+                return False
+        for key in (stored.key, *stored.aliases):
+            self._lost.remove(key)
+        self._touch(stored)
+        self._save_later(stored)
+        return True
+
+    def restore(self, segment: Segment, state: State) -> bool:
+        """Append a segment to a state. If it is unsound, every entry that needs it loses it."""
+        assert self._disk is not None
+        data = self._disk.disk.read_segment(segment)
+        if data is not None:
+            self._engine.restore(state, data, segment.stop - segment.start)
+            return True
+        for stored in [stored for stored in self._stored.values() if segment in stored.segments]:
+            self._leave_disk(stored)
+        return False
+
+    def bring_back(self, prefix: Prefix, tokens: Tokens, state: State) -> None:
+        """Keep an entry that was just restored in memory too, if others can make way."""
+        stored = self._stored.get(prefix.key)
+        if stored is not None and stored.state is None:
+            stored.tokens = tokens.up_to(prefix)
+            if self._make_room(self._memory.units_of(state, stored.length)):
+                self._memory.hold(stored, state)
+
+    def share_last_page(self, prefix: Prefix, longer: Prefix) -> None:
+        """Move an entry onto the pages of one that continues it.
+
+        Its reader copied its partial last page. Without this a conversation wastes a page a turn.
+        """
+        stored, source = self._stored.get(prefix.key), self._stored.get(longer.key)
+        if stored and stored.state and source and source.state:
+            self._memory.hold(stored, source.state)
+
+    def nearest_in_memory(self, prefixes: Iterable[Prefix]) -> tuple[State, int] | None:
+        for prefix in prefixes:
+            if (stored := self.find(prefix.key)) and stored.state:
+                return stored.state, prefix.tokens
+        return None
+
+    def save_some(self) -> bool:
+        """Write a piece of a file in the background. True if there was one to write."""
+        return self._disk is not None and self._disk.save_some()
+
+    def close(self) -> None:
+        """Finish writing to disk, and free the memory."""
+        while self.save_some():
+            pass
+        for stored in self._stored.values():
+            self._memory.release(stored)
+
+    def _place(self, stored: Stored, state: State) -> bool:
+        """Find a new entry a tier. Another workspace's entries go only as the last resort."""
+        units = self._memory.units_of(state, stored.length)
+        if not self._make_room(units):
+            if self._disk and self._disk.save_now(stored, state):
+                return True
+            in_memory = [other for other in self._stored.values() if other.state]
+            if not _claim(self.memory, units, stored, in_memory, self._leave_memory):
+                return self._claim_disk(stored, state)
+        self._memory.hold(stored, state)
+        return True
+
+    def _claim_disk(self, stored: Stored, state: State) -> bool:
+        if self._disk is None:
+            return False
+        disk = self._disk.disk
+        units = disk.units_of(self._disk.segments_of(stored))
+        on_disk = [other for other in self._stored.values() if other.segments]
+        claimed = _claim(disk.quota, units, stored, on_disk, self._leave_disk)
+        return claimed and self._disk.save_now(stored, state)
+
+    def _make_room(self, units: Units) -> bool:
+        """Move the least recently used entries to disk until some pages fit in memory."""
+        if self.memory.fits(units):
+            return True
+        if self._disk is None or sum(units.values()) > self.memory.capacity_bytes:
+            return False
+        for stored in self._stored.values():
+            if stored.state and self._disk.save_now(stored, stored.state):
+                self._memory.release(stored)
+                if self.memory.fits(units):
+                    return True
+        return False
+
+    def _leave_memory(self, stored: Stored) -> None:
+        # `_make_room` has moved all it could to disk, so this entry has no other home.
+        self._mark_lost(stored)
+        self._remove(stored)
+
+    def _leave_disk(self, stored: Stored) -> None:
+        assert self._disk is not None
+        self._disk.release(stored)
+        if stored.state is None:
+            self._leave_memory(stored)
+
+    def _mark_lost(self, stored: Stored) -> None:
+        entry = self._lifetimes.get(stored.key)
+        assert entry is not None
+        for key in (stored.key, *stored.aliases):
+            self._lost.put(key, entry)
+        self._lifetimes.remove(stored.key)
+
+    def _remove(self, stored: Stored) -> None:
+        del self._stored[stored.key]
+        for alias in stored.aliases:
+            if self._aliases.get(alias) is stored:
+                del self._aliases[alias]
+        self._memory.release(stored)
+        if self._disk:
+            self._disk.release(stored)
+
+    def _touch(self, stored: Stored) -> None:
+        self._stored.pop(stored.key, None)
+        self._stored[stored.key] = stored
+        # The entry used last expires last, so it is the one to answer for a shared start.
+        self._aliases.update(dict.fromkeys(stored.aliases, stored))
+
+    def _save_later(self, stored: Stored) -> None:
+        if self._disk:
+            self._disk.save_later(stored)
+
+
+def _claim(
+    tier: Quota,
+    units: Units,
+    claimant: Stored,
+    holders: Sequence[Stored],
+    evict: Callable[[Stored], None],
+) -> bool:
+    """Evict from workspaces that are over their fair share of a tier, until some units fit."""
+    for holder in holders:
+        if tier.fits(units):
+            break
+        if tier.must_yield(holder.workspace, claimant.workspace, units):
+            evict(holder)
+    return tier.fits(units)

@@ -1,0 +1,148 @@
+"""Where an entry's keys and values lie: in memory, on disk, or both."""
+
+import logging
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from warmfront.cache.entries import Entries
+from warmfront.engine.base import Engine, State
+from warmfront.server.scheduling.jobs import Tokens
+from warmfront.server.store.disk import Disk, Record, Segment
+from warmfront.server.store.quota import Quota, Units
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Stored:
+    key: bytes
+    aliases: tuple[bytes, ...]
+    workspace: str
+    length: int
+    tokens: Tokens | None
+    """None for an entry that a restart found on disk and that has not been read since."""
+    state: State | None = None
+    """Its snapshot, while it is in memory."""
+    segments: tuple[Segment, ...] = ()
+    """The room reserved for it on disk, written or not."""
+    reads: int = 0
+
+
+class MemoryTier:
+    """Snapshots, within a budget of bytes."""
+
+    def __init__(self, engine: Engine, capacity_bytes: int) -> None:
+        self.quota = Quota(capacity_bytes)
+        self._engine = engine
+
+    def units_of(self, state: State, length: int) -> Units:
+        info = self._engine.info
+        return dict.fromkeys(state.pages[: -(-length // info.page_tokens)], info.page_bytes)
+
+    def hold(self, stored: Stored, source: State) -> None:
+        """Keep the entry in the first pages of `source`, in place of any that it has."""
+        snapshot = self._engine.snapshot(source, stored.length)
+        self.quota.hold(stored.workspace, self.units_of(snapshot, stored.length))
+        self.release(stored)
+        stored.state = snapshot
+
+    def release(self, stored: Stored) -> None:
+        if stored.state is not None:
+            self.quota.release(stored.workspace, self.units_of(stored.state, stored.length))
+            self._engine.close(stored.state)
+            stored.state = None
+
+
+class DiskTier:
+    """Copies of entries, written a piece at a time so that requests can run in between."""
+
+    def __init__(self, engine: Engine, disk: Disk, lifetimes: Entries) -> None:
+        self.disk = disk
+        self._engine = engine
+        self._lifetimes = lifetimes
+        self._unsaved: dict[Stored, None] = {}
+        self._writing: tuple[Stored, Generator[bool, None, None]] | None = None
+        self._failing = False
+
+    def segments_of(self, stored: Stored) -> tuple[Segment, ...]:
+        assert stored.tokens is not None, "only an entry that is on disk lacks its tokens"
+        return self.disk.segments_of(stored.workspace, stored.tokens)
+
+    def hold(self, stored: Stored, segments: tuple[Segment, ...]) -> bool:
+        """Count an entry's segments against the budget, if they fit."""
+        units = self.disk.units_of(segments)
+        if not self.disk.quota.fits(units):
+            return False
+        self.disk.quota.hold(stored.workspace, units)
+        stored.segments = segments
+        return True
+
+    def save_later(self, stored: Stored) -> bool:
+        """Queue a new entry, or a new lifetime, for writing. False if the tier has no room."""
+        if not stored.segments and not self.hold(stored, self.segments_of(stored)):
+            return False
+        self._unsaved[stored] = None
+        return True
+
+    def save_now(self, stored: Stored, source: State) -> bool:
+        """Make sure that the entry is whole on disk."""
+        if not stored.segments:
+            self.save_later(stored)
+        while stored in self._unsaved:
+            self._write_some(stored, source)
+        return bool(stored.segments)
+
+    def save_some(self) -> bool:
+        """Write one piece of the queue. True if there was one."""
+        stored = next(iter(self._unsaved), None)
+        if stored is not None:
+            self._write_some(stored, stored.state)
+        return stored is not None
+
+    def release(self, stored: Stored) -> None:
+        self._unsaved.pop(stored, None)
+        if self._writing and self._writing[0] is stored:
+            with suppress(OSError):  # Closing the file flushes it.
+                self._writing[1].close()
+            self._writing = None
+        if stored.segments:
+            self.disk.release(stored.key, stored.workspace, stored.segments)
+            stored.segments = ()
+
+    def _write_some(self, stored: Stored, source: State | None) -> None:
+        """Write a piece of the segment that is under way, or begin the entry's next file."""
+        if self._writing is None:
+            missing = next((one for one in stored.segments if not self.disk.has(one)), None)
+            if missing is None:
+                self._write_record(stored)
+                return
+            assert source is not None, "an entry leaves memory only once it is whole on disk"
+            data = self._engine.export(source, missing.start, missing.stop)
+            self._writing = stored, self.disk.write_segment(missing, data)
+        owner, pieces = self._writing
+        try:
+            if not next(pieces, False):
+                self._writing, self._failing = None, False
+        except OSError as error:
+            self._warn(error)
+            self.release(owner)
+
+    def _write_record(self, stored: Stored) -> None:
+        del self._unsaved[stored]
+        try:
+            self.disk.write_record(self._record_of(stored))
+        except OSError as error:
+            self._warn(error)  # Without its record an entry only misses a restart.
+
+    def _warn(self, error: OSError) -> None:
+        if not self._failing:
+            logger.warning("the disk tier cannot be written: %s", error.strerror)
+        self._failing = True
+
+    def _record_of(self, stored: Stored) -> Record:
+        entry = self._lifetimes.get(stored.key)
+        assert entry is not None
+        return Record(
+            stored.key, stored.aliases, stored.workspace, stored.segments, entry.ttl_s, entry.used_s
+        )
