@@ -63,6 +63,15 @@ class Rates(NamedTuple):
             return 0.0
         return premium / (self.input - self.read) if self.input > self.read else inf
 
+    def break_even_tokens(self, usage: Usage) -> float | None:
+        """The reads that repay a request's writes. None without writes, or if no number would."""
+        short, long = usage.short_write_tokens, usage.long_write_tokens
+        if not short and not long:
+            return None
+        tokens = short and short * self.break_even()
+        tokens += long and long * self.break_even(long=True)
+        return tokens if tokens < inf else None
+
 
 class Terms(NamedTuple):
     """How a request was served, where that changes its price."""

@@ -17,7 +17,8 @@ def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None
 
 
 def cost_of(usage: Usage, rates: Rates) -> Cost:
-    return Cost(rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage))
+    usd = rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage)
+    return Cost(*usd, rates.break_even_tokens(usage))
 
 
 def storage_cost(usage: Usage, hours: float, rates: Rates) -> Cost:

@@ -78,6 +78,8 @@ class Cost(NamedTuple):
     output_usd: float
     no_cache_input_usd: float
     """What the same prompt would cost with no caching."""
+    break_even_tokens: float | None = None
+    """How many tokens must be read to repay the premium on its writes. None if none could."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -129,7 +129,7 @@ class Monitor:
         if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
-        figures = replace(exchange, request=None, prompt=None, response=None)
+        figures = replace(exchange, request=None, prompt=None)
         self.metrics.undiagnosed.inc()
         self._put(seen._replace(exchange=figures, read_request=None), _ITEM_BYTES)
 
