@@ -32,7 +32,8 @@ from starlette.routing import Route
 from warmfront.apis.exchange import Provider
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Stretch
+from warmfront.diagnosis.pricing import cost_of
+from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Stretch
 from warmfront.ledger.rows import Row, to_row
 from warmfront.ledger.schema import FILE_NAME
 from warmfront.ledger.writer import LedgerWriter, Retention
@@ -90,10 +91,10 @@ def template(model: str, cause: Cause | None, place: int, prices: PriceBook) -> 
         billed=usage,
         predicted=usage,
         estimated=False,
-        cost=Cost(rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage)),
+        cost=cost_of(usage, rates),
         miss=miss,
     )
-    return to_row(diagnosis, "proxy", 0, prices)
+    return to_row(diagnosis, "proxy", 0)
 
 
 def week_of_rows(exchanges: int) -> Iterator[Row]:

@@ -4,7 +4,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from tests.monitor.traffic import MODEL, PRICES, diagnosis, exchange, miss, request
+from tests.monitor.traffic import MODEL, diagnosis, exchange, miss, request
 from warmfront.console.routes import console_routes, routes
 from warmfront.console.sources import LogConsole
 from warmfront.diagnosis.results import Cause
@@ -27,7 +27,7 @@ def bearer(key):
 
 
 def log_routes(diagnoses, **options):
-    return console_routes(LogConsole(diagnoses, PRICES), **options)
+    return console_routes(LogConsole(diagnoses), **options)
 
 
 def fill(monitor, *diagnoses):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.monitor.traffic import PRICES, diagnosis, miss, row
+from tests.monitor.traffic import diagnosis, miss, row
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Diagnosis, Miss, Stretch
 from warmfront.errors import InputError
@@ -70,7 +70,7 @@ def test_every_field_of_a_diagnosis_survives(file):
         for field in dataclasses.fields(kind):
             assert getattr(value, field.name) != field.default, f"set {field.name} in this test"
     bare = diagnosis(start_s=NOW_S + 1, billed=None, predicted=None, cost=None, markers=None)
-    write(file, [to_row(each, "proxy", each.start_s, PRICES) for each in (full, bare)])
+    write(file, [to_row(each, "proxy", each.start_s) for each in (full, bare)])
 
     assert list(read_ledger(file)) == [
         dataclasses.replace(full, file=str(file), line=1),

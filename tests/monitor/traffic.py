@@ -3,13 +3,11 @@
 import time
 
 from warmfront.apis.exchange import Exchange, Provider
-from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch
 from warmfront.ledger.rows import to_row
 
 MODEL = "claude-sonnet-4-5"
-PRICES = PriceBook()
 RULES_TEXT = "Answer from the handbook, and name the page that you used. " * 200
 MARKER = {"type": "ephemeral"}
 
@@ -19,6 +17,7 @@ def diagnosis(*, read=0, written=0, uncached=10, wait_s=0.5, **fields):
     start_s = fields.pop("start_s", time.time())
     usage = Usage(uncached, read, written, 0, 100)
     input_usd = (uncached * 3 + read * 0.3 + written * 3.75) / 1e6
+    break_even_tokens = written * 0.75 / 2.7 if written else None
     defaults = {
         "file": "",
         "line": 0,
@@ -34,7 +33,7 @@ def diagnosis(*, read=0, written=0, uncached=10, wait_s=0.5, **fields):
         "billed": usage,
         "predicted": usage._replace(output_tokens=0),
         "estimated": False,
-        "cost": Cost(input_usd, 0.0015, usage.prompt_tokens * 3 / 1e6),
+        "cost": Cost(input_usd, 0.0015, usage.prompt_tokens * 3 / 1e6, break_even_tokens),
         "miss": None,
     }
     return Diagnosis(**defaults | fields)
@@ -55,7 +54,7 @@ def miss(cause=Cause.SYSTEM_CHANGED, lost=2000, **fields):
 
 def row(**fields):
     made = diagnosis(**fields)
-    return to_row(made, "proxy", made.start_s, PRICES)
+    return to_row(made, "proxy", made.start_s)
 
 
 def request(system=RULES_TEXT, question="Where do I park?", **fields):

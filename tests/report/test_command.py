@@ -11,6 +11,7 @@ import warmfront
 from tests.logs.samples import HANDBOOK, at, jsonl, request, response, write
 from warmfront.cli import main
 from warmfront.report.terminal.progress import progress_bar
+from warmfront.report.terminal.text import json_text
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "day.jsonl.gz"
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\u202e[bold red]:smile:\r"
@@ -268,3 +269,12 @@ def test_the_python_api(tmp_path):
     assert all(getattr(warmfront, name) for name in warmfront.__all__)
     with pytest.raises(warmfront.InputError, match="no such file"):
         warmfront.analyze(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("indent", [False, True])
+@pytest.mark.parametrize("value", ["plain", "caf\u00e9", "half a pair: \ud800", 2**70])
+def test_any_value_prints_as_ascii_json(value, indent):
+    text = json_text({"before": value}, indent=indent)
+
+    assert text.isascii()
+    assert json.loads(text) == {"before": value}

@@ -4,26 +4,18 @@ import argparse
 import sys
 import threading
 import webbrowser
-from functools import cache
-from pathlib import Path
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import RedirectResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from warmfront.cli.options import add_address
+from warmfront.cli.reading import add_logs, analyze_logs
 from warmfront.console.routes import console_routes
 from warmfront.console.sources import Console, LedgerConsole, LogConsole
-from warmfront.diagnosis.results import Diagnosis
 from warmfront.logs.files import find_files
 from warmfront.logs.models_file import load_models
-from warmfront.prompt.jsontext import encode
-from warmfront.report.analysis import analyze
-from warmfront.report.html.conversations import pack_conversations
-from warmfront.report.terminal.progress import print_problems, progress_bar
 from warmfront.web.guard import BrowserGuard
 from warmfront.web.runner import bind, log_to_stderr, serve, url_of
 
@@ -31,14 +23,8 @@ DEFAULT_PORT = 8488
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="*", metavar="PATH", help="a log, a folder of logs, a state folder or -"
-    )
+    add_logs(parser, nargs="*")
     add_address(parser, DEFAULT_PORT)
-    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
-    parser.add_argument(
-        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
-    )
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
 
 
@@ -56,35 +42,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def create_app(arguments: argparse.Namespace) -> ASGIApp:
-    console, extra = _open(arguments)
-    routes = console_routes(console, bound_host=arguments.host, extra=extra)
+    routes = console_routes(_open(arguments), bound_host=arguments.host)
     home = Route("/", RedirectResponse("console"))
     return BrowserGuard(Starlette(routes=[home, *routes]), bound_host=arguments.host)
 
 
-def _open(arguments: argparse.Namespace) -> tuple[Console, list[Route]]:
+def _open(arguments: argparse.Namespace) -> Console:
     """A ledger in use is followed where it lies, whatever its size. All else is read once."""
-    prices = load_models(arguments.models).prices
+    load_models(arguments.models)  # A bad file is refused even where no log needs it.
     found = find_files(arguments.paths)
     alone = len(found.ledgers) == 1 and not found.logs
     if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():
-        return followed, []
-    diagnoses = _diagnose(arguments)
-    packed = cache(lambda: encode(pack_conversations(diagnoses)))
-
-    async def conversations(request: Request) -> Response:
-        return Response(await run_in_threadpool(packed), media_type="application/json")
-
-    extra = [Route("/console/api/conversations", conversations)] if diagnoses else []
-    return LogConsole(diagnoses, prices), extra
-
-
-def _diagnose(arguments: argparse.Namespace) -> list[Diagnosis]:
-    if not arguments.paths:
-        return []
-    with progress_bar() as progress:
-        report = analyze(
-            arguments.paths, separate=arguments.separate, models=arguments.models, progress=progress
-        )
-    print_problems(report.problems, everything=False)
-    return report.diagnoses
+        return followed
+    return LogConsole(analyze_logs(arguments).diagnoses if arguments.paths else [])

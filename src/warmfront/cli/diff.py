@@ -1,9 +1,9 @@
 """`warmfront diff`: where two requests part, and what is lost."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
+from warmfront.cli.reading import add_models
 from warmfront.diagnosis.compare import Comparison
 from warmfront.errors import InputError
 from warmfront.logs.files import read_file
@@ -18,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", metavar="A.json", help="a request's body, a line of a log, or -")
     parser.add_argument("second", metavar="B.json", help="the request that follows it")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
-        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
-    )
+    add_models(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

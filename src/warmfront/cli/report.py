@@ -7,19 +7,16 @@ import math
 import sys
 from pathlib import Path
 
+from warmfront.cli.reading import add_logs, analyze_logs
 from warmfront.errors import InputError
-from warmfront.report.analysis import analyze
 from warmfront.report.result import Report
-from warmfront.report.terminal.progress import print_problems, progress_bar
 from warmfront.report.terminal.text import json_text
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a log, a folder of logs, a state folder or -"
-    )
+    add_logs(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every request")
     parser.add_argument(
         "--html", type=Path, metavar="FILE", help="also write a page, which quotes prompt excerpts"
@@ -29,10 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_percent,
         metavar="PERCENT",
         help="exit with 1 if misses are more than this share of the input cost",
-    )
-    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
-    parser.add_argument(
-        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
     )
     parser.add_argument("--all", action="store_true", help="show every finding and problem in full")
 
@@ -44,11 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     # would take a seventh of the time to find that out.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
-    with progress_bar() as progress:
-        report = analyze(
-            arguments.paths, separate=arguments.separate, models=arguments.models, progress=progress
-        )
-    print_problems(report.problems, everything=arguments.all)
+    report = analyze_logs(arguments, every_problem=arguments.all)
     if arguments.html:
         _write_page(report, arguments.html)
     if arguments.json:

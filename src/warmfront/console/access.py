@@ -17,7 +17,7 @@ _FORWARDING_HEADERS = (
 )
 
 
-class Caller(NamedTuple):
+class Viewer(NamedTuple):
     only_workspace: str | None = None
     """None for one who may see every workspace."""
 
@@ -27,24 +27,24 @@ class Access(NamedTuple):
     workspace_of: Callable[[str], str | None]
     open_console: bool
     open_metrics: bool
-    """Whether a direct caller with no key counts as the admin."""
+    """Whether a direct viewer with no key counts as the admin."""
 
-    def console_caller(self, headers: Headers) -> Caller | None:
+    def console_viewer(self, headers: Headers) -> Viewer | None:
         """A key that is presented decides alone: a wrong one never falls back to open access."""
         if key := _presented_key(headers):
             return self._holder_of(key)
-        return Caller() if self.open_console and _is_direct(headers) else None
+        return Viewer() if self.open_console and _is_direct(headers) else None
 
-    def metrics_caller(self, headers: Headers) -> Caller | None:
+    def metrics_viewer(self, headers: Headers) -> Viewer | None:
         if self.open_metrics and _is_direct(headers):
-            return Caller()
+            return Viewer()
         return self._holder_of(key) if (key := _presented_key(headers)) else None
 
-    def _holder_of(self, key: str) -> Caller | None:
+    def _holder_of(self, key: str) -> Viewer | None:
         if self.admin_key and hmac.compare_digest(key.encode(), self.admin_key.encode()):
-            return Caller()
+            return Viewer()
         workspace = self.workspace_of(key)
-        return None if workspace is None else Caller(workspace)
+        return None if workspace is None else Viewer(workspace)
 
 
 def _is_direct(headers: Headers) -> bool:

@@ -1,15 +1,14 @@
 """The console's figures, from rollups, in a time that does not grow with the number of rows."""
 
 import sqlite3
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from warmfront.cache.usage import Usage
-from warmfront.ledger.rollups import TOTALS, Window
+from warmfront.diagnosis.totals import Totals
+from warmfront.ledger.rollups import Window, totals_by_bucket
 from warmfront.ledger.rows import COLUMNS, AlertRow, Row
 from warmfront.monitor.alerts import STREAK_GAP_S
-from warmfront.report.html.figures import Object
-from warmfront.report.result import usage_json
+from warmfront.prompt.jsontext import Fields
+from warmfront.report.html.figures import page_series, page_totals
 
 MAX_FINDINGS = 100
 MAX_MISSES = 20
@@ -44,7 +43,7 @@ class Selection(NamedTuple):
         return f"step_s = :step_s AND bucket BETWEEN :first AND :last{self.filters}"
 
     @property
-    def parameters(self) -> Object:
+    def parameters(self) -> Fields:
         return {
             "step_s": self.window.step_s,
             "first": self.buckets[0],
@@ -55,29 +54,25 @@ class Selection(NamedTuple):
         }
 
 
-def figures(db: sqlite3.Connection, selection: Selection) -> Object:
+def figures(db: sqlite3.Connection, selection: Selection) -> Fields:
     """The totals, the same by bucket, and keep-warm's profit and loss."""
-    found = db.execute(
-        f"""SELECT bucket, {", ".join(f"total({name})" for name in TOTALS)}
-        FROM totals WHERE {selection.in_rollup} GROUP BY bucket""",
-        selection.parameters,
-    )
-    by_bucket = {bucket: dict(zip(TOTALS, sums, strict=True)) for bucket, *sums in found}
-    whole = {name: sum(sums[name] for sums in by_bucket.values()) for name in TOTALS}
-    nothing = dict.fromkeys(TOTALS, 0.0)
-    priced = whole["cost_usd"] > 0 or not whole["unpriced_requests"]
+    by_bucket = totals_by_bucket(db, selection.in_rollup, selection.parameters)
+    whole = sum(by_bucket.values(), Totals())
+    keep_warm = {
+        "pings": whole.pings,
+        "missed_pings": whole.missed_pings,
+        "spent_usd": whole.ping_cost_usd,
+        "saved_usd": whole.ping_saved_usd,
+        "net_usd": whole.ping_saved_usd - whole.ping_cost_usd,
+    }
     return {
-        "totals": _figures(whole, priced),
-        "series": [
-            {"start_s": bucket * selection.window.step_s}
-            | _figures(by_bucket.get(bucket, nothing), priced)
-            for bucket in selection.buckets
-        ],
-        "keep_warm": _keep_warm(whole),
+        "totals": page_totals(whole),
+        "series": page_series(by_bucket, selection.buckets, selection.window.step_s, whole),
+        "keep_warm": keep_warm if whole.pings or whole.ping_saved_usd else None,
     }
 
 
-def findings(db: sqlite3.Connection, selection: Selection) -> Object:
+def findings(db: sqlite3.Connection, selection: Selection) -> Fields:
     """Misses by finding, costliest first, and by cause."""
     groups = db.execute(
         f"""SELECT sums.finding, cause, place, pattern, fix, requests, tokens, usd, last_s FROM (
@@ -88,8 +83,8 @@ def findings(db: sqlite3.Connection, selection: Selection) -> Object:
         ) AS sums JOIN exchanges ON id = last_id ORDER BY usd DESC, tokens DESC""",
         selection.parameters,
     )
-    listed: list[Object] = []
-    causes: dict[str, Object] = {}
+    listed: list[Fields] = []
+    causes: dict[str, Fields] = {}
     for finding, cause, place, pattern, fix, requests, tokens, usd, last_s in groups:
         sums = causes.setdefault(
             cause, {"cause": cause, "requests": 0, "lost_tokens": 0, "lost_usd": None}
@@ -107,7 +102,7 @@ def findings(db: sqlite3.Connection, selection: Selection) -> Object:
     return {"findings": listed, "causes": sorted(causes.values(), key=lambda c: -c["lost_tokens"])}
 
 
-def choices(db: sqlite3.Connection, selection: Selection) -> Object:
+def choices(db: sqlite3.Connection, selection: Selection) -> Fields:
     """The busiest models and workspaces, to filter by."""
     pairs = db.execute(
         f"""SELECT workspace, model FROM totals WHERE {selection.in_rollup}
@@ -121,7 +116,7 @@ def choices(db: sqlite3.Connection, selection: Selection) -> Object:
     }
 
 
-def alerts(db: sqlite3.Connection, selection: Selection) -> list[Object]:
+def alerts(db: sqlite3.Connection, selection: Selection) -> list[Fields]:
     """The latest first. One is active until it is resolved or its fault has not shown for a while.
 
     So an alert also ends when its traffic stops, or the process that raised it does.
@@ -165,7 +160,7 @@ def was_billed(db: sqlite3.Connection, workspace: str) -> bool:
 
 
 def _newest(
-    db: sqlite3.Connection, selection: Selection, index: str, condition: str, more: Object, n: int
+    db: sqlite3.Connection, selection: Selection, index: str, condition: str, more: Fields, n: int
 ) -> list[tuple[int, Row]]:
     """Rows with their ids."""
     found = db.execute(
@@ -174,39 +169,3 @@ def _newest(
         selection.parameters | more,
     )
     return [(row_id, Row._make(values)) for *values, row_id in found]
-
-
-def _figures(sums: Mapping[str, float], priced: bool) -> Object:
-    read, written = int(sums["read_tokens"]), int(sums["written_tokens"])
-    usage = Usage(int(sums["uncached_tokens"]), read, written, 0, int(sums["output_tokens"]))
-    money = {
-        "cost_usd": sums["cost_usd"],
-        "uncached_cost_usd": sums["uncached_cost_usd"],
-        "lost_usd": sums["lost_usd"],
-    }
-    return {
-        **{n: int(sums[n]) for n in ("requests", "unpriced_requests", "misses", "lost_tokens")},
-        **usage_json(usage),
-        **(money if priced else dict.fromkeys(money)),
-        "read_ratio": _ratio(read, read + usage.uncached_tokens),
-        "write_amortization": _ratio(read, written),
-        "break_even": _ratio(sums["break_even_tokens"], sums["priced_written_tokens"]),
-        "hit_first_token_s": _ratio(sums["hit_wait_s"], sums["timed_hits"]),
-        "miss_first_token_s": _ratio(sums["miss_wait_s"], sums["timed_misses"]),
-    }
-
-
-def _keep_warm(sums: Mapping[str, float]) -> Object | None:
-    if not sums["pings"] and not sums["ping_saved_usd"]:
-        return None
-    return {
-        "pings": int(sums["pings"]),
-        "missed_pings": int(sums["missed_pings"]),
-        "spent_usd": sums["ping_cost_usd"],
-        "saved_usd": sums["ping_saved_usd"],
-        "net_usd": sums["ping_saved_usd"] - sums["ping_cost_usd"],
-    }
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None

@@ -3,9 +3,9 @@
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cache
 from typing import Any
 
-import orjson
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
@@ -13,13 +13,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from warmfront.console.access import Access, Caller
-from warmfront.console.playground.routes import routes as playground_routes
+from warmfront.console.access import Access, Viewer
+from warmfront.console.playground.outcome import play
+from warmfront.console.playground.presets import presets
+from warmfront.console.playground.scenario import MAX_SCENARIO_BYTES, read_scenario
 from warmfront.console.sources import Console, LiveConsole, Query
 from warmfront.errors import InputError
 from warmfront.monitor import keys
 from warmfront.monitor.recorder import Monitor
-from warmfront.report.html.page import console_page
+from warmfront.prompt.jsontext import encode
+from warmfront.report.html.page import Page, build_page
 from warmfront.web.guard import is_loopback
 
 _PRIVATE = {
@@ -41,7 +44,7 @@ _ERROR_TYPES = {
 }
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
-_Handler = Callable[[Request, Caller], Awaitable[Response]]
+_Handler = Callable[[Request, Viewer], Awaitable[Response]]
 
 _log = logging.getLogger(__name__)
 
@@ -70,75 +73,77 @@ def routes(
     if chosen_key is None and not access.open_console:
         _log.info("The console's admin key is in %s", key_file)
 
-    async def metrics(request: Request, caller: Caller) -> Response:
-        if caller.only_workspace is not None:
+    async def metrics(request: Request, viewer: Viewer) -> Response:
+        if viewer.only_workspace is not None:
             return _error(403, "The metrics cover every workspace, so they need the admin key.")
         body = await run_in_threadpool(generate_latest, monitor.metrics.registry)
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return [
-        Route("/metrics", _guard(metrics, access.metrics_caller)),
+        Route("/metrics", _guard(metrics, access.metrics_viewer)),
         *_console_routes(console, access),
     ]
 
 
-def console_routes(
-    console: Console, *, bound_host: str = "127.0.0.1", extra: Iterable[Route] = ()
-) -> list[Route]:
-    """The console alone, with no server behind it. `extra` routes get the same key check."""
+def console_routes(console: Console, *, bound_host: str = "127.0.0.1") -> list[Route]:
+    """The console alone, with no server behind it."""
     key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
     if key is None and not is_loopback(bound_host):
         raise InputError(f"off loopback the console needs a key: set {keys.ADMIN_KEY_VARIABLE}.")
     access = Access(key, lambda _: None, open_console=key is None, open_metrics=False)
-    return _console_routes(console, access, extra)
+    return _console_routes(console, access)
 
 
-def _console_routes(console: Console, access: Access, extra: Iterable[Route] = ()) -> list[Route]:
-    html, policy = console_page()
+def _console_routes(console: Console, access: Access) -> list[Route]:
+    html, policy = _page()
     headers = _PRIVATE | {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
 
     async def page(request: Request) -> Response:
         # The page holds no data, and is what asks for the key.
         try:
-            caller = await run_in_threadpool(access.console_caller, request.headers)
+            viewer = await run_in_threadpool(access.console_viewer, request.headers)
         except (sqlite3.Error, InputError):
-            caller = None
-        if caller is None:
+            viewer = None
+        if viewer is None:
             return HTMLResponse(html, 401, headers | _CHALLENGE)
         return HTMLResponse(html, headers=headers)
 
-    async def overview(request: Request, caller: Caller) -> Response:
-        return _json(await run_in_threadpool(console.overview, _query(request, caller)))
+    async def overview(request: Request, viewer: Viewer) -> Response:
+        return _json(await run_in_threadpool(console.overview, _query(request, viewer)))
 
-    async def misses(request: Request, caller: Caller) -> Response:
+    async def misses(request: Request, viewer: Viewer) -> Response:
         finding = request.query_params.get("finding", "")
-        return _json(await run_in_threadpool(console.misses, _query(request, caller), finding))
+        return _json(await run_in_threadpool(console.misses, _query(request, viewer), finding))
 
-    async def not_found(request: Request, caller: Caller) -> Response:
-        return _error(404, "The console has no such route.")
+    async def conversations(request: Request, viewer: Viewer) -> Response:
+        packed = await run_in_threadpool(console.conversations)
+        if packed is None:
+            return await _not_found(request, viewer)
+        return Response(packed, media_type="application/json")
 
     def route(path: str, handler: _Handler, methods: Iterable[str] = ("GET",)) -> Route:
-        return Route(path, _guard(handler, access.console_caller), methods=list(methods))
+        return Route(path, _guard(handler, access.console_viewer), methods=list(methods))
 
-    others = [*playground_routes(), *extra]
     return [
         Route("/console", page),
         Route("/console/", page),
         route("/console/api/overview", overview),
         route("/console/api/misses", misses),
-        *(route(each.path, _plain(each), each.methods or ()) for each in others),
+        route("/console/api/conversations", conversations),
+        route("/console/api/presets", _presets),
+        route("/console/api/playground", _playground, ["POST"]),
         # Left to a proxy's catch-all, a slip in a path would carry the admin key upstream.
-        route("/console/{rest:path}", not_found, _METHODS),
+        route("/console/{rest:path}", _not_found, _METHODS),
     ]
 
 
 def _guard(
-    handler: _Handler, identify: Callable[[Headers], Caller | None]
+    handler: _Handler, identify: Callable[[Headers], Viewer | None]
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            caller = await run_in_threadpool(identify, request.headers)
-            response = _refusal() if caller is None else await handler(request, caller)
+            viewer = await run_in_threadpool(identify, request.headers)
+            response = _refusal() if viewer is None else await handler(request, viewer)
         except InputError as error:
             response = _error(400, str(error))
         except sqlite3.Error as error:
@@ -149,19 +154,36 @@ def _guard(
     return endpoint
 
 
-def _plain(route: Route) -> _Handler:
-    async def handler(request: Request, caller: Caller) -> Response:
-        response: Response = await route.endpoint(request)
-        return response
-
-    return handler
+@cache
+def _page() -> Page:
+    styles = ("console/styles/console.css", "console/styles/playground.css")
+    return build_page("console/scripts/console.js", styles, connect_to="'self'")
 
 
-def _query(request: Request, caller: Caller) -> Query:
+async def _presets(request: Request, viewer: Viewer) -> Response:
+    return _json({"presets": [preset._asdict() for preset in presets()]})
+
+
+async def _playground(request: Request, viewer: Viewer) -> Response:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_SCENARIO_BYTES:
+            limit = f"{MAX_SCENARIO_BYTES // 10**6} MB"
+            raise InputError(f"The playground takes {limit}. Use `warmfront diff` for more.")
+    # Off the event loop, which may be carrying live traffic.
+    return _json(await run_in_threadpool(play, read_scenario(bytes(body))))
+
+
+async def _not_found(request: Request, viewer: Viewer) -> Response:
+    return _error(404, "The console has no such route.")
+
+
+def _query(request: Request, viewer: Viewer) -> Query:
     window, model, workspace = (
         request.query_params.get(name) or None for name in ("window", "model", "workspace")
     )
-    return Query(window, model, workspace, caller.only_workspace)
+    return Query(window, model, workspace, viewer.only_workspace)
 
 
 def _refusal() -> Response:
@@ -180,4 +202,4 @@ def _error(status: int, message: str) -> Response:
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(value), status, media_type="application/json")
+    return Response(encode(value), status, media_type="application/json")

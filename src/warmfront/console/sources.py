@@ -13,17 +13,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.cache.names import undated
-from warmfront.cache.prices import PriceBook
 from warmfront.console import queries
 from warmfront.console.queries import Selection
 from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.totals import first_token_wait_s
 from warmfront.errors import InputError
 from warmfront.ledger.reader import connect_read_only
-from warmfront.ledger.rollups import WINDOWS, Window
-from warmfront.ledger.rows import Row, insert, to_diagnosis, to_miss, to_row
+from warmfront.ledger.rollups import WINDOWS, Window, insert
+from warmfront.ledger.rows import Row, to_diagnosis, to_row
 from warmfront.ledger.schema import MIGRATIONS, checked_version, migrate
 from warmfront.monitor.recorder import Monitor
-from warmfront.report.html.figures import Object, step_s_for
+from warmfront.prompt.jsontext import Fields, encode
+from warmfront.report.html.conversations import pack_conversations
+from warmfront.report.html.figures import step_s_for
 from warmfront.report.result import miss_json, usage_json
 
 MAX_ENTRIES = 200
@@ -44,7 +46,7 @@ class Console(ABC):
     windows: Mapping[str, Window] = WINDOWS
     timed = True
 
-    def overview(self, query: Query) -> Object:
+    def overview(self, query: Query) -> Fields:
         with self._connect() as db:
             newest_s = queries.newest_s(db, query.only_workspace)
             window = query.window or self._default_window(newest_s)
@@ -63,15 +65,22 @@ class Console(ABC):
                 **queries.figures(db, selection),
                 **queries.findings(db, selection),
                 "alerts": queries.alerts(db, selection),
-                "recent": [self._exchange(*each) for each in queries.recent(db, selection)],
+                "recent": [
+                    _exchange_json(row, self._original(row_id, row))
+                    for row_id, row in queries.recent(db, selection)
+                ],
                 **self._state(selection),
             }
 
-    def misses(self, query: Query, finding: str) -> Object:
+    def misses(self, query: Query, finding: str) -> Fields:
         selection = self._select(query, query.window or list(self.windows)[-1])
         with self._connect() as db:
             found = queries.misses(db, selection, finding)
-        return {"misses": [self._exchange(*each) | _miss_object(each[1]) for each in found]}
+        return {"misses": [_miss_json(row, self._original(row_id, row)) for row_id, row in found]}
+
+    def conversations(self) -> bytes | None:
+        """Every request by conversation, as JSON. Only logs have it."""
+        return None
 
     def _select(self, query: Query, window: str) -> Selection:
         if window not in self.windows:
@@ -79,40 +88,22 @@ class Console(ABC):
         workspace = query.workspace if query.only_workspace is None else query.only_workspace
         return Selection(self.windows[window], self._now_s(), query.model, workspace)
 
-    def _exchange(self, row_id: int, row: Row) -> Object:
-        diagnosis = self._original(row_id, row)
-        start_s, first_token_s = diagnosis.start_s, diagnosis.first_token_s
-        wait_s = None if start_s is None or first_token_s is None else first_token_s - start_s
-        return {
-            "id": f"{row.uid:016x}",
-            "time_s": start_s,
-            "file": diagnosis.file,
-            "line": diagnosis.line,
-            "model": diagnosis.model,
-            "workspace": diagnosis.workspace,
-            "status": diagnosis.status,
-            "ping": diagnosis.ping,
-            "usage": usage_json(diagnosis.usage),
-            "first_token_s": wait_s,
-            "cause": diagnosis.miss and diagnosis.miss.cause,
-        }
-
-    def _state(self, selection: Selection) -> Object:
+    def _state(self, selection: Selection) -> Fields:
         """The fields that only a running server knows."""
         return {"problem": None, "cache": None}
 
     @abstractmethod
     def _connect(self) -> AbstractContextManager[sqlite3.Connection]: ...
 
-    @abstractmethod
-    def _now_s(self) -> float: ...
+    def _now_s(self) -> float:
+        return time.time()
 
-    @abstractmethod
-    def _default_window(self, newest_s: float | None) -> str: ...
+    def _default_window(self, newest_s: float | None) -> str:
+        return _window_holding(newest_s) or "hour"
 
-    @abstractmethod
     def _original(self, row_id: int, row: Row) -> Diagnosis:
-        """The exchange behind a row, with its own file, line and time."""
+        """The exchange behind a row. Row ids would tell one workspace how busy the others are."""
+        return to_diagnosis(row)
 
 
 class LedgerConsole(Console):
@@ -141,16 +132,6 @@ class LedgerConsole(Console):
         with closing(_empty_ledger()) as db:
             yield db
 
-    def _now_s(self) -> float:
-        return time.time()
-
-    def _default_window(self, newest_s: float | None) -> str:
-        return _window_holding(newest_s) or "hour"
-
-    def _original(self, row_id: int, row: Row) -> Diagnosis:
-        # Row ids would tell one workspace how busy the others are.
-        return to_diagnosis(row, "", 0)
-
 
 class LiveConsole(LedgerConsole):
     """Within the process that writes the ledger, where the cache itself can be seen."""
@@ -165,10 +146,10 @@ class LiveConsole(LedgerConsole):
         with self._connect() as db:
             return workspace if queries.was_billed(db, workspace) else None
 
-    def _state(self, selection: Selection) -> Object:
+    def _state(self, selection: Selection) -> Fields:
         return {"problem": self._monitor.problem, "cache": self._cache(selection)}
 
-    def _cache(self, selection: Selection) -> Object:
+    def _cache(self, selection: Selection) -> Fields:
         view = self._monitor.cache()
         # A model's snapshot shares its entries with its alias.
         model = selection.model and undated(selection.model)
@@ -206,8 +187,9 @@ class LogConsole(Console):
 
     source = "logs"
 
-    def __init__(self, diagnoses: Iterable[Diagnosis], prices: PriceBook) -> None:
+    def __init__(self, diagnoses: Iterable[Diagnosis]) -> None:
         self._diagnoses = list(diagnoses)
+        self._packed: bytes | None = None
         times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
         self.timed = len(times_s) == len(self._diagnoses)
         if not self.timed:
@@ -216,17 +198,18 @@ class LogConsole(Console):
         whole = _covering(min(times_s, default=self._end_s), self._end_s)
         self.windows = {**(WINDOWS if self.timed else {}), "all": whole}
         self._db, self._using = _empty_ledger(), threading.Lock()
-        self._load(times_s, prices)
-
-    def _load(self, times_s: list[float], prices: PriceBook) -> None:
-        steps_s = {window.step_s for window in self.windows.values()}
         for start in range(0, len(times_s), _ROWS_AT_ONCE):
             some = slice(start, start + _ROWS_AT_ONCE)
             rows = [
-                to_row(each if self.timed else _moved(each, time_s), "logs", time_s, prices)
+                to_row(each if self.timed else _moved(each, time_s), "logs", time_s)
                 for each, time_s in zip(self._diagnoses[some], times_s[some], strict=True)
             ]
-            insert(self._db, rows, steps_s)
+            insert(self._db, rows, self.windows.values())
+
+    def conversations(self) -> bytes | None:
+        if self._packed is None and self._diagnoses:
+            self._packed = encode(pack_conversations(self._diagnoses))
+        return self._packed
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
@@ -249,16 +232,33 @@ def _window_holding(time_s: float | None) -> str | None:
     return next((name for name, w in WINDOWS.items() if age_s < w.step_s * w.buckets), None)
 
 
-def _miss_object(row: Row) -> Object:
-    miss = to_miss(row)
-    return miss_json(miss) | {"outline": [each._asdict() for each in miss.outline]} if miss else {}
+def _exchange_json(row: Row, diagnosis: Diagnosis) -> Fields:
+    return {
+        "id": f"{row.uid:016x}",
+        "time_s": diagnosis.start_s,
+        "file": diagnosis.file,
+        "line": diagnosis.line,
+        "model": diagnosis.model,
+        "workspace": diagnosis.workspace,
+        "status": diagnosis.status,
+        "ping": diagnosis.ping,
+        "usage": usage_json(diagnosis.usage),
+        "first_token_s": first_token_wait_s(diagnosis),
+        "cause": diagnosis.miss and diagnosis.miss.cause,
+    }
+
+
+def _miss_json(row: Row, diagnosis: Diagnosis) -> Fields:
+    found = _exchange_json(row, diagnosis)
+    if miss := diagnosis.miss:
+        found |= miss_json(miss) | {"outline": [each._asdict() for each in miss.outline]}
+    return found
 
 
 def _moved(diagnosis: Diagnosis, start_s: float) -> Diagnosis:
     """With its first token as long after `start_s` as it was after its own start."""
-    if diagnosis.start_s is None or diagnosis.first_token_s is None:
-        return replace(diagnosis, first_token_s=None)
-    return replace(diagnosis, first_token_s=start_s + diagnosis.first_token_s - diagnosis.start_s)
+    wait_s = first_token_wait_s(diagnosis)
+    return replace(diagnosis, first_token_s=None if wait_s is None else start_s + wait_s)
 
 
 def _covering(start_s: float, end_s: float) -> Window:

@@ -1,8 +1,14 @@
 """Sums by time bucket, workspace and model, kept beside the rows so that views scan no rows."""
 
 import sqlite3
-from itertools import product
+from collections.abc import Iterable, Sequence
+from itertools import chain, product
+from operator import attrgetter
 from typing import NamedTuple
+
+from warmfront.diagnosis.totals import Totals, totals_by
+from warmfront.ledger.rows import COLUMNS, Row, to_diagnosis
+from warmfront.prompt.jsontext import Fields, decode
 
 
 class Window(NamedTuple):
@@ -17,45 +23,24 @@ class Window(NamedTuple):
 WINDOWS = {"hour": Window(60, 60), "day": Window(1800, 48), "week": Window(10800, 56)}
 
 _TABLES = ("totals", "findings")
-_WRITTEN = "(short_write_tokens + long_write_tokens)"
-_WAIT = "(first_token_s - start_s)"
-_HIT = "NOT ping AND cause IS NULL AND read_tokens > 0"
-# A first write waits as long as a miss does. A prompt that caching never touched is neither.
-_COLD = f"NOT ping AND (cause IS NOT NULL OR read_tokens = 0 AND {_WRITTEN} > 0)"
+# One statement for many rows: each statement must win back the interpreter lock when it ends.
+_ROWS_PER_STATEMENT = 200
 
-# What one exchange adds to each column of `totals`. A ping adds only its cost: it is no request,
-# and its reads would flatter the read ratio.
-TOTALS = {
-    "requests": "NOT ping",
-    "unpriced_requests": f"input_usd IS NULL AND uncached_tokens + read_tokens + {_WRITTEN} > 0",
-    "misses": "NOT ping AND cause IS NOT NULL",
-    "uncached_tokens": "(NOT ping) * uncached_tokens",
-    "read_tokens": "(NOT ping) * read_tokens",
-    "written_tokens": f"(NOT ping) * {_WRITTEN}",
-    "output_tokens": "(NOT ping) * output_tokens",
-    "lost_tokens": "(NOT ping) * lost_tokens",
-    "cost_usd": "input_usd + output_usd",
-    "uncached_cost_usd": "(NOT ping) * (no_cache_input_usd + output_usd)",
-    "lost_usd": "(NOT ping) * lost_usd",
-    "priced_written_tokens": f"(NOT ping AND break_even_tokens IS NOT NULL) * {_WRITTEN}",
-    "break_even_tokens": "(NOT ping) * break_even_tokens",
-    "timed_hits": f"{_HIT} AND first_token_s IS NOT NULL",
-    "hit_wait_s": f"({_HIT}) * {_WAIT}",
-    "timed_misses": f"{_COLD} AND first_token_s IS NOT NULL",
-    "miss_wait_s": f"({_COLD}) * {_WAIT}",
-    "pings": "ping",
-    "missed_pings": f"ping AND (read_tokens = 0 OR {_WRITTEN} > read_tokens)",
-    "ping_cost_usd": "ping * (input_usd + output_usd)",
-    "ping_saved_usd": "ping_saved_usd",
-}
+# The fields of `Totals` that the table `totals` has columns for.
+_SUMS = (
+    "requests", "unpriced_requests", "misses",
+    "uncached_tokens", "read_tokens", "written_tokens", "output_tokens", "lost_tokens",
+    "cost_usd", "uncached_cost_usd", "lost_usd", "priced_written_tokens", "break_even_tokens",
+    "timed_hits", "hit_wait_s", "timed_misses", "miss_wait_s",
+    "pings", "missed_pings", "ping_cost_usd", "ping_saved_usd",
+)  # fmt: skip
+_sums_of = attrgetter(*_SUMS)
 
+_ADD_ROWS = f"INSERT OR IGNORE INTO exchanges ({COLUMNS}) VALUES {{}}"
 _ADD_TOTALS = f"""
-    INSERT INTO totals (step_s, bucket, workspace, model, {", ".join(TOTALS)})
-    SELECT :step_s, CAST(start_s / :step_s AS INTEGER), workspace, model,
-        {", ".join(f"total({term})" for term in TOTALS.values())}
-    FROM exchanges NOT INDEXED WHERE id > :after_id GROUP BY 2, 3, 4
+    INSERT INTO totals (step_s, bucket, workspace, model, {", ".join(_SUMS)}) VALUES {{}}
     ON CONFLICT (step_s, bucket, workspace, model)
-    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in TOTALS)}
+    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in _SUMS)}
 """
 
 _ADD_FINDINGS = """
@@ -72,10 +57,34 @@ _ADD_FINDINGS = """
 """
 
 
-def add(db: sqlite3.Connection, step_s: int, after_id: int) -> None:
-    """Count the exchanges that were inserted after `after_id`."""
-    for statement in (_ADD_TOTALS, _ADD_FINDINGS):
-        db.execute(statement, {"step_s": step_s, "after_id": after_id})
+def insert(db: sqlite3.Connection, rows: Sequence[Row], windows: Iterable[Window]) -> None:
+    """Add the rows that are new and count them in the rollups, within the caller's transaction."""
+    (after_id,) = db.execute("SELECT coalesce(max(id), 0) FROM exchanges").fetchone()
+    _insert_values(db, _ADD_ROWS, rows)
+    query = "SELECT json_group_array(uid) FROM exchanges NOT INDEXED WHERE id > ?"
+    by_uid = {row.uid: row for row in rows}
+    new_rows = [by_uid[uid] for uid in decode(db.execute(query, (after_id,)).fetchone()[0])]
+    # No sum needs the outline, which is slow to decode.
+    new = [(row, to_diagnosis(row, with_outline=False)) for row in new_rows]
+    for step_s in {window.step_s for window in windows}:
+        groups = totals_by(
+            ((step_s, int(row.start_s // step_s), row.workspace, row.model), diagnosis)
+            for row, diagnosis in new
+        )
+        _insert_values(db, _ADD_TOTALS, [key + _sums_of(sums) for key, sums in groups.items()])
+        db.execute(_ADD_FINDINGS, {"step_s": step_s, "after_id": after_id})
+
+
+def totals_by_bucket(db: sqlite3.Connection, where: str, parameters: Fields) -> dict[int, Totals]:
+    """The stored sums. The fields that have no column stay at zero."""
+    sums = ", ".join(f"total({name})" for name in _SUMS)
+    found = db.execute(f"SELECT bucket, {sums} FROM totals WHERE {where} GROUP BY 1", parameters)
+    # SQLite gives every total as a float, and counts must be whole again.
+    kinds = [type(zero) for zero in _sums_of(Totals())]
+    return {
+        bucket: Totals(**{n: kind(v) for n, kind, v in zip(_SUMS, kinds, values, strict=True)})
+        for bucket, *values in found
+    }
 
 
 def drop_past(db: sqlite3.Connection, now_s: float) -> None:
@@ -94,3 +103,12 @@ def drop_orphans(db: sqlite3.Connection) -> None:
             f"""DELETE FROM {table} WHERE NOT EXISTS (SELECT 1 FROM exchanges
             WHERE workspace = {table}.workspace AND start_s < (bucket + 1) * step_s)"""
         )
+
+
+def _insert_values(
+    db: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]
+) -> None:
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        some = rows[start : start + _ROWS_PER_STATEMENT]
+        slots = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+        db.execute(statement.format(slots), list(chain.from_iterable(some)))

@@ -1,23 +1,14 @@
 """A diagnosis as a row of the ledger, and back."""
 
-import math
 import secrets
-import sqlite3
-from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from itertools import chain
-from typing import Any, NamedTuple
-
-import orjson
+from typing import NamedTuple
 
 from warmfront.apis.exchange import Provider
-from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch, finding_key
-from warmfront.ledger import rollups
+from warmfront.prompt.jsontext import decode, encode
 
-# One statement for many rows: each statement must win back the interpreter lock when it ends.
-_ROWS_PER_STATEMENT = 200
 _MAX_TOKENS = 2**40
 
 
@@ -75,10 +66,6 @@ class Row(NamedTuple):
     def prompt_tokens(self) -> int:
         return self.uncached_tokens + self.read_tokens + self.written_tokens
 
-    @property
-    def wait_s(self) -> float | None:
-        return None if self.first_token_s is None else self.first_token_s - self.start_s
-
 
 COLUMNS = ", ".join(Row._fields)
 
@@ -109,7 +96,7 @@ class AlertRow(NamedTuple):
         return f"{text}. {self.fix}".strip()
 
 
-def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook) -> Row:
+def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
     cost = diagnosis.cost
     row = Row(
         secrets.randbits(63),
@@ -128,16 +115,17 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook)
         diagnosis.ping_saved_usd,
         diagnosis.billed is not None,
         *_storable_usage(diagnosis.usage),
-        _json(tuple(_storable_usage(diagnosis.predicted))) if diagnosis.predicted else None,
+        encode(_storable_usage(diagnosis.predicted)).decode() if diagnosis.predicted else None,
         diagnosis.estimated,
         cost.input_usd if cost else None,
         cost.output_usd if cost else None,
         cost.no_cache_input_usd if cost else None,
-        _break_even_tokens(diagnosis, prices),
+        cost.break_even_tokens if cost else None,
     )
     if (miss := diagnosis.miss) is None:
         return row
     key = finding_key(miss)
+    outline = [each._replace(tokens=min(each.tokens, _MAX_TOKENS)) for each in miss.outline]
     return row._replace(
         finding=sha256(_storable(" ".join(part or "" for part in key)).encode()).hexdigest()[:12],
         cause=miss.cause.value,
@@ -150,11 +138,13 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float, prices: PriceBook)
         fix=miss.fix,
         text_before=miss.before and _storable(miss.before),
         text_after=miss.after and _storable(miss.after),
-        outline=_json([tuple(s._replace(tokens=min(s.tokens, _MAX_TOKENS))) for s in miss.outline]),
+        outline=encode(outline).decode(),
     )
 
 
-def to_diagnosis(row: Row, file: str, line: int) -> Diagnosis:
+def to_diagnosis(
+    row: Row, file: str = "", line: int = 0, *, with_outline: bool = True
+) -> Diagnosis:
     usage = Usage(
         row.uncached_tokens,
         row.read_tokens,
@@ -164,7 +154,8 @@ def to_diagnosis(row: Row, file: str, line: int) -> Diagnosis:
     )
     cost = None
     if row.input_usd is not None:
-        cost = Cost(row.input_usd, row.output_usd or 0.0, row.no_cache_input_usd or 0.0)
+        usd = row.input_usd, row.output_usd or 0.0, row.no_cache_input_usd or 0.0
+        cost = Cost(*usd, row.break_even_tokens)
     return Diagnosis(
         file=file,
         line=line,
@@ -179,47 +170,19 @@ def to_diagnosis(row: Row, file: str, line: int) -> Diagnosis:
         markers=row.markers,
         rejection=row.rejection,
         billed=usage if row.billed else None,
-        predicted=Usage(*orjson.loads(row.predicted)) if row.predicted else None,
+        predicted=Usage(*decode(row.predicted)) if row.predicted else None,
         estimated=bool(row.estimated),
         cost=cost,
-        miss=to_miss(row),
+        miss=_to_miss(row, with_outline),
         ping=bool(row.ping),
         ping_saved_usd=row.ping_saved_usd,
     )
 
 
-def insert(db: sqlite3.Connection, rows: Sequence[Row], steps_s: Iterable[int]) -> None:
-    """Add the rows that are new and count them in the rollups, within the caller's transaction."""
-    (last_id,) = db.execute("SELECT coalesce(max(id), 0) FROM exchanges").fetchone()
-    placeholders = f"({', '.join('?' * len(Row._fields))})"
-    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-        some = rows[start : start + _ROWS_PER_STATEMENT]
-        db.execute(
-            f"INSERT OR IGNORE INTO exchanges ({COLUMNS}) "
-            f"VALUES {', '.join([placeholders] * len(some))}",
-            list(chain.from_iterable(some)),
-        )
-    for step_s in steps_s:
-        rollups.add(db, step_s, last_id)
-
-
-def _break_even_tokens(diagnosis: Diagnosis, prices: PriceBook) -> float | None:
-    usage = diagnosis.usage
-    if diagnosis.cost is None or not usage.written_tokens:
-        return None
-    rates = prices.rates(
-        diagnosis.provider, diagnosis.model, diagnosis.start_s, usage.prompt_tokens
-    )
-    if rates is None:
-        return None
-    tokens = usage.short_write_tokens * rates.break_even()
-    tokens += usage.long_write_tokens * rates.break_even(long=True)
-    return tokens if math.isfinite(tokens) else None
-
-
-def to_miss(row: Row) -> Miss | None:
+def _to_miss(row: Row, with_outline: bool) -> Miss | None:
     if row.cause is None:
         return None
+    outline = decode(row.outline) if with_outline and row.outline else []
     return Miss(
         cause=Cause(row.cause),
         lost_tokens=row.lost_tokens or 0,
@@ -230,7 +193,7 @@ def to_miss(row: Row) -> Miss | None:
         pattern=Pattern(row.pattern) if row.pattern else None,
         before=row.text_before,
         after=row.text_after,
-        outline=tuple(Stretch(*stretch) for stretch in orjson.loads(row.outline or "[]")),
+        outline=tuple(Stretch(*stretch) for stretch in outline),
     )
 
 
@@ -242,7 +205,3 @@ def _storable_usage(usage: Usage) -> Usage:
 def _storable(text: str) -> str:
     """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
     return text.encode(errors="replace").decode()
-
-
-def _json(value: Any) -> str:
-    return orjson.dumps(value).decode()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.ledger import rollups
-from warmfront.ledger.rows import AlertRow, Row, insert
+from warmfront.ledger.rows import AlertRow, Row
 from warmfront.ledger.schema import checked_version, migrate
 
 _BUSY_TIMEOUT_S = 0.5
@@ -47,7 +47,7 @@ class LedgerWriter:
             db.execute("BEGIN IMMEDIATE")
             # A newer replica may have migrated the file since it was opened.
             checked_version(db, self._file)
-            insert(db, rows, (window.step_s for window in rollups.WINDOWS.values()))
+            rollups.insert(db, rows, rollups.WINDOWS.values())
             slots = ", ".join("?" * len(AlertRow._fields))
             db.executemany(f"REPLACE INTO alerts VALUES ({slots})", alerts)
 

@@ -4,11 +4,13 @@ Each workspace and model is watched alone. One fault soon trips every detector, 
 alert stands for all: the detectors that see only symptoms keep quiet while an incident is open.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from warmfront.diagnosis.results import Cause
 from warmfront.ledger.rows import AlertRow, Row
@@ -32,7 +34,7 @@ _SPORADIC = (Cause.UNEXPLAINED, Cause.EVICTED)
 _ALWAYS_SERIOUS = (Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)
 
 
-class Kind(StrEnum):
+class AlertKind(StrEnum):
     READS_AT_ZERO = "reads_at_zero"
     MARKERS_DO_NOTHING = "markers_do_nothing"
     READ_RATIO_DROPPED = "read_ratio_dropped"
@@ -41,28 +43,23 @@ class Kind(StrEnum):
 
 class Alerts:
     def __init__(self) -> None:
-        self._scopes: OrderedDict[tuple[str, str], _Scope] = OrderedDict()
-        self._last_lost: OrderedDict[str, int] = OrderedDict()
+        self._scopes: LRUCache[tuple[str, str], _Detectors] = LRUCache(_MAX_SCOPES)
+        self._last_lost: LRUCache[str, int] = LRUCache(_MAX_CONVERSATIONS)
 
     def observe(self, row: Row) -> list[AlertRow]:
         """The alerts that this exchange raises, prolongs or resolves."""
         if row.ping or not row.billed or not row.prompt_tokens:
             return []
         key = (row.workspace, row.model)
-        scope = self._scopes[key] = self._scopes.get(key) or _Scope()
-        self._scopes.move_to_end(key)
-        if len(self._scopes) > _MAX_SCOPES:
-            self._scopes.popitem(last=False)
+        scope = self._scopes[key] = self._scopes.get(key) or _Detectors()
         growing = self._is_growing(row)
         return list(scope.observe(row, serious=_is_serious(row) and not growing))
 
     def _is_growing(self, row: Row) -> bool:
         """A young conversation will outgrow the minimum. A fixed prefix never does."""
         lost_tokens = row.lost_tokens or 0
-        earlier_tokens = self._last_lost.pop(row.conversation, lost_tokens)
+        earlier_tokens = self._last_lost.get(row.conversation, lost_tokens)
         self._last_lost[row.conversation] = lost_tokens
-        if len(self._last_lost) > _MAX_CONVERSATIONS:
-            self._last_lost.popitem(last=False)
         return row.cause == Cause.BELOW_MINIMUM and lost_tokens > earlier_tokens
 
 
@@ -91,7 +88,7 @@ class _Streak:
 
 
 @dataclass
-class _Span:
+class _RequestSpan:
     """Sums over consecutive requests."""
 
     start_s: float = 0.0
@@ -115,13 +112,13 @@ class _Span:
             self.lost[_suspect(row)] += row.lost_tokens or 0
 
 
-class _Scope:
+class _Detectors:
     def __init__(self) -> None:
         self._streaks: dict[tuple[str | None, str | None], _Streak] = {}
         self._symptom: AlertRow | None = None
-        self._recent = _Span()
+        self._recent = _RequestSpan()
         self._usual_ratio = 0.0
-        self._payback = _Span()
+        self._payback = _RequestSpan()
 
     def observe(self, row: Row, serious: bool) -> Iterator[AlertRow]:
         if self._symptom and (row.cause or (row.written_tokens and not row.read_tokens)):
@@ -146,7 +143,7 @@ class _Scope:
             elif streak.alert is not None and (quiet or recovered):
                 del self._streaks[key]
                 # What the incident wasted has been reported, and must not raise another.
-                self._recent, self._payback = _Span(), _Span()
+                self._recent, self._payback = _RequestSpan(), _RequestSpan()
                 yield streak.alert._replace(resolved_s=row.start_s)
 
     def _note_miss(self, row: Row) -> Iterator[AlertRow]:
@@ -182,7 +179,7 @@ class _Scope:
         self._recent.add(row)
         if self._recent.requests < SPAN_REQUESTS:
             return
-        span, self._recent, usual = self._recent, _Span(), self._usual_ratio
+        span, self._recent, usual = self._recent, _RequestSpan(), self._usual_ratio
         # Writes count against it, since a miss on a marked prefix is billed as one.
         ratio = span.read_tokens / span.prompt_tokens
         lost = Counter({who: n for who, n in span.lost.items() if who.cause not in _BENIGN})
@@ -193,10 +190,10 @@ class _Scope:
                 f"The share of prompt tokens read fell from {usual:.0%} to {ratio:.0%} "
                 f"over the last {span.requests} requests"
             )
-            yield from self._raise_symptom(row, Kind.READ_RATIO_DROPPED, text, lost)
+            yield from self._raise_symptom(row, AlertKind.READ_RATIO_DROPPED, text, lost)
         elif lost_share < 0.1:
             self._usual_ratio = (usual + ratio) / 2 if usual else ratio
-            yield from self._resolve_symptom(row, Kind.READ_RATIO_DROPPED)
+            yield from self._resolve_symptom(row, AlertKind.READ_RATIO_DROPPED)
 
     def _watch_payback(self, row: Row) -> Iterator[AlertRow]:
         span = self._payback
@@ -205,18 +202,18 @@ class _Scope:
         if span.requests < SPAN_REQUESTS or row.start_s - span.start_s < PAYBACK_S:
             return
         if span.read_tokens >= 2 * span.break_even_tokens and span.read_tokens:
-            self._payback = _Span()
-            yield from self._resolve_symptom(row, Kind.WRITES_NOT_PAYING_OFF)
+            self._payback = _RequestSpan()
+            yield from self._resolve_symptom(row, AlertKind.WRITES_NOT_PAYING_OFF)
         elif span.writes >= SPAN_REQUESTS and span.read_tokens < span.break_even_tokens:
-            self._payback = _Span()
+            self._payback = _RequestSpan()
             text = (
                 f"Writes are not paying off: {span.written_tokens:,} tokens were written and "
                 f"{span.read_tokens:,} read, where {span.break_even_tokens:,.0f} would break even"
             )
-            yield from self._raise_symptom(row, Kind.WRITES_NOT_PAYING_OFF, text, span.lost)
+            yield from self._raise_symptom(row, AlertKind.WRITES_NOT_PAYING_OFF, text, span.lost)
 
     def _raise_symptom(
-        self, row: Row, kind: Kind, text: str, lost: Counter[_Suspect]
+        self, row: Row, kind: AlertKind, text: str, lost: Counter[_Suspect]
     ) -> Iterator[AlertRow]:
         if self._symptom or any(streak.alert for streak in self._streaks.values()):
             return
@@ -225,7 +222,7 @@ class _Scope:
         self._symptom = _alert(row, kind, text, suspect)
         yield self._symptom
 
-    def _resolve_symptom(self, row: Row, kind: Kind) -> Iterator[AlertRow]:
+    def _resolve_symptom(self, row: Row, kind: AlertKind) -> Iterator[AlertRow]:
         if self._symptom and self._symptom.kind == kind:
             yield self._symptom._replace(resolved_s=row.start_s)
             self._symptom = None
@@ -246,16 +243,16 @@ def _streak_alert(row: Row) -> AlertRow:
     lost = f"{row.lost_tokens or 0:,} tokens"
     if row.markers and (untouched or row.cause in (Cause.NO_MARKER, Cause.BELOW_MINIMUM)):
         text = f"Markers do nothing for a repeated prefix of {lost}"
-        return _alert(row, Kind.MARKERS_DO_NOTHING, text, suspect)
+        return _alert(row, AlertKind.MARKERS_DO_NOTHING, text, suspect)
     text = (
         f"Reads stop short of a repeated prefix, by {lost} a request"
         if row.read_tokens
         else f"Reads stay at zero on a repeated prefix of {lost}"
     )
-    return _alert(row, Kind.READS_AT_ZERO, text, suspect)
+    return _alert(row, AlertKind.READS_AT_ZERO, text, suspect)
 
 
-def _alert(row: Row, kind: Kind, text: str, suspect: _Suspect) -> AlertRow:
+def _alert(row: Row, kind: AlertKind, text: str, suspect: _Suspect) -> AlertRow:
     return AlertRow(
         id=_alert_id(row),
         time_s=row.start_s,

@@ -6,15 +6,24 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from warmfront.diagnosis.results import Cause
-from warmfront.ledger.rows import Row
-from warmfront.monitor.alerts import Kind
-from warmfront.monitor.live import CacheView
+from warmfront.diagnosis.results import Cause, Diagnosis
+from warmfront.diagnosis.totals import Totals, first_token_wait_s
+from warmfront.monitor.alerts import AlertKind
+from warmfront.monitor.cache_view import CacheView
 
 MAX_MODELS = 32
 _FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 _TOKEN_KINDS = ("uncached", "read", "short_write", "long_write", "output")
 _RESULTS = ("hit", "miss", "write", "uncached", "error")
+# Fields of `Totals`, each exported under its own name.
+_SUMS = {
+    "cost_usd": "Cost of requests and pings.",
+    "uncached_cost_usd": "The cost without caching.",
+    "break_even_tokens": "Tokens that must be read to repay the premium on writes.",
+    "pings": "Keep-warm pings.",
+    "ping_cost_usd": "Cost of keep-warm pings.",
+    "ping_saved_usd": "Rewrites that pings avoided.",
+}
 
 
 class Metrics:
@@ -22,21 +31,14 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.registry.register(_CacheCollector(cache))
         ProcessCollector(registry=self.registry)
-        self._seen: set[tuple[str, str]] = set()
+        self._started_series: set[tuple[str, str]] = set()
         self._models: set[str] = set()
         self._requests = self._by_model("requests", "Requests, by what the cache did.", "result")
         self._tokens = self._by_model("tokens", "Tokens of requests, by how they billed.", "kind")
         self._misses = self._by_model("misses", "Requests that lost reusable tokens.", "cause")
         self._lost_tokens = self._by_model("lost_tokens", "Reusable tokens not read.", "cause")
         self._lost_usd = self._by_model("lost_usd", "What the misses cost.", "cause")
-        self._cost = self._by_model("cost_usd", "Cost of requests and pings.")
-        self._uncached_cost = self._by_model("uncached_cost_usd", "The cost without caching.")
-        self._break_even = self._by_model(
-            "break_even_tokens", "Tokens that must be read to repay the premium on writes."
-        )
-        self._pings = self._by_model("pings", "Keep-warm pings.")
-        self._ping_cost = self._by_model("ping_cost_usd", "Cost of keep-warm pings.")
-        self._ping_saved = self._by_model("ping_saved_usd", "Rewrites that pings avoided.")
+        self._sums = {name: self._by_model(name, meaning) for name, meaning in _SUMS.items()}
         self._first_token = Histogram(
             "warmfront_first_token_seconds",
             "Time from a request's start to its first token.",
@@ -50,38 +52,33 @@ class Metrics:
         self.ledger_up = Gauge(
             "warmfront_ledger_up", "Whether the last write succeeded.", registry=self.registry
         )
-        for kind in Kind:
+        for kind in AlertKind:
             self.alerts.labels(kind.value)
 
-    def count(self, row: Row, origin: str) -> None:
+    def count(self, diagnosis: Diagnosis, origin: str) -> None:
         """`origin` is `local`, or `peer` for a row that another replica shared."""
-        labels = self._labels(row.model, origin)
-        cost_usd = (row.input_usd or 0) + (row.output_usd or 0)
-        _add(self._cost, cost_usd, *labels)
-        if row.ping:
-            _add(self._pings, 1, *labels)
-            _add(self._ping_cost, cost_usd, *labels)
+        labels, added = self._labels(diagnosis.model, origin), Totals.of([diagnosis])
+        for name, counter in self._sums.items():
+            _add(counter, getattr(added, name), *labels)
+        if not added.requests:
             return
-        result = _result_of(row)
+        result = _result_of(added, diagnosis.status)
         _add(self._requests, 1, *labels, result)
         for kind in _TOKEN_KINDS:
-            _add(self._tokens, getattr(row, f"{kind}_tokens"), *labels, kind)
-        _add(self._uncached_cost, (row.no_cache_input_usd or 0) + (row.output_usd or 0), *labels)
-        _add(self._break_even, row.break_even_tokens, *labels)
-        _add(self._ping_saved, row.ping_saved_usd, *labels)
-        if row.cause is not None:
-            _add(self._misses, 1, *labels, row.cause)
-            _add(self._lost_tokens, row.lost_tokens, *labels, row.cause)
-            _add(self._lost_usd, row.lost_usd, *labels, row.cause)
-        if row.wait_s is not None and result != "error":
-            self._first_token.labels(*labels, result).observe(row.wait_s)
+            _add(self._tokens, getattr(added, f"{kind}_tokens"), *labels, kind)
+        if miss := diagnosis.miss:
+            _add(self._misses, added.misses, *labels, miss.cause)
+            _add(self._lost_tokens, added.lost_tokens, *labels, miss.cause)
+            _add(self._lost_usd, added.lost_usd, *labels, miss.cause)
+        if (wait_s := first_token_wait_s(diagnosis)) is not None and result != "error":
+            self._first_token.labels(*labels, result).observe(wait_s)
 
     def _labels(self, model: str, origin: str) -> tuple[str, str]:
         if len(self._models) < MAX_MODELS:
             self._models.add(model)
         labels = (model if model in self._models else "other", origin)
-        if labels not in self._seen:
-            self._seen.add(labels)
+        if labels not in self._started_series:
+            self._started_series.add(labels)
             # `rate` misses the first step of a series that does not start at zero.
             for counter, values in (
                 (self._requests, _RESULTS),
@@ -100,18 +97,18 @@ class Metrics:
         return Counter(f"warmfront_{name}", meaning, labels, registry=self.registry)
 
 
-def _result_of(row: Row) -> str:
-    if row.status is not None and row.status >= 400:
+def _result_of(added: Totals, status: int | None) -> str:
+    if added.failed_requests or (status or 0) >= 400:
         return "error"
-    if row.cause is not None:
+    if added.misses:
         return "miss"
-    if row.read_tokens:
+    if added.read_tokens:
         return "hit"
-    return "write" if row.written_tokens else "uncached"
+    return "write" if added.written_tokens else "uncached"
 
 
-def _add(counter: Counter, amount: float | None, *labels: str) -> None:
-    if amount is not None and amount > 0:
+def _add(counter: Counter, amount: float, *labels: str) -> None:
+    if amount > 0:
         counter.labels(*labels).inc(amount)
 
 

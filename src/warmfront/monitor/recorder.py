@@ -14,15 +14,15 @@ from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.ledger.rows import AlertRow, Row, to_row
+from warmfront.ledger.rows import AlertRow, Row, to_diagnosis, to_row
 from warmfront.ledger.schema import FILE_NAME
 from warmfront.ledger.writer import Retention
-from warmfront.monitor import keys, lines, peers
+from warmfront.monitor import keys, log_lines, shared_rows
 from warmfront.monitor.alerts import Alerts, is_raised_by
-from warmfront.monitor.live import CacheView, Snapshots
+from warmfront.monitor.buffered_ledger import BufferedLedger
+from warmfront.monitor.cache_view import CacheSampler, CacheView
 from warmfront.monitor.metrics import Metrics
 from warmfront.monitor.privacy import scrub
-from warmfront.monitor.store import Store
 from warmfront.monitor.webhook import Webhook
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.prompt.jsontext import encode
@@ -40,14 +40,14 @@ _log = logging.getLogger(__name__)
 _ReadRequest = Callable[[], dict[str, Any] | None]
 
 
-class _Seen(NamedTuple):
+class _Observation(NamedTuple):
     exchange: Exchange
     ping: bool
     ping_saved_usd: float
     read_request: _ReadRequest | None
 
 
-_Item = _Seen | Diagnosis | bytes
+_Item = _Observation | Diagnosis | bytes
 
 
 class Monitor:
@@ -72,17 +72,16 @@ class Monitor:
         self.source = source
         self._started_s = time.time()
         self.store_excerpts = store_excerpts
-        self._store = Store(self.ledger, retention)
+        self._buffered_ledger = BufferedLedger(self.ledger, retention)
         secret = keys.from_environment(keys.SECRET_VARIABLE)
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
         self.catalog = catalog or Catalog()
-        self.prices = self.catalog.prices
         self._analyser = Analyser(self.catalog, excerpts=store_excerpts)
         self._analysing = threading.Lock()
         self._alerts = Alerts()
         self._billed_models: set[str] = set()
-        self._snapshots = Snapshots(self._predicted_entries)
+        self._cache_sampler = CacheSampler(self._predicted_entries)
         self._share: Callable[[bytes], None] | None = None
         self.metrics = Metrics(self.cache)
         self.metrics.ledger_up.set_function(lambda: self.problem is None)
@@ -98,7 +97,7 @@ class Monitor:
     @property
     def problem(self) -> str | None:
         """Why the ledger cannot be written, while it cannot."""
-        return self._store.problem
+        return self._buffered_ledger.problem
 
     def digest(self, text: str) -> str:
         """A name for `text` that tells nothing to anyone without the secret."""
@@ -125,13 +124,13 @@ class Monitor:
         """
         if size_bytes is None:
             size_bytes = len(encode(exchange.request))
-        seen = _Seen(exchange, ping, ping_saved_usd, read_request)
-        if self._worker.put(seen, _ITEM_BYTES + size_bytes, bulky=True):
+        observed = _Observation(exchange, ping, ping_saved_usd, read_request)
+        if self._worker.put(observed, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
         figures = replace(exchange, request=None, prompt=None)
         self.metrics.undiagnosed.inc()
-        self._put(seen._replace(exchange=figures, read_request=None), _ITEM_BYTES)
+        self._put(observed._replace(exchange=figures, read_request=None), _ITEM_BYTES)
 
     def record(self, diagnosis: Diagnosis) -> None:
         """Take an exchange that the caller has diagnosed itself."""
@@ -147,10 +146,10 @@ class Monitor:
 
     def watch_entries(self, callback: Callable[[], CacheView]) -> None:
         """Show these entries, not those that the rules predict. Any thread may call back."""
-        self._snapshots = Snapshots(callback)
+        self._cache_sampler = CacheSampler(callback)
 
     def cache(self) -> CacheView:
-        return self._snapshots.latest()
+        return self._cache_sampler.view()
 
     def flush(self, timeout_s: float = 30.0) -> bool:
         """Wait until all that was handed in is dealt with, and say whether it is."""
@@ -159,7 +158,7 @@ class Monitor:
     def close(self) -> None:
         atexit.unregister(self.close)
         if self._worker.close(_CLOSE_TIMEOUT_S):
-            self._store.close()
+            self._buffered_ledger.close()
         else:
             _log.warning("Stopping before every exchange is recorded.")
         if self._webhook:
@@ -178,46 +177,47 @@ class Monitor:
                 self._handle_item(batch.pop(), rows, alerts)
             except Exception as error:
                 log_fault("Recording an exchange", error)
-        self.metrics.dropped.inc(self._store.write(rows, alerts))
+        self.metrics.dropped.inc(self._buffered_ledger.write(rows, alerts))
 
     def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
         if isinstance(item, bytes):
-            rows.append(row := peers.decode(item, self.prices))
+            rows.append(row := shared_rows.decode(item))
             # A replica that starts reads the whole backlog, which an earlier run has counted.
             if row.start_s >= self._started_s:
-                self.metrics.count(row, "peer")
+                self.metrics.count(to_diagnosis(row), "peer")
             return
-        diagnosis = self._diagnose(item) if isinstance(item, _Seen) else item
+        diagnosis = self._diagnose(item) if isinstance(item, _Observation) else item
         diagnosis = scrub(diagnosis, self.digest, self._billed_models, excerpts=self.store_excerpts)
         start_s = time.time() if diagnosis.start_s is None else diagnosis.start_s
-        rows.append(row := to_row(diagnosis, self.source, start_s, self.prices))
-        self.metrics.count(row, "local")
-        lines.log_exchange(row)
+        rows.append(row := to_row(diagnosis, self.source, start_s))
+        # Counted as stored, so that the metrics agree with the ledger even on absurd counts.
+        self.metrics.count(to_diagnosis(row, with_outline=False), "local")
+        log_lines.log_exchange(row)
         for alert in self._alerts.observe(row):
             alerts.append(alert)
             self._announce(alert, row)
         if self._share:
-            self._share(peers.encode(row, diagnosis, self.prices))
+            self._share(shared_rows.encode(row))
 
-    def _diagnose(self, seen: _Seen) -> Diagnosis:
+    def _diagnose(self, observed: _Observation) -> Diagnosis:
         with self._analysing:
             try:
-                if seen.read_request:
-                    seen.exchange.request = seen.read_request()
-                diagnosis = self._analyser.observe(seen.exchange)
+                if observed.read_request:
+                    observed.exchange.request = observed.read_request()
+                diagnosis = self._analyser.observe(observed.exchange)
             except Exception as error:
                 log_fault("Diagnosis", error)
                 self.metrics.undiagnosed.inc()
-                figures = replace(seen.exchange, request=None, prompt=None)
+                figures = replace(observed.exchange, request=None, prompt=None)
                 diagnosis = self._analyser.observe(figures)
-        diagnosis.ping, diagnosis.ping_saved_usd = seen.ping, seen.ping_saved_usd
+        diagnosis.ping, diagnosis.ping_saved_usd = observed.ping, observed.ping_saved_usd
         return diagnosis
 
     def _announce(self, alert: AlertRow, row: Row) -> None:
         if alert.resolved_s is not None:
-            lines.log_alert(alert)
+            log_lines.log_alert(alert)
         elif is_raised_by(alert, row):
-            lines.log_alert(alert)
+            log_lines.log_alert(alert)
             self.metrics.alerts.labels(alert.kind).inc()
             if self._webhook:
                 self._webhook.send(alert)
@@ -230,4 +230,4 @@ class Monitor:
 def _start_s(item: _Item) -> float:
     if isinstance(item, bytes):
         return 0.0
-    return (item.exchange if isinstance(item, _Seen) else item).start_s or 0.0
+    return (item.exchange if isinstance(item, _Observation) else item).start_s or 0.0

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Diagnosis, Miss
+from warmfront.diagnosis.totals import Totals
 from warmfront.logs.reader import Problem
+from warmfront.prompt.jsontext import Fields
 from warmfront.report.summary import Finding, Summary
 
 
@@ -22,68 +23,62 @@ class Report:
     """Those that gave a request."""
 
     @property
-    def priced(self) -> bool:
-        """Whether the dollar totals mean anything: they do not if every model is unpriced."""
-        return not self.summary.unpriced or self.summary.totals.no_cache_input_usd > 0
-
-    @property
     def lost_percent(self) -> float:
-        """Misses as a share of the input cost.
+        return self.summary.totals.lost_percent
 
-        Unpriced models must not slip through a gate, so their share of tokens counts if larger.
-        """
-        totals = self.summary.totals
-        share = totals.lost_usd / totals.input_usd if totals.input_usd else 0.0
-        unpriced = [each for each in self.diagnoses if each.cost is None]
-        lost_tokens = sum(each.miss.lost_tokens for each in unpriced if each.miss)
-        prompt_tokens = sum(each.usage.prompt_tokens for each in unpriced)
-        return 100 * max(share, lost_tokens / prompt_tokens if prompt_tokens else 0.0)
-
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Fields:
         """What `report --json` prints."""
         return {**self.overview_json(), "requests": list(self.requests_json())}
 
-    def overview_json(self) -> dict[str, Any]:
+    def overview_json(self) -> Fields:
         summary = self.summary
         agreement = summary.agreement
         return {
-            "totals": self._totals_json(),
-            "findings": [_finding_json(finding) for finding in summary.findings],
+            "totals": _report_totals_json(summary.totals),
+            "findings": [
+                finding_json(finding)
+                | {"example": {"file": finding.example.file, "line": finding.example.line}}
+                for finding in summary.findings
+            ],
             "notes": [note._asdict() for note in summary.notes],
             "agreement": {"compared": agreement.compared, **asdict(agreement)},
             "unpriced": summary.unpriced,
             "problems": [problem._asdict() for problem in self.problems],
         }
 
-    def requests_json(self) -> Iterator[dict[str, Any]]:
+    def requests_json(self) -> Iterator[Fields]:
         return map(_request_json, self.diagnoses)
 
-    def _totals_json(self) -> dict[str, Any]:
-        totals = self.summary.totals
-        dollars = {
-            "cost_usd": totals.cost_usd,
-            "uncached_cost_usd": totals.uncached_cost_usd,
-            "input_cost_usd": totals.input_usd,
-            "uncached_input_cost_usd": totals.no_cache_input_usd,
-            "lost_usd": totals.lost_usd,
-        }
-        return {
-            "requests": totals.requests,
-            "missed_requests": totals.missed_requests,
-            "failed_requests": totals.failed_requests,
-            "unbilled_requests": totals.unbilled_requests,
-            **usage_json(totals.usage),
-            "lost_tokens": totals.lost_tokens,
-            **{name: _usd(usd) if self.priced else None for name, usd in dollars.items()},
-            "lost_percent": self.lost_percent,
-            "input_saving": totals.input_saving,
-            "read_ratio": totals.read_ratio,
-            "write_amortization": totals.write_amortization,
-            "break_even": totals.break_even,
-        }
+
+def totals_json(totals: Totals, *, priced: bool) -> Fields:
+    """The figures that every view has. Unless `priced`, the dollars are null."""
+    return {
+        "requests": totals.requests,
+        **usage_json(totals),
+        "lost_tokens": totals.lost_tokens,
+        "cost_usd": _usd(totals.cost_usd) if priced else None,
+        "uncached_cost_usd": _usd(totals.uncached_cost_usd) if priced else None,
+        "lost_usd": _usd(totals.lost_usd) if priced else None,
+        "read_ratio": totals.read_ratio,
+        "write_amortization": totals.write_amortization,
+        "break_even": totals.break_even,
+    }
 
 
-def usage_json(usage: Usage) -> dict[str, int]:
+def _report_totals_json(totals: Totals) -> Fields:
+    priced = totals.priced
+    return totals_json(totals, priced=priced) | {
+        "missed_requests": totals.misses,
+        "failed_requests": totals.failed_requests,
+        "unbilled_requests": totals.unbilled_requests,
+        "input_cost_usd": _usd(totals.input_usd) if priced else None,
+        "uncached_input_cost_usd": _usd(totals.no_cache_input_usd) if priced else None,
+        "lost_percent": totals.lost_percent,
+        "input_saving": totals.input_saving,
+    }
+
+
+def usage_json(usage: Usage | Totals) -> dict[str, int]:
     return {
         "input_tokens": usage.uncached_tokens,
         "cache_read_input_tokens": usage.read_tokens,
@@ -92,7 +87,7 @@ def usage_json(usage: Usage) -> dict[str, int]:
     }
 
 
-def miss_json(miss: Miss) -> dict[str, Any]:
+def miss_json(miss: Miss) -> Fields:
     return {
         "cause": miss.cause,
         "path": miss.path,
@@ -106,7 +101,7 @@ def miss_json(miss: Miss) -> dict[str, Any]:
     }
 
 
-def _finding_json(finding: Finding) -> dict[str, Any]:
+def finding_json(finding: Finding) -> Fields:
     return {
         "cause": finding.cause,
         "path": finding.path,
@@ -115,11 +110,10 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
         "lost_tokens": finding.lost_tokens,
         "lost_usd": _usd(finding.lost_usd),
         "fix": finding.fix,
-        "example": {"file": finding.example.file, "line": finding.example.line},
     }
 
 
-def _request_json(diagnosis: Diagnosis) -> dict[str, Any]:
+def _request_json(diagnosis: Diagnosis) -> Fields:
     start_s, cost, predicted = diagnosis.start_s, diagnosis.cost, diagnosis.predicted
     return {
         "file": diagnosis.file,

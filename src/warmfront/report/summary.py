@@ -1,22 +1,18 @@
 """Many diagnoses as one account: totals, findings, notes, and how well the rules predicted."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from operator import add
 from typing import NamedTuple
 
 from warmfront.cache.catalog import Catalog
-from warmfront.cache.prices import PriceBook
-from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Diagnosis, FindingKey, Miss, Pattern, finding_key
+from warmfront.diagnosis.totals import Totals
 
 _CLOSE_SHARE = 0.1
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
-_LISTED = Catalog()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -41,54 +37,6 @@ class Finding:
     @property
     def pattern(self) -> Pattern | None:
         return self.key.pattern
-
-
-@dataclass(slots=True)
-class Totals:
-    """Dollars leave out unpriced models. Tokens do not."""
-
-    requests: int = 0
-    failed_requests: int = 0
-    unbilled_requests: int = 0
-    """They have no usage, so their predictions stand in."""
-    missed_requests: int = 0
-    usage: Usage = field(default_factory=Usage)
-    input_usd: float = 0.0
-    output_usd: float = 0.0
-    no_cache_input_usd: float = 0.0
-    lost_tokens: int = 0
-    lost_usd: float = 0.0
-    break_even: float | None = None
-    """The reads per written token that repay the write premium. None with no priced writes."""
-    pings: int = 0
-    ping_usd: float = 0.0
-    ping_saved_usd: float = 0.0
-
-    @property
-    def cost_usd(self) -> float:
-        return self.input_usd + self.output_usd
-
-    @property
-    def uncached_cost_usd(self) -> float:
-        """What the same requests would cost with no caching, output included."""
-        return self.no_cache_input_usd + self.output_usd
-
-    @property
-    def input_saving(self) -> float | None:
-        """The share of the input cost that caching saved. Negative if it added to it."""
-        return 1 - self.input_usd / self.no_cache_input_usd if self.no_cache_input_usd else None
-
-    @property
-    def read_ratio(self) -> float | None:
-        """Read / (read + uncached)."""
-        base = self.usage.read_tokens + self.usage.uncached_tokens
-        return self.usage.read_tokens / base if base else None
-
-    @property
-    def write_amortization(self) -> float | None:
-        """Read / written."""
-        written = self.usage.written_tokens
-        return self.usage.read_tokens / written if written else None
 
 
 @dataclass(slots=True)
@@ -133,7 +81,7 @@ class NoteKind(StrEnum):
     REJECTED_MARKERS = "rejected_markers"
 
 
-class Note(NamedTuple):
+class TrafficNote(NamedTuple):
     """Something wrong that is no single request's miss."""
 
     kind: NoteKind
@@ -145,91 +93,69 @@ class Summary:
     totals: Totals
     findings: list[Finding]
     """Dearest first."""
-    notes: list[Note]
+    notes: list[TrafficNote]
     agreement: Agreement
     unpriced: dict[str, int]
     """Requests by model, for models with no known price."""
 
 
 def summarize(diagnoses: Iterable[Diagnosis], catalog: Catalog | None = None) -> Summary:
-    """Add up diagnoses in one pass. `catalog` gives the break-even only: costs are theirs."""
-    totals, agreement, catalog = Totals(), Agreement(), catalog or _LISTED
+    """Add up diagnoses in one pass. `catalog` gives only the models' minimum lengths."""
+    agreement, catalog = Agreement(), catalog or Catalog()
     findings: dict[FindingKey, Finding] = {}
-    models: dict[tuple[str, str], _Model] = {}
+    models: dict[tuple[str, str], _ModelTraffic] = {}
     rejected: Counter[str] = Counter()
     for diagnosis in diagnoses:
-        model = models.get((diagnosis.provider, diagnosis.model))
-        if model is None:
-            model = models[diagnosis.provider, diagnosis.model] = _Model(diagnosis, catalog)
-        model.add(diagnosis)
-        _add_cost(totals, diagnosis)
+        key = (diagnosis.provider, diagnosis.model)
+        if (model := models.get(key)) is None:
+            model = models[key] = _ModelTraffic(diagnosis.model, catalog.rules(*key).min_tokens)
+        model.totals.add(diagnosis)
+        if diagnosis.ping:
+            continue
+        model.count_markers(diagnosis)
         agreement.add(diagnosis)
         if diagnosis.miss is not None:
-            _add_miss(totals, findings, diagnosis, diagnosis.miss)
+            _add_miss(findings, diagnosis, diagnosis.miss)
         if diagnosis.rejection:
             rejected[diagnosis.rejection] += 1
-    totals.usage = Usage(*map(sum, zip(*(each.tokens for each in models.values()), strict=True)))
-    totals.break_even = _break_even(models.values(), catalog.prices)
+    totals = sum((model.totals for model in models.values()), Totals())
     unpriced: Counter[str] = Counter()
     for model in models.values():
-        unpriced[model.first.model] += model.unpriced
+        unpriced[model.name] += model.totals.unpriced_requests
     return Summary(
         totals=totals,
         findings=sorted(findings.values(), key=lambda f: (-(f.lost_usd or 0), -f.lost_tokens)),
-        notes=_notes(totals, list(models.values()), rejected),
+        notes=_notes(totals, models.values(), rejected),
         agreement=agreement,
         unpriced=dict(+unpriced),
     )
 
 
-class _Model:
-    """The counts of one provider's model."""
+@dataclass(slots=True)
+class _ModelTraffic:
+    """One provider's model, and the counts that the notes on it rest on."""
 
-    def __init__(self, first: Diagnosis, catalog: Catalog) -> None:
-        self.first = first
-        self.min_tokens = catalog.rules(first.provider, first.model).min_tokens
-        self.tokens = [0] * len(Usage._fields)
-        self.requests = self.unpriced = self.marked = self.idle_markers = self.passed_by = 0
+    name: str
+    min_tokens: int
+    totals: Totals = field(default_factory=Totals)
+    answered: int = 0
+    marked: int = 0
+    idle_markers: int = 0
+    long_unmarked: int = 0
 
-    def add(self, diagnosis: Diagnosis) -> None:
+    def count_markers(self, diagnosis: Diagnosis) -> None:
         usage = diagnosis.usage
         if not any(usage):
             return
-        self.tokens = list(map(add, self.tokens, usage))
-        self.requests += 1
-        self.unpriced += diagnosis.cost is None
+        self.answered += 1
         if diagnosis.markers:
             self.marked += 1
             self.idle_markers += usage.prompt_tokens == usage.uncached_tokens
         elif diagnosis.miss is None:
-            self.passed_by += usage.uncached_tokens >= self.min_tokens
+            self.long_unmarked += usage.uncached_tokens >= self.min_tokens
 
 
-def _add_cost(totals: Totals, diagnosis: Diagnosis) -> None:
-    totals.requests += 1
-    if diagnosis.billed is None:
-        failed = diagnosis.rejection is not None or (diagnosis.status or 0) >= 400
-        totals.failed_requests += failed
-        totals.unbilled_requests += not failed
-    totals.pings += diagnosis.ping
-    totals.ping_saved_usd += diagnosis.ping_saved_usd
-    if (cost := diagnosis.cost) is None:
-        return
-    totals.input_usd += cost.input_usd
-    totals.output_usd += cost.output_usd
-    if diagnosis.ping:
-        # With no cache there would have been no ping.
-        totals.ping_usd += cost.input_usd + cost.output_usd
-    else:
-        totals.no_cache_input_usd += cost.no_cache_input_usd
-
-
-def _add_miss(
-    totals: Totals, findings: dict[FindingKey, Finding], diagnosis: Diagnosis, miss: Miss
-) -> None:
-    totals.missed_requests += 1
-    totals.lost_tokens += miss.lost_tokens
-    totals.lost_usd += miss.lost_usd or 0.0
+def _add_miss(findings: dict[FindingKey, Finding], diagnosis: Diagnosis, miss: Miss) -> None:
     key = finding_key(miss)
     finding = findings.get(key)
     if finding is None:
@@ -257,56 +183,40 @@ def _common_path(first: str | None, second: str | None) -> str | None:
     return ".".join(steps) or None
 
 
-def _break_even(models: Iterable[_Model], prices: PriceBook) -> float | None:
-    """The mean over written tokens."""
-    written = reads_needed = 0.0
-    for model in models:
-        usage, first = Usage(*model.tokens), model.first
-        if usage.written_tokens and (
-            rates := prices.rates(first.provider, first.model, first.start_s)
-        ):
-            for tokens, long in (
-                (usage.short_write_tokens, False),
-                (usage.long_write_tokens, True),
-            ):
-                if tokens and math.isfinite(needed := rates.break_even(long=long)):
-                    written += tokens
-                    reads_needed += tokens * needed
-    return reads_needed / written if written else None
-
-
-def _notes(totals: Totals, models: list[_Model], rejected: Counter[str]) -> list[Note]:
+def _notes(
+    totals: Totals, models: Iterable[_ModelTraffic], rejected: Counter[str]
+) -> list[TrafficNote]:
     notes = []
     for model in models:
-        usage, name = Usage(*model.tokens), model.first.model
-        if usage.written_tokens and not usage.read_tokens and model.requests >= _FEWEST_REQUESTS:
+        usage, name = model.totals, model.name
+        if usage.written_tokens and not usage.read_tokens and model.answered >= _FEWEST_REQUESTS:
             text = f"{name}: {usage.written_tokens:,} tokens were written and never read."
-            notes.append(Note(NoteKind.WRITES_NEVER_READ, text))
+            notes.append(TrafficNote(NoteKind.WRITES_NEVER_READ, text))
         # A conversation's first turns are often under the minimum, and that does no harm.
         if 2 * model.idle_markers > model.marked:
             text = (
                 f"{name}: markers did nothing in {model.idle_markers:,} of {model.marked:,} "
                 "requests. The prefix is under the model's minimum, or the markers are dropped."
             )
-            notes.append(Note(NoteKind.MARKERS_DO_NOTHING, text))
+            notes.append(TrafficNote(NoteKind.MARKERS_DO_NOTHING, text))
         # With nothing ever cached, a prompt that starts anew each time has no miss to show.
-        if usage.prompt_tokens == usage.uncached_tokens and model.passed_by >= _FEWEST_REQUESTS:
+        if usage.prompt_tokens == usage.uncached_tokens and model.long_unmarked >= _FEWEST_REQUESTS:
             text = (
-                f"{name}: nothing was read or written in {model.requests:,} requests. "
+                f"{name}: nothing was read or written in {model.answered:,} requests. "
                 "If they share a start, check that it comes first, never varies, and is marked."
             )
-            notes.append(Note(NoteKind.CACHE_UNUSED, text))
+            notes.append(TrafficNote(NoteKind.CACHE_UNUSED, text))
     amortization = totals.write_amortization
     if amortization and totals.break_even and amortization < totals.break_even:
         text = (
             f"Each written token was read {amortization:.2f} times, under the break-even of "
             f"{totals.break_even:.2f}: caching cost more than it saved."
         )
-        notes.append(Note(NoteKind.BELOW_BREAK_EVEN, text))
+        notes.append(TrafficNote(NoteKind.BELOW_BREAK_EVEN, text))
     if rejected:
         text = (
             f"The API refuses the markers of {rejected.total():,} of the requests. "
             f"The commonest reason: {rejected.most_common(1)[0][0]}"
         )
-        notes.append(Note(NoteKind.REJECTED_MARKERS, text))
+        notes.append(TrafficNote(NoteKind.REJECTED_MARKERS, text))
     return notes

@@ -6,8 +6,6 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
-import orjson
-
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.exchange import Provider
 from warmfront.cache.catalog import Catalog
@@ -15,12 +13,13 @@ from warmfront.cache.effective import as_cached
 from warmfront.cache.rules import Rules
 from warmfront.errors import InputError
 from warmfront.policy.marking import add_markers
+from warmfront.prompt.jsontext import decode
 from warmfront.prompt.model import Marker, Prompt, PromptError
 
 MAX_BLOCKS = 500
 
 
-class Draft(NamedTuple):
+class TypedRequest(NamedTuple):
     name: str
     text: str
     body: dict[str, Any]
@@ -33,12 +32,14 @@ class Draft(NamedTuple):
         return as_cached(self.prompt, self.rules)
 
 
-def read_draft(name: str, text: str) -> Draft:
+def read_request(name: str, text: str) -> TypedRequest:
     try:
-        body = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
+        body = decode(text)
+    except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{name} is not JSON: {error.msg}, at {where}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: nested too deeply, or a number too long.") from error
     if not isinstance(body, dict):
         raise InputError(f"{name} must be a JSON object: the body of a Messages request.")
     try:
@@ -50,22 +51,22 @@ def read_draft(name: str, text: str) -> Draft:
             f"{name} has {len(prompt.blocks):,} blocks, and the playground takes {MAX_BLOCKS}. "
             "Use `warmfront diff` for more."
         )
-    return Draft(name, text, body, prompt, Catalog().rules(Provider.ANTHROPIC, prompt.model))
+    return TypedRequest(name, text, body, prompt, Catalog().rules(Provider.ANTHROPIC, prompt.model))
 
 
-def cycle_marker(draft: Draft, block: int) -> Draft:
+def cycle_marker(request: TypedRequest, block: int) -> TypedRequest:
     """Take a block's marker from none to the short lifetime, to the long one, and back to none."""
-    shown, rules = draft.cached.blocks, draft.rules
+    shown, rules = request.cached.blocks, request.rules
     if block >= len(shown) or not shown[block].markable:
-        raise InputError(f"{draft.name} has no block {block} that can take a marker.")
-    index = [each.path for each in draft.prompt.blocks].index(shown[block].path)
-    old = next((marker for marker in draft.prompt.markers if marker.block == index), None)
-    body = deepcopy(draft.body)
+        raise InputError(f"{request.name} has no block {block} that can take a marker.")
+    index = [each.path for each in request.prompt.blocks].index(shown[block].path)
+    old = next((marker for marker in request.prompt.markers if marker.block == index), None)
+    body = deepcopy(request.body)
     if old is not None:
         holder: Any = reduce(getitem, old.path[:-1], body)  # type: ignore[arg-type]
         del holder[old.path[-1]]
     if old is None or old.ttl_s == rules.short_ttl_s:
         ttl_s = rules.short_ttl_s if old is None else rules.long_ttl_s
         marker = Marker(index, ttl_s, (*shown[block].path, "cache_control"))
-        body = add_markers(body, draft.prompt, [marker])
-    return read_draft(draft.name, json.dumps(body, indent=2, ensure_ascii=False))
+        body = add_markers(body, request.prompt, [marker])
+    return read_request(request.name, json.dumps(body, indent=2, ensure_ascii=False))

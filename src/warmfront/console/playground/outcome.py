@@ -8,17 +8,16 @@ from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_reach
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
-from warmfront.console.playground.editing import Draft, cycle_marker, read_draft
+from warmfront.console.playground.editing import TypedRequest, cycle_marker, read_request
 from warmfront.console.playground.scenario import Scenario
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.request import common_length
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.prompt.jsontext import encode
+from warmfront.diagnosis.totals import Totals
+from warmfront.prompt.jsontext import Fields, encode
 from warmfront.prompt.keys import prefix_keys
 from warmfront.prompt.model import Block, Prompt, dotted, estimate_tokens
-from warmfront.report.html.figures import Object
 from warmfront.report.result import miss_json, usage_json
-from warmfront.report.summary import summarize
 
 FIRST_TOKEN_S = 2.0
 _START_S = 1_798_675_200.0
@@ -28,18 +27,20 @@ _PREVIEW_CHARS = 80
 _CATALOG = Catalog()
 
 
-def play(scenario: Scenario) -> Object:
+def play(scenario: Scenario) -> Fields:
     names = ("Request A", "Request B")
-    drafts = [read_draft(*each) for each in zip(names, scenario.requests, strict=True)]
+    requests = [read_request(*each) for each in zip(names, scenario.requests, strict=True)]
     if edit := scenario.cycle_marker:
-        drafts[edit.request] = cycle_marker(drafts[edit.request], edit.block)
-    sends = _send(drafts, scenario)
-    first, second = (draft.cached for draft in drafts)
+        requests[edit.request] = cycle_marker(requests[edit.request], edit.block)
+    sends = _send(requests, scenario)
+    first, second = (request.cached for request in requests)
     shared = common_length(prefix_keys(first), prefix_keys(second))
     miss = sends[1].miss
     return {
         "model": second.model,
-        "requests": [_request(d, send.usage) for d, send in zip(drafts, sends, strict=False)],
+        "requests": [
+            _request(each, send.usage) for each, send in zip(requests, sends, strict=False)
+        ],
         "shared_blocks": shared,
         "shared_tokens": sum(block.tokens for block in second.blocks[:shared]),
         "miss": miss and miss_json(miss),
@@ -51,39 +52,43 @@ def play(scenario: Scenario) -> Object:
             }
             for count, send in enumerate(sends)
         ],
-        "input_cost_usd": _costs(drafts, scenario, sends),
+        "input_cost_usd": _costs(requests, scenario, sends),
     }
 
 
-def _send(drafts: Sequence[Draft], scenario: Scenario) -> list[Diagnosis]:
+def _send(requests: Sequence[TypedRequest], scenario: Scenario) -> list[Diagnosis]:
     """A once, then B, to a cache that starts empty."""
     analyser, sends = Analyser(_CATALOG), []
     for count in range(scenario.sends):
-        draft, start_s = drafts[min(count, 1)], _START_S + count * scenario.gap_s
+        request, start_s = requests[min(count, 1)], _START_S + count * scenario.gap_s
         exchange = Exchange(
             provider=Provider.ANTHROPIC,
-            model=draft.prompt.model,
+            model=request.prompt.model,
             start_s=start_s,
             first_token_s=start_s + FIRST_TOKEN_S,
             # Told that B follows A, the analyser explains even a pair with little in common.
             conversation="playground",
-            request=draft.body,
-            prompt=draft.prompt,
+            request=request.body,
+            prompt=request.prompt,
         )
         sends.append(analyser.observe(exchange))
     return sends
 
 
-def _costs(drafts: Sequence[Draft], scenario: Scenario, sends: list[Diagnosis]) -> Object | None:
+def _costs(
+    requests: Sequence[TypedRequest], scenario: Scenario, sends: list[Diagnosis]
+) -> Fields | None:
     """The input cost as sent, with no markers, and with every marker at each lifetime."""
-    as_sent, rules = summarize(sends, _CATALOG), drafts[1].rules
-    if as_sent.unpriced:
+    as_sent, rules = Totals.of(sends), requests[1].rules
+    if as_sent.unpriced_requests:
         return None
-    costs = {"as_sent": as_sent.totals.input_usd}
+    costs = {"as_sent": as_sent.input_usd}
     lifetimes_s = {"no_cache": None, "ttl_5m": rules.short_ttl_s, "ttl_1h": rules.long_ttl_s}
     for policy, ttl_s in lifetimes_s.items():
-        changed = [draft._replace(prompt=_with_lifetime(draft.prompt, ttl_s)) for draft in drafts]
-        costs[policy] = summarize(_send(changed, scenario), _CATALOG).totals.input_usd
+        changed = [
+            request._replace(prompt=_with_lifetime(request.prompt, ttl_s)) for request in requests
+        ]
+        costs[policy] = Totals.of(_send(changed, scenario)).input_usd
     return costs
 
 
@@ -92,14 +97,14 @@ def _with_lifetime(prompt: Prompt, ttl_s: int | None) -> Prompt:
     return replace(prompt, markers=markers, marker_slots=len(markers), faults=())
 
 
-def _request(draft: Draft, usage: Usage) -> Object:
-    prompt = draft.cached
+def _request(request: TypedRequest, usage: Usage) -> Fields:
+    prompt = request.cached
     ttls_s = {marker.block: marker.ttl_s for marker in prompt.markers}
-    reachable, ends = set(in_reach(prompt, draft.rules)), estimate_tokens(prompt)
+    reachable, ends = set(in_reach(prompt, request.rules)), estimate_tokens(prompt)
     return {
-        "text": draft.text,
+        "text": request.text,
         "tokens": sum(block.tokens for block in prompt.blocks),
-        "rejections": rejections(draft.prompt, draft.rules),
+        "rejections": rejections(request.prompt, request.rules),
         "blocks": [
             {
                 "path": dotted(block.path),

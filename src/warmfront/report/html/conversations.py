@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from warmfront.diagnosis.results import Diagnosis, FindingKey, Miss, Stretch, finding_key
-from warmfront.prompt.jsontext import encode
-from warmfront.report.html.figures import Object
+from warmfront.prompt.jsontext import Fields, encode
 
 
 class _Pool(dict[Hashable, int]):
@@ -16,7 +15,7 @@ class _Pool(dict[Hashable, int]):
         return number
 
 
-def pack_conversations(diagnoses: Iterable[Diagnosis]) -> Object:
+def pack_conversations(diagnoses: Iterable[Diagnosis]) -> Fields:
     pool = _Pool()
     rows: defaultdict[tuple[str, str], list[list[object]]] = defaultdict(list)
     for diagnosis in diagnoses:

@@ -1,34 +1,33 @@
 """Totals and time buckets, spelled as the pages' scripts read them."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
-from warmfront.report.result import usage_json
-from warmfront.report.summary import Summary
-
-Object = dict[str, Any]
+from warmfront.diagnosis.totals import Totals
+from warmfront.prompt.jsontext import Fields
+from warmfront.report.result import totals_json
 
 _BUCKETS = 60
 _STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400)
 
 
-def totals_object(summary: Summary) -> Object:
-    """Dollars are None where nothing has a price, since that is not the same as free."""
-    totals = summary.totals
-    priced = totals.cost_usd > 0 or not summary.unpriced
-    return {
-        "requests": totals.requests,
-        "unpriced_requests": sum(summary.unpriced.values()),
-        "misses": totals.missed_requests,
-        "lost_tokens": totals.lost_tokens,
-        **usage_json(totals.usage),
-        "cost_usd": totals.cost_usd if priced else None,
-        "uncached_cost_usd": totals.uncached_cost_usd if priced else None,
-        "lost_usd": totals.lost_usd if priced else None,
-        "read_ratio": totals.read_ratio,
-        "write_amortization": totals.write_amortization,
-        "break_even": totals.break_even,
+def page_totals(totals: Totals, whole: Totals | None = None) -> Fields:
+    """A part of a `whole` has dollars if that does, so a chart has them in all bars or none."""
+    return totals_json(totals, priced=(whole or totals).priced) | {
+        "misses": totals.misses,
+        "unpriced_requests": totals.unpriced_requests,
+        "hit_first_token_s": totals.hit_first_token_s,
+        "miss_first_token_s": totals.miss_first_token_s,
     }
+
+
+def page_series(
+    by_bucket: Mapping[int, Totals], buckets: range, step_s: int, whole: Totals
+) -> list[Fields]:
+    return [
+        {"start_s": bucket * step_s} | page_totals(by_bucket.get(bucket, Totals()), whole)
+        for bucket in buckets
+    ]
 
 
 def step_s_for(span_s: float) -> int:

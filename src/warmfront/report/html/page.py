@@ -1,8 +1,8 @@
 """Builds a whole page as one string: its scripts and styles inlined, and nothing else allowed."""
 
+import posixpath
 import re
 from base64 import b64encode
-from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from urllib.parse import quote
 from warmfront.prompt.jsontext import Json, encode
 
 _SHARED_STYLES = ("theme", "layout", "parts", "chart", "blocks", "overview", "conversations")
-_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+)\.js";\n', re.MULTILINE)
+_IMPORT = re.compile(r'^import \{[^}]*\} from "([\w./]+)";\n', re.MULTILINE)
 _EXPORT = re.compile(r"^export ", re.MULTILINE)
 _ICON = quote(
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 28 28" fill="#d9480f" stroke="#d9480f"'
@@ -25,18 +25,13 @@ class Page(NamedTuple):
     """Its content security policy, which the page also holds itself."""
 
 
-@cache
-def console_page() -> Page:
-    """It holds no data, so it needs no key."""
-    return build_page("console", ("console", "playground"), connect_to="'self'")
-
-
 def build_page(
-    name: str, styles: tuple[str, ...] = (), *, data: Json = None, connect_to: str = "'none'"
+    entry: str, styles: tuple[str, ...] = (), *, data: Json = None, connect_to: str = "'none'"
 ) -> Page:
-    """The page that `scripts/<name>.js` draws, with `data` embedded for it."""
-    script = "\n".join(_modules(name, {}).values())
-    style = "\n".join(_read(f"styles/{sheet}.css") for sheet in _SHARED_STYLES + styles)
+    """The page that the script `entry` draws from `data`. Paths start at the package's root."""
+    script = "\n".join(_modules(entry, {}).values())
+    shared = (f"report/html/styles/{sheet}.css" for sheet in _SHARED_STYLES)
+    style = "\n".join(map(_read, (*shared, *styles)))
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
         f"img-src data:; connect-src {connect_to}; base-uri 'none'; form-action 'none'; "
@@ -49,7 +44,7 @@ def build_page(
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>warmfront {name}</title>
+<title>warmfront {posixpath.basename(entry).removesuffix(".js")}</title>
 <link rel="icon" href="data:image/svg+xml,{_ICON}">
 <style>{style}</style>
 <noscript>This page draws itself with JavaScript.</noscript>
@@ -61,21 +56,21 @@ def build_page(
     return Page(html, policy)
 
 
-def _modules(name: str, found: dict[str, str]) -> dict[str, str]:
+def _modules(path: str, found: dict[str, str]) -> dict[str, str]:
     """A script and all that it imports, imports first, with `import` and `export` taken out.
 
     They end up in one scope, so two of them cannot declare the same top-level name.
     """
-    if name not in found:
-        source = _read(f"scripts/{name}.js")
+    if path not in found:
+        source = _read(path)
         for imported in _IMPORT.findall(source):
-            _modules(imported, found)
-        found[name] = _EXPORT.sub("", _IMPORT.sub("", source))
+            _modules(posixpath.normpath(f"{path}/../{imported}"), found)
+        found[path] = _EXPORT.sub("", _IMPORT.sub("", source))
     return found
 
 
 def _read(path: str) -> str:
-    return files("warmfront.report.html").joinpath(path).read_text("utf-8")
+    return files("warmfront").joinpath(path).read_text("utf-8")
 
 
 def _hash(source: str) -> str:

@@ -1,31 +1,33 @@
 """The HTML report: one file that needs nothing else."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
-from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.totals import Totals, totals_by
+from warmfront.prompt.jsontext import Fields
 from warmfront.report.html.conversations import finding_id, pack_conversations
-from warmfront.report.html.figures import Object, step_s_for, totals_object
+from warmfront.report.html.figures import page_series, page_totals, step_s_for
 from warmfront.report.html.page import build_page
-from warmfront.report.result import Report
-from warmfront.report.summary import Finding, summarize
+from warmfront.report.result import Report, finding_json
 
 _MOST_PROBLEMS = 100
 _MOST_FILES = 2
 
 
 def render_report(report: Report) -> str:
-    summary, catalog = report.summary, Catalog()
+    summary = report.summary
     tokens_by_cause: Counter[str] = Counter()
     for finding in summary.findings:
         tokens_by_cause[finding.cause] += finding.lost_tokens
     data = {
-        "totals": totals_object(summary),
-        **_period(report.diagnoses, catalog),
-        "findings": [_finding(finding) for finding in summary.findings],
+        "totals": page_totals(summary.totals),
+        **_period(report.diagnoses, summary.totals),
+        "findings": [
+            {"id": finding_id(each.key)} | finding_json(each) for each in summary.findings
+        ],
         "causes": [{"cause": c, "lost_tokens": tokens} for c, tokens in tokens_by_cause.items()],
-        "models": _models(report.diagnoses, catalog),
+        "models": _models(report.diagnoses),
         "notes": [note.text for note in summary.notes],
         "unbilled_requests": summary.totals.unbilled_requests,
         "compared": summary.agreement.compared,
@@ -36,15 +38,10 @@ def render_report(report: Report) -> str:
         "problem_count": len(report.problems),
         "packed": pack_conversations(report.diagnoses),
     }
-    return build_page("report", data=data).html
+    return build_page("report/html/scripts/report.js", data=data).html
 
 
-def _finding(finding: Finding) -> Object:
-    fields = ("cause", "path", "pattern", "requests", "lost_tokens", "lost_usd", "fix")
-    return {"id": finding_id(finding.key), **{name: getattr(finding, name) for name in fields}}
-
-
-def _period(diagnoses: Sequence[Diagnosis], catalog: Catalog) -> Object:
+def _period(diagnoses: Sequence[Diagnosis], whole: Totals) -> Fields:
     """Totals by bucket of time or, where most requests have no time, by position in the log."""
     placed = [(each.start_s, each) for each in diagnoses if each.start_s is not None]
     timed = 2 * len(placed) > len(diagnoses)
@@ -53,25 +50,19 @@ def _period(diagnoses: Sequence[Diagnosis], catalog: Catalog) -> Object:
     times_s = [time_s for time_s, _ in placed] or [0]
     first_s, last_s = min(times_s), max(times_s)
     step_s = step_s_for(last_s - first_s)
-    buckets: defaultdict[int, list[Diagnosis]] = defaultdict(list)
-    for time_s, diagnosis in placed:
-        buckets[int(time_s // step_s)].append(diagnosis)
+    buckets = range(int(first_s // step_s), int(last_s // step_s) + 1)
+    by_bucket = totals_by((int(time_s // step_s), each) for time_s, each in placed)
     return {
         "timed": timed,
         "first_s": first_s,
         "last_s": last_s,
         "step_s": step_s,
         "untimed_requests": len(diagnoses) - len(placed),
-        "series": [
-            {"start_s": bucket * step_s, **totals_object(summarize(buckets[bucket], catalog))}
-            for bucket in range(int(first_s // step_s), int(last_s // step_s) + 1)
-        ],
+        "series": page_series(by_bucket, buckets, step_s, whole),
     }
 
 
-def _models(diagnoses: Sequence[Diagnosis], catalog: Catalog) -> list[Object]:
-    groups: defaultdict[str, list[Diagnosis]] = defaultdict(list)
-    for diagnosis in diagnoses:
-        groups[diagnosis.model].append(diagnosis)
-    models = [{"model": m, **totals_object(summarize(some, catalog))} for m, some in groups.items()]
+def _models(diagnoses: Sequence[Diagnosis]) -> list[Fields]:
+    by_model = totals_by((each.model, each) for each in diagnoses)
+    models = [{"model": model} | page_totals(totals) for model, totals in by_model.items()]
     return sorted(models, key=lambda model: (-(model["cost_usd"] or 0), -model["requests"]))

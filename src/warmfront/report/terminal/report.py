@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from rich.console import Console
 from rich.text import Text
 
+from warmfront.diagnosis.totals import Totals
 from warmfront.report.result import Report
-from warmfront.report.summary import Finding, Totals
+from warmfront.report.summary import Finding
 from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console
 from warmfront.report.terminal.text import counted, dollars, plain, tokens
 
@@ -47,17 +48,16 @@ def _title(report: Report) -> Text:
 
 def _figures(console: Console, report: Report) -> list[Text]:
     totals, agreement = report.summary.totals, report.summary.agreement
-    usage = totals.usage
     rows = {
-        "Tokens": f"{tokens(usage.read_tokens)} read, {tokens(usage.written_tokens)} written, "
-        f"{tokens(usage.uncached_tokens)} uncached, {tokens(usage.output_tokens)} output"
+        "Tokens": f"{tokens(totals.read_tokens)} read, {tokens(totals.written_tokens)} written, "
+        f"{tokens(totals.uncached_tokens)} uncached, {tokens(totals.output_tokens)} output"
         + (f" ({dollars(totals.output_usd)})" if totals.output_usd else ""),
         "Reuse": _reuse(totals),
         "Predicted": agreement.compared
         and f"the billed read of {agreement.agreed:,} of {counted(agreement.compared, 'request')}"
         + (f"; {agreement.warm:,} read more, from a cache already warm" if agreement.warm else ""),
         "Keep-warm": totals.pings
-        and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_usd)} "
+        and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_cost_usd)} "
         f"and saved {dollars(totals.ping_saved_usd)}",
     }
     lines = _cost_bars(console, totals)
@@ -166,7 +166,7 @@ def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
         if not everything and len(names) > _UNPRICED_MODELS:
             names[_UNPRICED_MODELS:] = [f"{len(names) - _UNPRICED_MODELS} more"]
         texts.append(
-            f"The dollars leave out {counted(sum(summary.unpriced.values()), 'request')} to "
+            f"The dollars leave out {counted(summary.totals.unpriced_requests, 'request')} to "
             f"unpriced models: {', '.join(names)}. Give prices with --models FILE."
         )
     if unbilled := summary.totals.unbilled_requests:

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-import orjson
+import msgspec
 
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
@@ -39,8 +39,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def json_text(value: object, *, indent: bool = False) -> str:
     """JSON in ASCII, which any locale can print and in which no terminal finds a command."""
-    with suppress(orjson.JSONEncodeError):
-        data = orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0)
+    with suppress(UnicodeEncodeError):
+        data = msgspec.json.encode(value)
         if data.isascii():
-            return data.decode()
+            return (msgspec.json.format(data) if indent else data).decode()
     return json.dumps(value, indent=2 if indent else None)

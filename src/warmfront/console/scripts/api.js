@@ -1,6 +1,6 @@
 // Calls to the server that sent the console, with the admin key once the user has given one.
 
-import { update } from "./state.js";
+import { update } from "../../report/html/scripts/state.js";
 
 // Session storage ends with the tab, and unlike a cookie is never sent on another site's behalf.
 const KEY_ITEM = "warmfront-admin-key";

@@ -1,20 +1,20 @@
 // The console: polls the server's overview, and switches between it and the playground.
 
 import { call } from "./api.js";
-import { conversationsCard } from "./conversations.js";
-import { h } from "./dom.js";
-import { causesCard, findingsCard } from "./findings.js";
-import { headline, tiles } from "./headline.js";
-import { activeAlerts, entriesCard, keepWarmCard, pastAlertsCard, recentCard } from "./live.js";
-import { choice, prose } from "./parts.js";
+import { conversationsCard } from "../../report/html/scripts/conversations.js";
+import { h } from "../../report/html/scripts/dom.js";
+import { causesCard, findingsCard } from "../../report/html/scripts/findings.js";
+import { headline, tiles } from "../../report/html/scripts/headline.js";
+import { activeAlerts, entriesCard, keepWarmCard, pastAlertsCard, recentCard } from "./live_cards.js";
+import { choice, prose } from "../../report/html/scripts/parts.js";
 import { playground } from "./playground.js";
 import { openPlayground } from "./scenario.js";
-import { topBar } from "./shell.js";
-import { mount, state, update } from "./state.js";
-import { amortisationCard, costCard, firstTokenCard, readRatioCard } from "./timeline.js";
-import { unpack } from "./unpack.js";
+import { topBar } from "../../report/html/scripts/shell.js";
+import { mount, state, update } from "../../report/html/scripts/state.js";
+import { amortisationCard, costCard, firstTokenCard, readRatioCard } from "../../report/html/scripts/timeline.js";
+import { unpack } from "../../report/html/scripts/unpack.js";
 import { emptyState, keyPrompt } from "./welcome.js";
-import { capitalised } from "./words.js";
+import { capitalised } from "../../report/html/scripts/words.js";
 
 const POLL_MS = 2000;
 // A day or a week takes the server longer to sum, and changes less.

@@ -1,11 +1,11 @@
 // What only a running server knows: alerts, live entries, keep-warm and the latest requests.
 
-import { h } from "./dom.js";
-import { whatMissed } from "./findings.js";
-import { bytes, count, countdown, duration, largest, moment, plural, second, usd } from "./format.js";
-import { fixLine } from "./miss.js";
-import { TOKEN_KINDS, bar, card, facts, legend, promptTokens, table, usageBar, verdict } from "./parts.js";
-import { causeTitle, lifetime } from "./words.js";
+import { h } from "../../report/html/scripts/dom.js";
+import { whatMissed } from "../../report/html/scripts/findings.js";
+import { bytes, count, countdown, duration, largest, moment, plural, second, usd } from "../../report/html/scripts/format.js";
+import { fixLine } from "../../report/html/scripts/miss.js";
+import { TOKEN_KINDS, bar, card, facts, legend, promptTokens, table, usageBar, verdict } from "../../report/html/scripts/parts.js";
+import { causeTitle, lifetime } from "../../report/html/scripts/words.js";
 
 const byId = ({ id }) => id;
 

@@ -19,7 +19,7 @@ _ROW_BYTES = 1000
 _log = logging.getLogger(__name__)
 
 
-class Store:
+class BufferedLedger:
     def __init__(self, file: Path, retention: Retention) -> None:
         """Raises `InputError` for a newer ledger, and nothing for one that cannot be written."""
         self.problem: str | None = None
@@ -34,7 +34,7 @@ class Store:
         try:
             self._writer.open()
         except (OSError, sqlite3.Error) as error:
-            self._note(error)
+            self._record_problem(error)
         # Opened again on first use: an SQLite connection must not cross a fork.
         self._writer.close()
 
@@ -43,7 +43,7 @@ class Store:
         self._rows += rows
         self._alerts |= {alert.id: alert for alert in alerts}
         if not self._rows and not self._alerts:
-            self._rest()
+            self._close_while_idle()
             return 0
         try:
             self._writer.append(self._rows, list(self._alerts.values()))
@@ -51,7 +51,7 @@ class Store:
             self._rows, self._alerts = [], {}
             self._prune_if_due()
         except (OSError, sqlite3.Error, InputError) as error:
-            self._note(error)
+            self._record_problem(error)
             self._writer.close()
             lost = max(0, len(self._rows) - _MAX_BACKLOG_ROWS)
             del self._rows[:lost]
@@ -67,7 +67,7 @@ class Store:
         if self._rows:
             _log.warning("%d exchanges could not be written to %s.", len(self._rows), self._file)
 
-    def _rest(self) -> None:
+    def _close_while_idle(self) -> None:
         """Rows grow old without traffic too. A closed ledger is one whole file, safe to copy."""
         with suppress(OSError, sqlite3.Error, InputError):
             if self._file.exists():
@@ -84,7 +84,7 @@ class Store:
         if not more:
             self._prune_at_s, self._rows_since_prune = now_s + _PRUNE_EVERY_S, 0
 
-    def _note(self, error: Exception) -> None:
+    def _record_problem(self, error: Exception) -> None:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         if self.problem is None:
             _log.warning(

@@ -1,7 +1,7 @@
 // The playground's scenario, and its outcome. The server works out every outcome: no rule is here.
 
 import { call } from "./api.js";
-import { state, update } from "./state.js";
+import { state, update } from "../../report/html/scripts/state.js";
 
 let running = false;
 let stale = false;

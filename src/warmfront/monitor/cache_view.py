@@ -16,7 +16,7 @@ class CacheView(NamedTuple):
     disk_bytes: int | None = None
 
 
-class Snapshots:
+class CacheSampler:
     """Lists a large cache less often, so that watching it takes little time from requests."""
 
     def __init__(self, take: Callable[[], CacheView]) -> None:
@@ -24,7 +24,7 @@ class Snapshots:
         self._view = CacheView([])
         self._stale_s = 0.0
 
-    def latest(self) -> CacheView:
+    def view(self) -> CacheView:
         if time.monotonic() >= self._stale_s:
             began_s = time.thread_time()
             view, now_s = self._take(), time.time()

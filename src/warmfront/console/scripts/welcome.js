@@ -1,8 +1,8 @@
 // What the console shows before it has traffic, or before it has a key.
 
 import { hasKey, rememberKey } from "./api.js";
-import { h } from "./dom.js";
-import { update } from "./state.js";
+import { h } from "../../report/html/scripts/dom.js";
+import { update } from "../../report/html/scripts/state.js";
 
 const pointClient = (title, text) => [title, text, `export ANTHROPIC_BASE_URL=${location.origin}`];
 const FIRST_STEPS = {

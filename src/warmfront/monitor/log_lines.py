@@ -12,6 +12,7 @@ _alerts = logging.getLogger("warmfront.alerts")
 def log_exchange(row: Row) -> None:
     if not _requests.isEnabledFor(logging.INFO):
         return
+    wait_s = None if row.first_token_s is None else row.first_token_s - row.start_s
     fields = {
         "status": row.status,
         "model": row.model,
@@ -20,7 +21,7 @@ def log_exchange(row: Row) -> None:
         "written": row.written_tokens,
         "uncached": row.uncached_tokens,
         "output": row.output_tokens,
-        "first_token": None if row.wait_s is None else f"{row.wait_s * 1000:.0f}ms",
+        "first_token": None if wait_s is None else f"{wait_s * 1000:.0f}ms",
         "cause": row.cause,
         "path": row.path and public_path(row.path),
         "offset": row.char_offset,

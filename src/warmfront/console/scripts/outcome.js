@@ -1,14 +1,14 @@
 // What the playground's scenario comes to: hit or miss, the usage of each send, and the cost.
 
-import { pointOfChange } from "./change.js";
-import { chart } from "./chart.js";
-import { h } from "./dom.js";
-import { whatMissed } from "./findings.js";
-import { count, duration, largest, percent, plural, usd } from "./format.js";
-import { fixLine } from "./miss.js";
-import { TOKEN_KINDS, bar, card, facts, legend, verdict } from "./parts.js";
-import { tokenSeries } from "./timeline.js";
-import { causeTitle } from "./words.js";
+import { pointOfChange } from "../../report/html/scripts/change.js";
+import { chart } from "../../report/html/scripts/chart.js";
+import { h } from "../../report/html/scripts/dom.js";
+import { whatMissed } from "../../report/html/scripts/findings.js";
+import { count, duration, largest, percent, plural, usd } from "../../report/html/scripts/format.js";
+import { fixLine } from "../../report/html/scripts/miss.js";
+import { TOKEN_KINDS, bar, card, facts, legend, verdict } from "../../report/html/scripts/parts.js";
+import { tokenSeries } from "../../report/html/scripts/timeline.js";
+import { causeTitle } from "../../report/html/scripts/words.js";
 
 const POLICIES = {
   as_sent: "As written above",

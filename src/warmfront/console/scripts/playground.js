@@ -1,13 +1,13 @@
 // The playground: a lesson, the two requests to edit, and what the cache makes of them.
 
-import { blockLegend, blockList, blockStrip } from "./blocks.js";
-import { h } from "./dom.js";
-import { count, duration, plural } from "./format.js";
+import { blockLegend, blockList, blockStrip } from "../../report/html/scripts/blocks.js";
+import { h } from "../../report/html/scripts/dom.js";
+import { count, duration, plural } from "../../report/html/scripts/format.js";
 import { costComparisonCard, outcomeSummary, sendsCard } from "./outcome.js";
-import { card, choice, prose } from "./parts.js";
+import { card, choice, prose } from "../../report/html/scripts/parts.js";
 import { choosePreset, cycleMarker, editScenario, isPlaying } from "./scenario.js";
-import { state } from "./state.js";
-import { lifetime } from "./words.js";
+import { state } from "../../report/html/scripts/state.js";
+import { lifetime } from "../../report/html/scripts/words.js";
 
 const GAPS_S = [0, 1, 2, 3, 10, 30, 60, 120, 180, 240, 290, 300, 360, 600, 900, 1800, 3000, 3540, 3600, 7200];
 const MOST_SENDS = 30;

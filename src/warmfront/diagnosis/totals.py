@@ -1,0 +1,178 @@
+"""What exchanges add up to. Reports, the ledger, the console and the metrics all count here."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, fields
+from typing import Self, TypeVar
+
+from warmfront.diagnosis.results import Diagnosis
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(slots=True)
+class Totals:
+    """Every field is a plain sum, so the totals of parts add up to those of the whole.
+
+    Dollars leave out unpriced models. Tokens do not. A keep-warm ping adds only its cost: it is no
+    request, its reads would flatter the read ratio, and with no cache it would not have been sent.
+    """
+
+    requests: int = 0
+    failed_requests: int = 0
+    unbilled_requests: int = 0
+    """They have no usage, so their predictions stand in."""
+    misses: int = 0
+    uncached_tokens: int = 0
+    read_tokens: int = 0
+    written_tokens: int = 0
+    long_write_tokens: int = 0
+    """A part of `written_tokens`."""
+    output_tokens: int = 0
+    lost_tokens: int = 0
+    cost_usd: float = 0.0
+    uncached_cost_usd: float = 0.0
+    """What the same requests would cost with no caching, output included."""
+    input_usd: float = 0.0
+    no_cache_input_usd: float = 0.0
+    lost_usd: float = 0.0
+    unpriced_requests: int = 0
+    unpriced_prompt_tokens: int = 0
+    unpriced_lost_tokens: int = 0
+    priced_written_tokens: int = 0
+    break_even_tokens: float = 0.0
+    """The reads that would repay the premium on `priced_written_tokens`."""
+    timed_hits: int = 0
+    hit_wait_s: float = 0.0
+    timed_misses: int = 0
+    miss_wait_s: float = 0.0
+    pings: int = 0
+    missed_pings: int = 0
+    ping_cost_usd: float = 0.0
+    ping_saved_usd: float = 0.0
+
+    @classmethod
+    def of(cls, diagnoses: Iterable[Diagnosis]) -> Self:
+        totals = cls()
+        for diagnosis in diagnoses:
+            totals.add(diagnosis)
+        return totals
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    def add(self, diagnosis: Diagnosis) -> None:
+        usage, cost, miss = diagnosis.usage, diagnosis.cost, diagnosis.miss
+        read, written = usage.read_tokens, usage.written_tokens
+        cost_usd = cost.input_usd + cost.output_usd if cost else 0.0
+        self.cost_usd += cost_usd
+        self.ping_saved_usd += diagnosis.ping_saved_usd
+        if diagnosis.ping:
+            self.pings += 1
+            self.missed_pings += not read or written > read
+            self.ping_cost_usd += cost_usd
+            self.input_usd += cost_usd
+            return
+        self.requests += 1
+        if diagnosis.billed is None:
+            failed = diagnosis.rejection is not None or (diagnosis.status or 0) >= 400
+            self.failed_requests += failed
+            self.unbilled_requests += not failed
+        self.uncached_tokens += usage.uncached_tokens
+        self.read_tokens += read
+        self.written_tokens += written
+        self.long_write_tokens += usage.long_write_tokens
+        self.output_tokens += usage.output_tokens
+        if miss:
+            self.misses += 1
+            self.lost_tokens += miss.lost_tokens
+            self.lost_usd += miss.lost_usd or 0.0
+        if cost:
+            self.input_usd += cost.input_usd
+            self.no_cache_input_usd += cost.no_cache_input_usd
+            self.uncached_cost_usd += cost.no_cache_input_usd + cost.output_usd
+            if cost.break_even_tokens is not None:
+                self.priced_written_tokens += written
+                self.break_even_tokens += cost.break_even_tokens
+        elif any(usage):
+            self.unpriced_requests += 1
+            self.unpriced_prompt_tokens += usage.prompt_tokens
+            self.unpriced_lost_tokens += miss.lost_tokens if miss else 0
+        if (wait_s := first_token_wait_s(diagnosis)) is None:
+            return
+        # A first write waits as long as a miss does. A prompt that was never cached is neither.
+        if read and not miss:
+            self.timed_hits += 1
+            self.hit_wait_s += wait_s
+        elif miss or written:
+            self.timed_misses += 1
+            self.miss_wait_s += wait_s
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.uncached_tokens + self.read_tokens + self.written_tokens
+
+    @property
+    def short_write_tokens(self) -> int:
+        return self.written_tokens - self.long_write_tokens
+
+    @property
+    def output_usd(self) -> float:
+        return self.cost_usd - self.input_usd
+
+    @property
+    def priced(self) -> bool:
+        """Whether the dollars mean anything. To have no price is not to be free."""
+        return self.cost_usd > 0 or not self.unpriced_requests
+
+    @property
+    def input_saving(self) -> float | None:
+        """The share of the input cost that caching saved. Negative if it added to it."""
+        return 1 - self.input_usd / self.no_cache_input_usd if self.no_cache_input_usd else None
+
+    @property
+    def lost_percent(self) -> float:
+        """Misses as a share of the input cost.
+
+        Unpriced models must not slip through a gate, so their share of tokens counts if larger.
+        """
+        of_tokens = _ratio(self.unpriced_lost_tokens, self.unpriced_prompt_tokens)
+        return 100 * max(_ratio(self.lost_usd, self.input_usd) or 0.0, of_tokens or 0.0)
+
+    @property
+    def read_ratio(self) -> float | None:
+        return _ratio(self.read_tokens, self.read_tokens + self.uncached_tokens)
+
+    @property
+    def write_amortization(self) -> float | None:
+        return _ratio(self.read_tokens, self.written_tokens)
+
+    @property
+    def break_even(self) -> float | None:
+        """The reads per written token that repay the write premium."""
+        return _ratio(self.break_even_tokens, self.priced_written_tokens)
+
+    @property
+    def hit_first_token_s(self) -> float | None:
+        return _ratio(self.hit_wait_s, self.timed_hits)
+
+    @property
+    def miss_first_token_s(self) -> float | None:
+        return _ratio(self.miss_wait_s, self.timed_misses)
+
+
+def totals_by(keyed: Iterable[tuple[Key, Diagnosis]]) -> defaultdict[Key, Totals]:
+    """Totals for each key, such as a model or a day, in the order in which the keys first come."""
+    groups: defaultdict[Key, Totals] = defaultdict(Totals)
+    for key, diagnosis in keyed:
+        groups[key].add(diagnosis)
+    return groups
+
+
+def first_token_wait_s(diagnosis: Diagnosis) -> float | None:
+    start_s, first_token_s = diagnosis.start_s, diagnosis.first_token_s
+    return None if start_s is None or first_token_s is None else first_token_s - start_s
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
