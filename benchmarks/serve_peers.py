@@ -15,7 +15,7 @@ from warmfront.engine.base import Feed, State
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.loader import load_engine
 from warmfront.engine.openvino.runtime import ov  # Before GenAI, which must not report either.
-from warmfront.models.checkpoint import Stored, read_checkpoint
+from warmfront.models.checkpoint import LazyTensor, read_checkpoint
 from warmfront.models.gguf_export import write_gguf
 from warmfront.models.model import Model
 from warmfront.models.storage import build_once
@@ -150,7 +150,7 @@ def _gguf(model: Model, kind: LlamaFileType) -> Path:
         checkpoint = read_checkpoint(model.path)
         if kind is LlamaFileType.MOSTLY_F16:
             tensors = {
-                name: Stored(each.shape, lambda each=each: each.read().astype(np.float16))
+                name: LazyTensor(each.shape, lambda each=each: each.read().astype(np.float16))
                 for name, each in checkpoint.tensors.items()
             }
             checkpoint = replace(checkpoint, tensors=tensors)

@@ -65,9 +65,9 @@ def burst(run: Run) -> None:
 
 def conversation(run: Run) -> None:
     """The memory of a 20-turn conversation"""
-    prompts, layout = run.prompts, read_checkpoint(run.prompts.model.path).layout
+    prompts, config = run.prompts, read_checkpoint(run.prompts.model.path).config
     # Keys and values, at two bytes a number.
-    token_bytes = 4 * layout.num_hidden_layers * layout.num_key_value_heads * layout.head_dim
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     turn_tokens = len(prompts.turn_ids(prompts.words(TURN_WORDS))) + 8
     talk = Conversation(prompts.document(max(run.tokens - TURNS * turn_tokens, 1024)))
     with serving() as server:

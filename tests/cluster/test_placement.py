@@ -13,25 +13,27 @@ from warmfront.server.ray.placement import (
     BRANCHES_PER_COPY,
     LOAD_FACTOR,
     LOAD_SLACK,
-    Kept,
+    CachedPrefix,
     Placement,
     Route,
 )
-from warmfront.server.ray.resources import Share, cpus_of, share_of
+from warmfront.server.ray.resources import ReplicaResources, cpus_of, resources_per_replica
 
 
 def route(*blocks):
     """A request of 1,000 tokens a block, marked on its first block and its last."""
     keys = ["/".join(map(str, blocks[: end + 1])).encode() for end in range(len(blocks))]
     reads = [Prefix(block, key, 1000 * (block + 1)) for block, key in enumerate(keys)]
-    return Route(reads[::-1], [Kept(key, 300) for key in dict.fromkeys([keys[0], keys[-1]])])
+    return Route(
+        reads[::-1], [CachedPrefix(key, 300) for key in dict.fromkeys([keys[0], keys[-1]])]
+    )
 
 
 def visit(placement, *blocks, replicas="ab", now_s=0.0):
     """Place a request that ends before the next one comes."""
     request = route(*blocks)
     chosen = placement.place(request, replicas, now_s)
-    request.over = True
+    request.finished = True
     return chosen
 
 
@@ -122,7 +124,7 @@ def test_no_traffic_passes_the_bound_on_load(seed):
     for _ in range(1500):
         if running and chance.random() < 0.45:
             ended = chance.choice(list(running))
-            ended.over = True
+            ended.finished = True
             del running[ended]
             continue
         loads = Counter(running.values())
@@ -135,22 +137,22 @@ def test_no_traffic_passes_the_bound_on_load(seed):
 @pytest.mark.parametrize(
     ("nodes", "replicas", "share"),
     [
-        ([{"CPU": 8}], 2, Share(2, 1, 0)),
-        ([{"CPU": 2}], 3, Share(3, 0.5, 0)),
-        ([{"CPU": 1}], 3, Share(3, 0.3333, 0)),
-        ([{}, {"CPU": 8}, {"CPU": 8}], 3, Share(2, 1, 0)),
-        ([{"CPU": 8}, {"CPU": 8, "GPU": 4}], 2, Share(2, 1, 2)),
-        ([{"CPU": 8, "GPU": 2}], 3, Share(3, 1, 0.5)),
+        ([{"CPU": 8}], 2, ReplicaResources(2, 1, 0)),
+        ([{"CPU": 2}], 3, ReplicaResources(3, 0.5, 0)),
+        ([{"CPU": 1}], 3, ReplicaResources(3, 0.3333, 0)),
+        ([{}, {"CPU": 8}, {"CPU": 8}], 3, ReplicaResources(2, 1, 0)),
+        ([{"CPU": 8}, {"CPU": 8, "GPU": 4}], 2, ReplicaResources(2, 1, 2)),
+        ([{"CPU": 8, "GPU": 2}], 3, ReplicaResources(3, 1, 0.5)),
     ],
 )
 def test_replicas_fit_the_nodes_evenly(nodes, replicas, share):
-    assert share_of(nodes, replicas, use_gpus=True) == share
-    assert share_of(nodes, replicas, use_gpus=False).gpus == 0
+    assert resources_per_replica(nodes, replicas, use_gpus=True) == share
+    assert resources_per_replica(nodes, replicas, use_gpus=False).gpus == 0
 
 
 def test_a_full_cluster_is_refused():
     with pytest.raises(InputError, match="CPU free"):
-        share_of([{"memory": 1}], 1, use_gpus=False)
+        resources_per_replica([{"memory": 1}], 1, use_gpus=False)
 
 
 def test_replicas_get_whole_cores_and_share_only_when_there_are_too_few():

@@ -26,7 +26,7 @@ _ESCAPES = re.compile(rb"\\.", re.DOTALL)
 _OPEN_NUMBER = re.compile(rb"\d[\d.]*([eE][+-]?(?P<exponent>\d*))?\Z")
 
 
-class Guide:
+class TokenIndex:
     """A vocabulary's index for llguidance. Slow to build, so one serves all replies."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -61,11 +61,11 @@ class Constraint:
     at a shared `{`. They are keyed by the request field to blame for an error.
     """
 
-    def __init__(self, guide: Guide, grammars: Mapping[str, str]) -> None:
-        self._guide = guide
+    def __init__(self, index: TokenIndex, grammars: Mapping[str, str]) -> None:
+        self._index = index
         limits = LLParserLimits(verbose_errors=False)
         self._matchers = {
-            field: LLMatcher(guide.tokenizer, grammar, log_level=0, limits=limits)
+            field: LLMatcher(index.tokenizer, grammar, log_level=0, limits=limits)
             for field, grammar in grammars.items()
         }
         self._in_string = False
@@ -93,7 +93,7 @@ class Constraint:
             room = _LONGEST_NUMBER - len(number[0])
             if number["exponent"] is not None:
                 room = _LONGEST_EXPONENT - len(number["exponent"])
-            short = allowed & (self._guide.leading_digits[: len(logits)] <= max(room, 0))
+            short = allowed & (self._index.leading_digits[: len(logits)] <= max(room, 0))
             allowed = short if short.any() else allowed
         np.putmask(logits, ~allowed, -np.inf)
 
@@ -104,7 +104,7 @@ class Constraint:
         if not following:
             return False
         self._matchers = following
-        written = _ESCAPES.sub(b"", self._unfinished + self._guide.vocabulary.token_bytes(token_id))
+        written = _ESCAPES.sub(b"", self._unfinished + self._index.vocabulary.token_bytes(token_id))
         self._in_string ^= written.count(b'"') % 2 == 1
         if self._in_string:
             self._unfinished = b"\\" if written.endswith(b"\\") else b""
@@ -117,9 +117,9 @@ class Constraint:
         ids: list[int] = []
         uses: Counter[int] = Counter()
         while not self.satisfied and len(ids) < _LONGEST_ENDING_TOKENS:
-            closers = [self._guide.quote_id] if self._in_string else self._guide.closing_ids + tags
+            closers = [self._index.quote_id] if self._in_string else self._index.closing_ids + tags
             # Taking turns gets out of patterns such as `[a-z]+@`, which one letter never would.
-            fillers = sorted(self._guide.filling_ids, key=uses.__getitem__)
+            fillers = sorted(self._index.filling_ids, key=uses.__getitem__)
             if (token_id := next(filter(self.advance, closers + fillers), None)) is None:
                 break
             uses[token_id] += 1

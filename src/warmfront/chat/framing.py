@@ -42,8 +42,8 @@ class Trim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OwnTools:
-    """A template's own way with tools."""
+class NativeTools:
+    """How a template that supports tools writes definitions, calls and results."""
 
     definitions: ToolSyntax
     calls: CallSyntax
@@ -55,17 +55,17 @@ class OwnTools:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Kinds that the template cannot place are missing from its framing."""
+class TemplateFraming:
+    """What a template writes around content. Kinds that it cannot place are missing."""
 
     framing: Framing
     replies: dict[tuple[str, bool], str]
     """What starts the reply after each kind, with and without thinking."""
     trims: dict[str, Trim]
-    tools: OwnTools | None
+    tools: NativeTools | None
 
 
-def survey(template: Template) -> Survey:
+def probe_template(template: Template) -> TemplateFraming:
     framing = _head(template, "") | _turns(template, [USER, ASSISTANT])
     if not {(START, USER), (USER, ASSISTANT), (ASSISTANT, USER)} <= framing.keys():
         reason = template.last_error or "it does not write each message once and in order"
@@ -78,7 +78,7 @@ def survey(template: Template) -> Survey:
     has_own_framing = to_system not in (None, "", framing[USER, ASSISTANT])
     if has_own_framing and _gap(template, MID_SYSTEM, ASSISTANT):
         kinds.append(MID_SYSTEM)
-    tools = _own_tools(template, framing) if (START, SYSTEM) in framing else None
+    tools = _native_tools(template, framing) if (START, SYSTEM) in framing else None
     if tools:
         kinds.append(RESULT)
     framing |= _turns(template, kinds) | (tools.turns if tools else {})
@@ -89,7 +89,7 @@ def survey(template: Template) -> Survey:
         if (reply := between(text, mark(len(shape) - 1), None)) is not None:
             replies[kind, thinking] = reply
     trims = {kind: _trim(template, kind) for kind in (SYSTEM, *kinds)}
-    return Survey(framing, replies, trims, tools)
+    return TemplateFraming(framing, replies, trims, tools)
 
 
 def _head(template: Template, system: str) -> Framing:
@@ -140,7 +140,7 @@ def _trim(template: Template, kind: str) -> Trim:
     return Trim(left, right)
 
 
-def _own_tools(template: Template, framing: Framing) -> OwnTools | None:
+def _native_tools(template: Template, framing: Framing) -> NativeTools | None:
     """None unless definitions and calls are JSON that replies can be parsed and forced in."""
     calls, to_result = _calls(template, framing) or (None, "")
     between_results = _gap(template, RESULT, RESULT)
@@ -152,7 +152,7 @@ def _own_tools(template: Template, framing: Framing) -> OwnTools | None:
         syntax = ToolSyntax(wrapped, indent)
         heads = {each: _tool_head(template, syntax, each, after_system) for each in (False, True)}
         if all(heads.values()):
-            return OwnTools(syntax, calls, after_system, quotes_results, heads, turns)
+            return NativeTools(syntax, calls, after_system, quotes_results, heads, turns)
     return None
 
 

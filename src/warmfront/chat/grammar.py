@@ -1,12 +1,11 @@
 """Grammars, in llguidance's Lark notation, for forced calls and for JSON answers."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warmfront.chat.syntax import CallSyntax
 from warmfront.chat.vocabulary import Piece, Vocabulary
-from warmfront.prompt.jsontext import Json
+from warmfront.prompt.jsontext import Json, encode
 
 Schema = dict[str, Any]
 
@@ -28,7 +27,7 @@ def calls_grammar(
 ) -> str:
     """Calls to the tools whose schemas are `inputs`."""
     opener, closer = (_literal(vocabulary.parse(tag)) for tag in (syntax.opener, syntax.closer))
-    tools = (f"{json.dumps(syntax.start(name))} input{at}" for at, name in enumerate(inputs))
+    tools = (f"{_literal([syntax.start(name)])} input{at}" for at, name in enumerate(inputs))
     rules = [
         "start: call (/\\n\\n?|; ?/ call)*" if parallel else "start: call",
         f'call: {opener} ({" | ".join(tools)}) "}}" {closer}',
@@ -47,12 +46,13 @@ def _input_rule(schema: Schema) -> str:
 
 
 def _literal(pieces: Sequence[Piece]) -> str:
-    return " ".join(f"<[{each}]>" if isinstance(each, int) else json.dumps(each) for each in pieces)
+    words = (f"<[{each}]>" if isinstance(each, int) else encode(each).decode() for each in pieces)
+    return " ".join(words)
 
 
 def _json_rule(schema: Schema) -> str:
     narrowed = _narrow(schema, close_objects=not _intersects(schema))
-    return f"%json {json.dumps(narrowed | {'x-guidance': _SPACING})}"
+    return f"%json {encode(narrowed | {'x-guidance': _SPACING}).decode()}"
 
 
 def _narrow(schema: Json, *, close_objects: bool) -> Json:

@@ -14,7 +14,7 @@ from warmfront.chat.framing import (
     USER,
     Framing,
     Trim,
-    survey,
+    probe_template,
 )
 from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN
 from warmfront.chat.template import Template
@@ -37,16 +37,16 @@ class Gap(NamedTuple):
 Gaps = dict[tuple[str, str], Gap]
 
 
-class Layout:
+class ChatLayout:
     """All that is needed to write a prompt as one model's template would."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
-        found = survey(template)
+        found = probe_template(template)
         self.vocabulary = vocabulary
-        self.own_tools = found.tools
+        self.native_tools = found.tools
         self.trims = found.trims | {TOOL: Trim()}
         placed = {kind for _, kind in found.framing}
-        self.hosts = {
+        self.written_as = {
             kind: kind if kind in placed else USER
             for kind in (SYSTEM, USER, ASSISTANT, RESULT, MID_SYSTEM)
         }
@@ -74,14 +74,14 @@ class Layout:
         self._tool_gaps = {key: self._complete(messages | head) for key, head in heads.items()}
 
     def gaps(self, *, tools: bool, system: bool) -> Gaps:
-        return self._tool_gaps[system] if tools and self.own_tools else self._gaps
+        return self._tool_gaps[system] if tools and self.native_tools else self._gaps
 
     def _frame(self, opener: str, closer: str) -> tuple[list[Piece], list[Piece]]:
         return self.vocabulary.parse(opener), self.vocabulary.parse(closer)
 
     def _complete(self, known: Framing) -> Gaps:
         framing = dict(known)
-        turns = sorted({self.hosts[kind] for kind in (USER, ASSISTANT, RESULT, MID_SYSTEM)})
+        turns = sorted({self.written_as[kind] for kind in (USER, ASSISTANT, RESULT, MID_SYSTEM)})
         # An order that the template refuses gets an empty turn in between.
         for bridge, left, right in product(
             (USER, ASSISTANT, USER), (START, TOOL, SYSTEM, *turns), turns

@@ -4,16 +4,16 @@ The blocks do not depend on where the text was split. Text that may still turn o
 call or a stop sequence is held back; a call is given out only when it is whole and well formed.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
-import orjson
+import msgspec
 
 from warmfront.chat.base import BlockStart, BlockStop, Delta, Event, Stop
 from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, spaced_json
+from warmfront.prompt.jsontext import decode
 
 Thinking = Literal["never", "maybe", "begun"]
 
@@ -66,10 +66,10 @@ class ReplyParser:
         events, self._events = self._events, []
         return events
 
-    def finish(self, *, keep_held: bool = True) -> list[Event]:
+    def finish(self, *, flush: bool = True) -> list[Event]:
         """Give out what was held back, and close the open block."""
         self._ended = True
-        events = self.feed("") if keep_held else []
+        events = self.feed("") if flush else []
         self._close_block()
         return events + self._events
 
@@ -212,14 +212,13 @@ class _ObjectEnd:
 def _read_call(text: str, tool_names: Collection[str]) -> tuple[str, str] | None:
     """The name and the input's JSON, if the text is a call to a known tool."""
     try:
-        orjson.loads(text)  # Stricter than `json`, which alone keeps long integers exact.
-        call = json.loads(text)
+        call = msgspec.json.decode(text)  # Strict: NaN or half a surrogate pair makes it no call.
         name = call.pop("name", None)
         call.pop("type", None)
         # Any other key would be an argument in the wrong place, and lost.
         arguments = call.get("arguments", call.get("parameters")) if call else {}
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            arguments = decode(arguments)
         if isinstance(name, str) and name in tool_names and isinstance(arguments, dict):
             return name, spaced_json(arguments)
     except (ValueError, RecursionError):

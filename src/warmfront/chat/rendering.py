@@ -6,7 +6,7 @@ from itertools import chain, takewhile
 
 from warmfront.chat import content
 from warmfront.chat.framing import ASSISTANT, MID_SYSTEM, RESULT, START, SYSTEM, TOOL, USER
-from warmfront.chat.layout import REPLY, THINKING_REPLY, THOUGHT, Gaps, Layout
+from warmfront.chat.layout import REPLY, THINKING_REPLY, THOUGHT, ChatLayout, Gaps
 from warmfront.chat.syntax import PLAIN_TOOLS, spaced_json
 from warmfront.chat.vocabulary import Piece, Vocabulary
 from warmfront.prompt.jsontext import encode
@@ -18,7 +18,7 @@ _KINDS = {"user": USER, "assistant": ASSISTANT, "system": MID_SYSTEM}
 _THOUGHTS = ("thinking", "redacted_thinking")
 
 
-class Spans:
+class SpanRendering:
     """A `Rendering`."""
 
     def __init__(self, spans: list[Span], vocabulary: Vocabulary) -> None:
@@ -45,21 +45,21 @@ class Spans:
         return ids
 
 
-def render(prompt: Prompt, layout: Layout, *, thinking: bool) -> Spans:
+def render(prompt: Prompt, layout: ChatLayout, *, thinking: bool) -> SpanRendering:
     tools = content.read_tools(prompt)
     referable = content.read_all_tools(prompt) if prompt.deferred_tools else tools
     blocks = prompt.blocks[len(tools) :]
     system = [_system_text(block) for block in takewhile(_is_system, blocks)]
-    writer = _Writer(layout, layout.gaps(tools=bool(tools), system=any(system)))
-    syntax = layout.own_tools.definitions if layout.own_tools else PLAIN_TOOLS
+    writer = _SpanWriter(layout, layout.gaps(tools=bool(tools), system=any(system)))
+    syntax = layout.native_tools.definitions if layout.native_tools else PLAIN_TOOLS
     spans = writer.head([syntax.spell(tool) for tool in tools.values()], system)
     turns = [writer.block(block, referable) for block in blocks[len(system) :]]
     if not any(turns):
         raise PromptError("messages: at least one message with content is required")
-    return Spans([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
+    return SpanRendering([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
 
 
-def ends_in_prefill(prompt: Prompt, layout: Layout) -> bool:
+def ends_in_prefill(prompt: Prompt, layout: ChatLayout) -> bool:
     """Whether the reply continues an assistant's turn."""
     for block in reversed(prompt.blocks):
         if block.kind in _THOUGHTS:
@@ -79,39 +79,39 @@ def _system_text(block: Block) -> str:
     return content.read_text(block.content, block.path)
 
 
-class _Writer:
+class _SpanWriter:
     """Each method returns a block's span. The next turn may still add its closing framing."""
 
-    def __init__(self, layout: Layout, gaps: Gaps) -> None:
+    def __init__(self, layout: ChatLayout, gaps: Gaps) -> None:
         self._layout = layout
         self._gaps = gaps
         self._kind = START
         self._span: Span = []
         self._last_char = ""
         """Of the open turn's content so far. Empty at its start."""
-        self._held = ""
+        self._pending_space = ""
         """Whitespace that is written only if more content follows in this turn."""
 
     def head(self, tools: list[str], system: list[str]) -> list[Span]:
-        own, host = self._layout.own_tools, self._layout.hosts[SYSTEM]
-        if tools and own and own.after_system:
+        native, kind = self._layout.native_tools, self._layout.written_as[SYSTEM]
+        if tools and native and native.after_system:
             # The first tool is complete only after the system text, so its span holds that too.
-            before = [self._text(host, text) for text in system]
+            before = [self._text(kind, text) for text in system]
             spans = [self._alone(TOOL, tool) for tool in tools]
             spans[0][:0] = chain.from_iterable(before)
             return spans + [[] for _ in system]
-        if own:
+        if native:
             spans = [self._alone(TOOL, tool) for tool in tools]
         else:
             intro = self._layout.tools_intro
             spans = [
-                self._framed(host, [*intro, "\n", tool] if at == 0 else [tool])
+                self._framed(kind, [*intro, "\n", tool] if at == 0 else [tool])
                 for at, tool in enumerate(tools)
             ]
-        return spans + [self._text(host, text) for text in system]
+        return spans + [self._text(kind, text) for text in system]
 
     def block(self, block: Block, tools: content.Tools) -> Span:
-        kind = self._layout.hosts[_KINDS[block.role]]
+        kind = self._layout.written_as[_KINDS[block.role]]
         if block.kind == "text":
             return self._text(kind, block.content["text"])
         content.check_role(block)
@@ -134,7 +134,7 @@ class _Writer:
         gap = self._gaps[self._kind, target]
         self._span += gap.closing
         self._span = list(gap.opening)
-        self._kind, self._last_char, self._held = kind, "", ""
+        self._kind, self._last_char, self._pending_space = kind, "", ""
         return self._span
 
     def _next_span(self, kind: str, target: str | None = None) -> Span:
@@ -149,13 +149,13 @@ class _Writer:
         span, trim = self._next_span(kind), self._layout.trims[kind]
         if not self._last_char:
             text = text.lstrip(trim.left)
-        elif self._held or self._last_char.isspace() or text[0].isspace():
-            text = self._held + text
+        elif self._pending_space or self._last_char.isspace() or text[0].isspace():
+            text = self._pending_space + text
         elif kind != ASSISTANT:
             # Only an assistant's blocks run on in mid-sentence: around citations, after a prefill.
             text = f"\n\n{text}"
         kept = text.rstrip(trim.right)
-        self._held = text[len(kept) :]
+        self._pending_space = text[len(kept) :]
         if kept:
             span.append(kept)
             self._last_char = kept[-1]
@@ -165,9 +165,9 @@ class _Writer:
         """A content that starts on a line of its own."""
         span = self._next_span(kind, target)
         if self._last_char:
-            span.append(self._held or "\n")
+            span.append(self._pending_space or "\n")
         span += pieces
-        self._last_char, self._held = ">", "\n" if kind == ASSISTANT else ""
+        self._last_char, self._pending_space = ">", "\n" if kind == ASSISTANT else ""
         return span
 
     def _alone(self, kind: str, text: str) -> Span:
@@ -178,8 +178,8 @@ class _Writer:
         return span
 
     def _result(self, text: str) -> Span:
-        if own := self._layout.own_tools:
-            return self._alone(RESULT, spaced_json(text)[1:-1] if own.quotes_results else text)
+        if native := self._layout.native_tools:
+            return self._alone(RESULT, spaced_json(text)[1:-1] if native.quotes_results else text)
         opener, closer = self._layout.result_frame
         return self._framed(USER, [*opener, text, *closer])
 
@@ -188,5 +188,5 @@ class _Writer:
             return []
         opener, closer = self._layout.thought_frame
         span = self._framed(ASSISTANT, [*opener, text, *closer], THOUGHT)
-        self._held = "\n\n"
+        self._pending_space = "\n\n"
         return span

@@ -9,10 +9,10 @@ from contextlib import suppress
 import numpy as np
 
 from warmfront.chat.base import Event, ReplyOptions, Stop, UnsupportedError
-from warmfront.chat.constraint import Constraint, Guide
+from warmfront.chat.constraint import Constraint, TokenIndex
 from warmfront.chat.content import read_shown_tools
 from warmfront.chat.grammar import Schema, answer_grammar, calls_grammar, input_grammar
-from warmfront.chat.layout import Layout
+from warmfront.chat.layout import ChatLayout
 from warmfront.chat.parsing import ReplyParser, Thinking
 from warmfront.chat.rendering import ends_in_prefill
 from warmfront.chat.sampling import Sampler
@@ -20,10 +20,11 @@ from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN
 from warmfront.engine.base import Logits
 from warmfront.prompt.model import Prompt, PromptError
 
+_LazyIndex = Callable[[], TokenIndex]
 _CALL_START = re.compile(r'\s*\{\s*"name":\s*"([\w-]+)",\s*"(?:arguments|parameters)":')
 
 
-def will_think(layout: Layout, options: ReplyOptions) -> bool:
+def will_think(layout: ChatLayout, options: ReplyOptions) -> bool:
     """A forced call starts at once, as in the Messages API."""
     return layout.thinks and options.thinking and options.tool_choice in ("auto", "none")
 
@@ -32,22 +33,22 @@ class SampledReply:
     """A `Reply`."""
 
     def __init__(
-        self, prompt: Prompt, options: ReplyOptions, layout: Layout, guide: Callable[[], Guide]
+        self, prompt: Prompt, options: ReplyOptions, layout: ChatLayout, index: _LazyIndex
     ) -> None:
         self._layout, self._vocabulary = layout, layout.vocabulary
         self._sampler = Sampler(options)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._thinking_left = options.thinking_budget_tokens
-        self._script: deque[int] = deque()
+        self._forced_tokens: deque[int] = deque()
         """Tokens to write whatever the logits say."""
 
         tools = _callable_tools(prompt, options)
         self._forced = options.tool_choice in ("any", "tool")
-        self._constraint = _constraint(tools, options, layout, guide)
+        self._constraint = _constraint(tools, options, layout, index)
         self._strict = {
             name: tool["input_schema"] for name, tool in tools.items() if tool.get("strict")
         }
-        self._guide = guide() if self._strict and not self._constraint else None
+        self._index = index() if self._strict and not self._constraint else None
         self._call_constraint: Constraint | None = None
         self._calls_seen = 0
 
@@ -78,7 +79,7 @@ class SampledReply:
             # A model that wants to write anything but another call has made its calls.
             token_id = self._sampler.choose(logits)
             if token_id in self._vocabulary.stop_ids or not self._constraint.advance(token_id):
-                return token_id, [*self._parser.finish(keep_held=False), Stop("tool_use")]
+                return token_id, [*self._parser.finish(flush=False), Stop("tool_use")]
         elif (token_id := self._choose(logits)) in self._vocabulary.stop_ids:
             return token_id, self._finish(complete=True)
         events = self._read(token_id)
@@ -86,8 +87,8 @@ class SampledReply:
             events += self._finish(complete=True)
         elif last:
             events += self._cut_short()
-        elif self._guide:
-            self._follow_strict_call(self._guide)
+        elif self._index:
+            self._follow_strict_call(self._index)
         return token_id, events
 
     def _choose(self, logits: Logits) -> int:
@@ -95,14 +96,14 @@ class SampledReply:
             # A grammar would rule a thought out, so ask the model first whether it wants one.
             self._may_open_thought = False
             self._write(THINK_OPEN)
-            if logits.argmax() != self._script[0]:
-                self._script.clear()
-        if self._parser.in_thought and not self._script:
+            if logits.argmax() != self._forced_tokens[0]:
+                self._forced_tokens.clear()
+        if self._parser.in_thought and not self._forced_tokens:
             if (token_id := self._think(logits)) is not None:
                 return token_id
             self._write(f"\n{THINK_CLOSE}\n\n")
-        if self._script:
-            return self._script.popleft()
+        if self._forced_tokens:
+            return self._forced_tokens.popleft()
         if self._banned:
             logits[self._banned] = -np.inf
         if (constraint := self._constraint or self._call_constraint) is None:
@@ -122,7 +123,7 @@ class SampledReply:
         return None if self._constraint and token_id in self._vocabulary.stop_ids else token_id
 
     def _write(self, framing: str) -> None:
-        self._script += self._vocabulary.encode(self._vocabulary.parse(framing))
+        self._forced_tokens += self._vocabulary.encode(self._vocabulary.parse(framing))
 
     def _read(self, token_id: int) -> list[Event]:
         if token_id in self._silent:
@@ -138,7 +139,7 @@ class SampledReply:
             events += self._parser.feed(letter) if self._parser.in_thought else []
         return events
 
-    def _follow_strict_call(self, guide: Guide) -> None:
+    def _follow_strict_call(self, index: TokenIndex) -> None:
         """Once the model has named a strict tool of its own accord, hold it to the schema."""
         if self._call_constraint:
             if self._call_constraint.exhausted:
@@ -148,19 +149,19 @@ class SampledReply:
         if start and start[1] in self._strict and self._calls_seen <= self._parser.call_count:
             self._calls_seen = self._parser.call_count + 1
             with suppress(UnsupportedError):
-                constraint = Constraint(guide, {"tools": input_grammar(self._strict[start[1]])})
+                constraint = Constraint(index, {"tools": input_grammar(self._strict[start[1]])})
                 written = self._vocabulary.encode([start.string[start.end() :]])
                 if all(map(constraint.advance, written)) and not constraint.exhausted:
                     self._call_constraint = constraint
 
     def _cut_short(self) -> list[Event]:
         """Out of tokens: end constrained JSON validly, and let the stop reason tell."""
-        if not self._constraint or self._parser.in_thought or self._script:
+        if not self._constraint or self._parser.in_thought or self._forced_tokens:
             return self._finish(complete=False)
         if self._constraint.satisfied:
             return self._finish(complete=self._forced)
         if self._parser.call_count:
-            return [*self._parser.finish(keep_held=False), Stop("max_tokens")]
+            return [*self._parser.finish(flush=False), Stop("max_tokens")]
         ending = self._constraint.ending(self._call_tags)
         return [event for each in ending for event in self._read(each)] + self._finish(
             complete=False
@@ -192,7 +193,7 @@ def _callable_tools(prompt: Prompt, options: ReplyOptions) -> dict[str, Schema]:
 
 
 def _constraint(
-    tools: dict[str, Schema], options: ReplyOptions, layout: Layout, guide: Callable[[], Guide]
+    tools: dict[str, Schema], options: ReplyOptions, layout: ChatLayout, index: _LazyIndex
 ) -> Constraint | None:
     forced = options.tool_choice in ("any", "tool")
     if not forced and options.output_schema is None:
@@ -208,4 +209,4 @@ def _constraint(
         grammars["tools"] = calls_grammar(
             layout.vocabulary, layout.calls, inputs, parallel=options.parallel_calls
         )
-    return Constraint(guide(), grammars)
+    return Constraint(index(), grammars)

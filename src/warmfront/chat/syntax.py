@@ -58,7 +58,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=
 
 
 def spaced_json(value: Json) -> str:
-    """JSON as templates write it."""
+    """JSON as templates write it, which is the standard library's spelling."""
     return well_formed(_ENCODER.encode(value))
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-import orjson
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from warmfront.models.model import Model
+from warmfront.prompt import jsontext
 from warmfront.prompt.jsontext import Json
 
 Piece = str | int
@@ -24,7 +24,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 
 class Vocabulary:
     def __init__(self, model: Model) -> None:
-        spec = orjson.loads(model.tokenizer_json) | {"padding": None, "truncation": None}
+        spec = jsontext.decode(model.tokenizer_json) | {"padding": None, "truncation": None}
         added = spec.get("added_tokens") or []
         controls = [token for token in added if _is_control(token)]
         self.stop_ids = model.stop_token_ids
@@ -38,7 +38,7 @@ class Vocabulary:
         self._untypable = {id_ for text, id_ in self.control_ids.items() if text != unknown}
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._byte_level = b'"ByteLevel"' in orjson.dumps(spec.get("decoder"))
+        self._byte_level = b'"ByteLevel"' in jsontext.encode(spec.get("decoder"))
 
         for token in controls:
             token["special"] = True  # Only these can be switched off for a call.
@@ -119,7 +119,7 @@ def _is_control(token: dict[str, Any]) -> bool:
 
 
 def _compile(spec: dict[str, Any]) -> CompiledTokenizer:
-    return Tokenizer.from_str(orjson.dumps(spec).decode()).compile()
+    return Tokenizer.from_str(jsontext.encode(spec).decode()).compile()
 
 
 def _text_ids(tokenizer: CompiledTokenizer, text: str) -> list[int]:

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import httpx2
 from rich.console import Console
 
+from warmfront.cli.options import add_model
 from warmfront.demo.tour import tour
 from warmfront.errors import InputError
 from warmfront.monitor import Monitor
@@ -17,13 +18,7 @@ from warmfront.web.runner import serving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default=DEFAULT_MODEL,
-        metavar="MODEL",
-        help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)",
-    )
+    add_model(parser, DEFAULT_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -25,6 +25,16 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def add_model(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=default,
+        metavar="MODEL",
+        help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)",
+    )
+
+
 def add_address(parser: argparse.ArgumentParser, default_port: int) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="address to bind (default: loopback)")
     parser.add_argument(

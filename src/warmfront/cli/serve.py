@@ -11,7 +11,7 @@ from warmfront.apis.exchange import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
-from warmfront.cli.options import add_address, add_state_dir, positive_int, size_bytes
+from warmfront.cli.options import add_address, add_model, add_state_dir, positive_int, size_bytes
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
 from warmfront.server.http.app import create_app
@@ -27,13 +27,7 @@ _DEFAULTS = Settings(state_dir=Path())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default=_DEFAULTS.model,
-        metavar="MODEL",
-        help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)",
-    )
+    add_model(parser, _DEFAULTS.model)
     add_address(parser, default_port=8480)
     add_state_dir(parser, "serve")
     parser.add_argument(

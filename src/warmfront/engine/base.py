@@ -6,7 +6,7 @@ called from one thread.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -31,15 +31,14 @@ class EngineInfo:
     """Whether logits depend on where prefill was cut into feeds."""
 
 
-class State(Protocol):
-    """The keys and values of `length` tokens."""
+@dataclass(eq=False)
+class State:
+    """The keys and values of `length` tokens. Only its engine changes it."""
 
-    @property
-    def length(self) -> int: ...
-
-    @property
-    def pages(self) -> Sequence[int]:
-        """Ids of the pages that hold it, in order. States that share memory share ids."""
+    writable: bool
+    length: int = 0
+    pages: list[int] = field(default_factory=list)
+    """Ids of the pages that hold it, in order. States that share memory share ids."""
 
 
 class Feed(NamedTuple):
@@ -59,11 +58,8 @@ class OutOfPagesError(Exception):
 class Engine(Protocol):
     """A loaded model and its pool of pages."""
 
-    @property
-    def info(self) -> EngineInfo: ...
-
-    @property
-    def total_pages(self) -> int: ...
+    info: EngineInfo
+    total_pages: int
 
     @property
     def free_pages(self) -> int: ...

@@ -4,15 +4,22 @@ import os
 from pathlib import Path
 
 _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
-_SIBLINGS_FILE = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+def physical_cores() -> list[set[int]]:
+    """The CPUs that this process may use, grouped by core. Needs `os.sched_getaffinity`."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
+    return list(cores.values())
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use, within its container's quota."""
+    """How many physical cores this process may use, within its container's quota."""
     if not hasattr(os, "sched_getaffinity"):
         return max((os.cpu_count() or 1) // 2, 1)
-    paths = [Path(_SIBLINGS_FILE.format(cpu)) for cpu in os.sched_getaffinity(0)]
-    cores = len({path.read_text() if path.exists() else path for path in paths})
+    cores = len(physical_cores())
     return min(cores, quota_cores() or cores)
 
 

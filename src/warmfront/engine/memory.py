@@ -40,8 +40,8 @@ class Plane:
 
     def read(self, pages: Sequence[int], start: int, stop: int) -> Bytes:
         """The rows of a range of tokens, from a page boundary on."""
-        held = self.pages[pages[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]]
-        rows = held.swapaxes(0, 1).reshape(self.shape.lanes, -1)
+        selected = self.pages[pages[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]]
+        rows = selected.swapaxes(0, 1).reshape(self.shape.lanes, -1)
         return rows[:, : (stop - start) * self.shape.token_bytes]
 
     def write(self, pages: Sequence[int], start: int, rows: Bytes) -> None:
@@ -58,38 +58,22 @@ class Plane:
             self.pages[pages[at + whole], :, :rest] = rows[:, -rest:]
 
 
-class PagedEngine:
+class PagedEngine(PagePool):
     """States in memory that becomes real only as it is used. A back end adds `info` and `run`."""
 
     def __init__(self, shapes: Sequence[PlaneShape], pool_bytes: int) -> None:
         sizes = [shape.lanes * shape.token_bytes * PAGE_TOKENS for shape in shapes]
         self._page_bytes = sum(sizes)
-        self._pool = PagePool(pool_bytes // self._page_bytes, PAGE_TOKENS, self._copy_page)
-        self._spare_page = self._pool.total_pages
+        super().__init__(pool_bytes // self._page_bytes, PAGE_TOKENS, self._copy_planes)
+        self._spare_page = self.total_pages
         """Belongs to no state, for writes that nobody will read."""
-        page_count = self._pool.total_pages + 1
+        page_count = self.total_pages + 1
         parts = np.split(_reserve(page_count * self._page_bytes), np.cumsum(sizes) * page_count)
         self._planes = [Plane(shape, parts[at]) for at, shape in enumerate(shapes)]
 
-    @property
-    def total_pages(self) -> int:
-        return self._pool.total_pages
-
-    @property
-    def free_pages(self) -> int:
-        return self._pool.free_pages
-
-    def open(self, prefix: State | None = None) -> State:
-        return self._pool.open(prefix)
-
-    def snapshot(self, state: State, length: int) -> State:
-        return self._pool.snapshot(state, length)
-
-    def close(self, state: State) -> None:
-        self._pool.close(state)
-
     def export(self, state: State, start: int, stop: int) -> bytes:
-        if start % PAGE_TOKENS or not 0 <= start <= stop <= self._pool.find(state).length:
+        self.check_open(state)
+        if start % PAGE_TOKENS or not 0 <= start <= stop <= state.length:
             raise ValueError(f"cannot export tokens {start} to {stop} of {state.length}")
         # Exactly these tokens: the rest of the last page may hold another user's leftovers.
         rows = (plane.read(state.pages, start, stop) for plane in self._planes)
@@ -99,25 +83,24 @@ class PagedEngine:
         if len(data) * PAGE_TOKENS != tokens * self._page_bytes:
             raise ValueError(f"{len(data)} bytes are not the state of {tokens} tokens")
         start, rest = state.length, np.frombuffer(data, np.uint8)
-        self._pool.extend([(state, tokens)])
+        self.extend([(state, tokens)])
         for plane in self._planes:
             size = plane.shape.lanes * plane.shape.token_bytes * tokens
             plane.write(state.pages, start, rest[:size].reshape(plane.shape.lanes, -1))
             rest = rest[size:]
 
     def tidy(self) -> bool:
-        pool = self._pool
         ahead = _TOUCH_AHEAD_BYTES // self._page_bytes
-        wanted = min(pool.total_pages - pool.free_pages + ahead, pool.total_pages)
+        wanted = min(self.total_pages - self.free_pages + ahead, self.total_pages)
         plane = min(self._planes, key=lambda plane: plane.touched_pages)
-        first = max(plane.touched_pages, pool.high_water)
+        first = max(plane.touched_pages, self.high_water)
         if first >= wanted:
             return False
         plane.touched_pages = min(first + 1 + _TOUCH_STEP_BYTES // plane.pages[0].size, wanted)
         plane.pages[first : plane.touched_pages].reshape(-1)[:: mmap.PAGESIZE] = 0
         return True
 
-    def _copy_page(self, source: int, target: int) -> None:
+    def _copy_planes(self, source: int, target: int) -> None:
         for plane in self._planes:
             plane.pages[target] = plane.pages[source]
 

@@ -11,18 +11,8 @@ Invariants:
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 from warmfront.engine.base import OutOfPagesError, State
-
-
-@dataclass(eq=False)
-class PagedState:
-    """A run of tokens from position zero, and the pages that hold it."""
-
-    writable: bool
-    length: int = 0
-    pages: list[int] = field(default_factory=list)
 
 
 class PagePool:
@@ -42,7 +32,7 @@ class PagePool:
         self._copy_page = copy_page
         self._released: list[int] = []
         self._holders: Counter[int] = Counter()
-        self._states: dict[int, PagedState] = {}
+        self._states: set[State] = set()
 
     @property
     def free_pages(self) -> int:
@@ -51,37 +41,37 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def find(self, state: State) -> PagedState:
-        """The pool's own record of an open state."""
-        if id(state) not in self._states:
+    def check_open(self, state: State) -> None:
+        if state not in self._states:
             raise ValueError("the state is closed, or belongs to another engine")
-        return self._states[id(state)]
 
-    def open(self, prefix: State | None = None) -> PagedState:
+    def open(self, prefix: State | None = None) -> State:
         """A writable state: empty, or sharing the whole pages of `prefix`."""
         if prefix is None:
-            return self._hold(PagedState(writable=True))
-        source = self.find(prefix)
-        whole, partial = divmod(source.length, self.page_tokens)
+            return self._hold(State(writable=True))
+        self.check_open(prefix)
+        whole, partial = divmod(prefix.length, self.page_tokens)
         if partial and not self.free_pages:
             raise OutOfPagesError
-        state = self._hold(PagedState(True, source.length, source.pages[:whole]))
+        state = self._hold(State(True, prefix.length, prefix.pages[:whole]))
         if partial:
             state.pages.append(self._take())
             if self._copy_page:
-                self._copy_page(source.pages[-1], state.pages[-1])
+                self._copy_page(prefix.pages[-1], state.pages[-1])
         return state
 
-    def snapshot(self, state: State, length: int) -> PagedState:
+    def snapshot(self, state: State, length: int) -> State:
         """A read-only state for the first `length` tokens. It takes no new page."""
-        source = self.find(state)
-        if not 0 <= length <= source.length:
-            raise ValueError(f"cannot keep {length} tokens of {source.length}")
-        return self._hold(PagedState(False, length, source.pages[: self.pages_for(length)]))
+        self.check_open(state)
+        if not 0 <= length <= state.length:
+            raise ValueError(f"cannot keep {length} tokens of {state.length}")
+        return self._hold(State(False, length, state.pages[: self.pages_for(length)]))
 
     def extend(self, growth: Iterable[tuple[State, int]]) -> None:
         """Lengthen each state by so many tokens, taking the pages for all of them or for none."""
-        lengths = [(self.find(state), state.length + tokens) for state, tokens in growth]
+        lengths = [(state, state.length + tokens) for state, tokens in growth]
+        for state, _ in lengths:
+            self.check_open(state)
         if len({state for state, _ in lengths if state.writable}) < len(lengths):
             raise ValueError("each state must be writable, and be named once")
         needed = sum(self.pages_for(length) - len(state.pages) for state, length in lengths)
@@ -94,16 +84,17 @@ class PagePool:
 
     def close(self, state: State) -> None:
         """Give up a state. Pages that no other state holds become free."""
-        for page in self.find(state).pages:
+        self.check_open(state)
+        for page in state.pages:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._holders.pop(page)
                 heapq.heappush(self._released, page)
-        del self._states[id(state)]
+        self._states.remove(state)
 
-    def _hold(self, state: PagedState) -> PagedState:
+    def _hold(self, state: State) -> State:
         self._holders.update(state.pages)
-        self._states[id(state)] = state
+        self._states.add(state)
         return state
 
     def _take(self) -> int:

@@ -27,11 +27,11 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
-class UnsupportedError(Exception):
+class UnsupportedFeatureError(Exception):
     """Names the feature of a model that is not implemented."""
 
 
-class Layout(msgspec.Struct, frozen=True):
+class DecoderConfig(msgspec.Struct, frozen=True):
     """The sizes and constants of a decoder, under the names that config.json gives them."""
 
     model_type: str
@@ -53,9 +53,9 @@ class Layout(msgspec.Struct, frozen=True):
         return np.asarray(plain / (self.rope_divisors or 1.0), np.float64)
 
 
-def layout_from_config(config: Mapping[str, Any]) -> Layout:
-    """Raises `UnsupportedError`, or `msgspec.ValidationError` if a setting is absent or absurd."""
-    given = {key: value for key, value in config.items() if value is not None}
+def config_from_json(settings: Mapping[str, Any]) -> DecoderConfig:
+    """Raises `UnsupportedFeatureError`, or `msgspec.ValidationError` for a bad setting."""
+    given = {key: value for key, value in settings.items() if value is not None}
     _check_architecture(given.get("model_type"))
     # Version 5 of transformers gathers the rotary settings under one key.
     rope = given | given.get("rope_parameters", {}) | given.get("rope_scaling", {})
@@ -75,18 +75,20 @@ def layout_from_config(config: Mapping[str, Any]) -> Layout:
     defaults = {"rms_norm_eps": 1e-6} | (
         {"head_dim": 128} if given["model_type"] == "qwen3" else {}
     )
-    layout = _validate(defaults | given | {"rope_theta": rope.get("rope_theta", 10_000)})
+    config = _validate(defaults | given | {"rope_theta": rope.get("rope_theta", 10_000)})
     if stretched:
-        return msgspec.structs.replace(layout, rope_divisors=_llama3_divisors(layout, rope))
-    return layout
+        return msgspec.structs.replace(config, rope_divisors=_llama3_divisors(config, rope))
+    return config
 
 
-def layout_from_gguf(metadata: Mapping[str, Any], rope_divisors: list[float] | None) -> Layout:
-    """Raises as `layout_from_config` does."""
+def config_from_gguf(
+    metadata: Mapping[str, Any], rope_divisors: list[float] | None
+) -> DecoderConfig:
+    """Raises as `config_from_json` does."""
     architecture = metadata["general.architecture"]
     _check_architecture(architecture)
     given = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    layout = _validate(
+    config = _validate(
         {"model_type": architecture, "rope_theta": 10_000, "rope_divisors": rope_divisors}
         | {name: given[key] for key, name in GGUF_SETTINGS.items() if key in given}
     )
@@ -95,18 +97,18 @@ def layout_from_gguf(metadata: Mapping[str, Any], rope_divisors: list[float] | N
     _refuse(
         {
             f"{scaling} rope scaling": scaling != "none",
-            "partial rotary embeddings": given.get("rope.dimension_count", layout.head_dim)
-            != layout.head_dim,
+            "partial rotary embeddings": given.get("rope.dimension_count", config.head_dim)
+            != config.head_dim,
             "sliding-window attention": given.get("attention.sliding_window"),
             "a mixture of experts": given.get("expert_count"),
         }
     )
-    return layout
+    return config
 
 
 def _check_architecture(architecture: object) -> None:
     if architecture not in ARCHITECTURES:
-        raise UnsupportedError(
+        raise UnsupportedFeatureError(
             f"the {architecture} architecture" if architecture else "an unnamed architecture"
         )
 
@@ -114,14 +116,14 @@ def _check_architecture(architecture: object) -> None:
 def _refuse(features: Mapping[str, object]) -> None:
     for feature, present in features.items():
         if present:
-            raise UnsupportedError(feature)
+            raise UnsupportedFeatureError(feature)
 
 
-def _validate(settings: dict[str, Any]) -> Layout:
+def _validate(settings: dict[str, Any]) -> DecoderConfig:
     heads, width = settings.get("num_attention_heads"), settings.get("hidden_size")
     if isinstance(heads, int) and isinstance(width, int) and heads > 0:
         settings = {"num_key_value_heads": heads, "head_dim": width // heads} | settings
-    return msgspec.convert(settings, Layout)
+    return msgspec.convert(settings, DecoderConfig)
 
 
 class _Llama3Rope(msgspec.Struct):
@@ -131,9 +133,9 @@ class _Llama3Rope(msgspec.Struct):
     original_max_position_embeddings: _Count
 
 
-def _llama3_divisors(layout: Layout, settings: Mapping[str, Any]) -> tuple[float, ...]:
+def _llama3_divisors(config: DecoderConfig, settings: Mapping[str, Any]) -> tuple[float, ...]:
     """Slow channels are slowed by `factor`, fast ones are kept, and those between are blended."""
     rope = msgspec.convert(settings, _Llama3Rope)
-    turns = layout.rope_frequencies() * rope.original_max_position_embeddings / math.tau
+    turns = config.rope_frequencies() * rope.original_max_position_embeddings / math.tau
     kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
     return tuple((1 / ((1 - kept) / rope.factor + kept)).tolist())

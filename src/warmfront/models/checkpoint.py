@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from warmfront.errors import InputError
-from warmfront.models.architecture import Layout, UnsupportedError, layout_from_gguf
-from warmfront.models.folder import read_layout, read_settings, unsupported, weight_files
+from warmfront.models.architecture import DecoderConfig, UnsupportedFeatureError, config_from_gguf
+from warmfront.models.folder import read_config, read_settings, unsupported_model, weight_files
 from warmfront.models.gguf_file import GgufTensor, read_gguf
 
 Tensor = NDArray[Any]
@@ -43,7 +43,7 @@ _GGUF_NAMES = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor that is read only when it is needed."""
 
     shape: tuple[int, ...]
@@ -52,10 +52,10 @@ class Stored:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Every tensor is of the shape that the layout implies, and none is left over."""
+    """Every tensor is of the shape that the config implies, and none is left over."""
 
-    layout: Layout
-    tensors: Mapping[str, Stored]
+    config: DecoderConfig
+    tensors: Mapping[str, LazyTensor]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -63,9 +63,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         checkpoint = _from_folder(path) if path.is_dir() else _from_gguf(path)
         _check_tensors(checkpoint, path)
-    except UnsupportedError as error:
+    except UnsupportedFeatureError as error:
         if path.is_dir():
-            raise unsupported(path, str(error)) from error
+            raise unsupported_model(path, str(error)) from error
         raise InputError(
             f"{path.name} uses {error}, which the OpenVINO engine does not implement. Run: "
             f"warmfront serve {shlex.quote(str(path))} --engine llama-cpp"
@@ -73,9 +73,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def pairs_adjacent(layout: Layout, name: str) -> bool:
+def pairs_adjacent(config: DecoderConfig, name: str) -> bool:
     """Whether GGUF stores this tensor with the two channels of each rotary pair side by side."""
-    return layout.model_type == "llama" and name.split(".")[-2] in ("attn_q", "attn_k")
+    return config.model_type == "llama" and name.split(".")[-2] in ("attn_q", "attn_k")
 
 
 def regroup_rows(tensor: Tensor, groups: int, group_rows: int) -> Tensor:
@@ -85,7 +85,7 @@ def regroup_rows(tensor: Tensor, groups: int, group_rows: int) -> Tensor:
 
 
 def _from_folder(folder: Path) -> Checkpoint:
-    layout = read_layout(folder)
+    config = read_config(folder)
     tensors = {}
     for path in weight_files(folder):
         try:
@@ -95,15 +95,15 @@ def _from_folder(folder: Path) -> Checkpoint:
         for name in file.keys():  # noqa: SIM118 (it is not a mapping)
             view = file.get_slice(name)
             if view.get_dtype() not in ("F32", "F16", "BF16"):
-                raise UnsupportedError(f"{view.get_dtype()} weights")
+                raise UnsupportedFeatureError(f"{view.get_dtype()} weights")
             if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this table.
-                stored = Stored(tuple(view.get_shape()), partial(file.get_tensor, name))
-                tensors[_gguf_name(name)] = stored
+                tensor = LazyTensor(tuple(view.get_shape()), partial(file.get_tensor, name))
+                tensors[_gguf_name(name)] = tensor
     if read_settings(folder / "config.json").get("tie_word_embeddings"):
         tensors.pop("output.weight", None)
     elif "output.weight" not in tensors:
         raise InputError(f"{folder} has no lm_head.weight, so it cannot generate text.")
-    return Checkpoint(layout, tensors)
+    return Checkpoint(config, tensors)
 
 
 def _gguf_name(name: str) -> str:
@@ -117,26 +117,26 @@ def _from_gguf(path: Path) -> Checkpoint:
     file = read_gguf(path)
     divisors = file.tensors.pop("rope_freqs.weight", None)
     try:
-        layout = layout_from_gguf(file.metadata, divisors.read().tolist() if divisors else None)
+        config = config_from_gguf(file.metadata, divisors.read().tolist() if divisors else None)
     except msgspec.ValidationError as error:
-        raise UnsupportedError(f"unusual settings ({error})") from error
+        raise UnsupportedFeatureError(f"unusual settings ({error})") from error
 
     def read(name: str, tensor: GgufTensor) -> Tensor:
-        if pairs_adjacent(layout, name):
-            return regroup_rows(tensor.read(), layout.head_dim // 2, 2)
+        if pairs_adjacent(config, name):
+            return regroup_rows(tensor.read(), config.head_dim // 2, 2)
         return tensor.read()
 
     tensors = {
-        name: Stored(tensor.shape, partial(read, name, tensor))
+        name: LazyTensor(tensor.shape, partial(read, name, tensor))
         for name, tensor in file.tensors.items()
     }
-    return Checkpoint(layout, tensors)
+    return Checkpoint(config, tensors)
 
 
 def _check_tensors(checkpoint: Checkpoint, path: Path) -> None:
     found = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     vocabulary_size = found.get("token_embd.weight", (0,))[0]
-    weights = _weight_shapes(checkpoint.layout, vocabulary_size, "output.weight" in found)
+    weights = _weight_shapes(checkpoint.config, vocabulary_size, "output.weight" in found)
     expected = {f"{name}.weight": shape for name, shape in weights.items()}
     biases = {
         f"{name}.bias": shape[:1]
@@ -144,7 +144,7 @@ def _check_tensors(checkpoint: Checkpoint, path: Path) -> None:
         if name.startswith("blk.") and len(shape) == 2
     }
     if unknown := found.keys() - expected.keys() - biases.keys():
-        raise UnsupportedError(f"the tensor {min(unknown)}")
+        raise UnsupportedFeatureError(f"the tensor {min(unknown)}")
     for name, shape in (expected | {name: biases[name] for name in biases.keys() & found}).items():
         if found.get(name) != shape:
             raise InputError(
@@ -153,10 +153,12 @@ def _check_tensors(checkpoint: Checkpoint, path: Path) -> None:
             )
 
 
-def _weight_shapes(layout: Layout, vocabulary: int, untied: bool) -> dict[str, tuple[int, ...]]:
-    width, inner = layout.hidden_size, layout.intermediate_size
-    queries = layout.num_attention_heads * layout.head_dim
-    keys = layout.num_key_value_heads * layout.head_dim
+def _weight_shapes(
+    config: DecoderConfig, vocabulary: int, untied: bool
+) -> dict[str, tuple[int, ...]]:
+    width, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
     layer: dict[str, tuple[int, ...]] = {
         "attn_norm": (width,),
         "attn_q": (queries, width),
@@ -168,10 +170,10 @@ def _weight_shapes(layout: Layout, vocabulary: int, untied: bool) -> dict[str, t
         "ffn_up": (inner, width),
         "ffn_down": (width, inner),
     }
-    if layout.model_type == "qwen3":
-        layer |= {"attn_q_norm": (layout.head_dim,), "attn_k_norm": (layout.head_dim,)}
+    if config.model_type == "qwen3":
+        layer |= {"attn_q_norm": (config.head_dim,), "attn_k_norm": (config.head_dim,)}
     shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
     if untied:
         shapes["output"] = (vocabulary, width)
-    layers = range(layout.num_hidden_layers)
+    layers = range(config.num_hidden_layers)
     return shapes | {f"blk.{at}.{name}": shape for at in layers for name, shape in layer.items()}

@@ -1,6 +1,5 @@
 """Read the settings of a model folder, as transformers saves one."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,11 @@ import msgspec
 from warmfront.errors import InputError
 from warmfront.models.architecture import (
     ARCHITECTURES,
-    Layout,
-    UnsupportedError,
-    layout_from_config,
+    DecoderConfig,
+    UnsupportedFeatureError,
+    config_from_json,
 )
+from warmfront.prompt.jsontext import decode
 
 
 def read_text(path: Path) -> str:
@@ -32,7 +32,7 @@ def read_settings(path: Path, *, required: bool = False) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        settings = json.loads(read_text(path))
+        settings = decode(read_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
     if not isinstance(settings, dict):
@@ -40,17 +40,17 @@ def read_settings(path: Path, *, required: bool = False) -> dict[str, Any]:
     return settings
 
 
-def read_layout(folder: Path) -> Layout:
+def read_config(folder: Path) -> DecoderConfig:
     path = folder / "config.json"
     try:
-        return layout_from_config(read_settings(path, required=True))
-    except UnsupportedError as error:
-        raise unsupported(folder, str(error)) from error
+        return config_from_json(read_settings(path, required=True))
+    except UnsupportedFeatureError as error:
+        raise unsupported_model(folder, str(error)) from error
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"{path} has a setting that cannot be used: {error}.") from error
 
 
-def unsupported(folder: Path, feature: str) -> InputError:
+def unsupported_model(folder: Path, feature: str) -> InputError:
     return InputError(
         f"The model in {folder} uses {feature}. From safetensors, warmfront loads plain "
         f"{', '.join(ARCHITECTURES)} models. Get a GGUF file of this one, and run: "

@@ -31,28 +31,28 @@ def as_gguf(model: Model) -> Path:
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, Any]) -> None:
-    """Write the weights, the layout and `metadata`, holding one tensor in memory at a time."""
-    layout = checkpoint.layout
-    writer = GGUFWriter(path, layout.model_type)
-    settings = {key: getattr(layout, name) for key, name in GGUF_SETTINGS.items()} | {
-        "attention.value_length": layout.head_dim,
-        "rope.dimension_count": layout.head_dim,
+    """Write the weights, the config and `metadata`, holding one tensor in memory at a time."""
+    config = checkpoint.config
+    writer = GGUFWriter(path, config.model_type)
+    settings = {key: getattr(config, name) for key, name in GGUF_SETTINGS.items()} | {
+        "attention.value_length": config.head_dim,
+        "rope.dimension_count": config.head_dim,
         "vocab_size": checkpoint.tensors["token_embd.weight"].shape[0],
     }
-    fields = {f"{layout.model_type}.{key}": value for key, value in settings.items()}
+    fields = {f"{config.model_type}.{key}": value for key, value in settings.items()}
     for key, value in (fields | dict(metadata)).items():
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
 
     def read(name: str) -> Any:
         if name == "rope_freqs.weight":
-            return np.array(layout.rope_divisors, np.float32)
+            return np.array(config.rope_divisors, np.float32)
         tensor = checkpoint.tensors[name].read()
-        if pairs_adjacent(layout, name):
-            tensor = regroup_rows(tensor, 2, layout.head_dim // 2)
+        if pairs_adjacent(config, name):
+            tensor = regroup_rows(tensor, 2, config.head_dim // 2)
         return tensor.astype(np.float32) if tensor.ndim == 1 else tensor
 
-    names = [*checkpoint.tensors, *(["rope_freqs.weight"] if layout.rope_divisors else [])]
+    names = [*checkpoint.tensors, *(["rope_freqs.weight"] if config.rope_divisors else [])]
     for name in names:
         tensor = read(name)
         raw_type = GGMLQuantizationType.BF16 if tensor.dtype.name == "bfloat16" else None

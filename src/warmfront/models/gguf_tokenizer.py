@@ -81,6 +81,7 @@ def tokenizer_json(metadata: Mapping[str, Any]) -> str:
         if (kind := fields["token_type"][token_id])
         in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
     ]
+    # The model's fingerprint digests this text, so its spelling must stay as it is.
     return json.dumps({"version": "1.0", "added_tokens": added, **pipeline}, ensure_ascii=False)
 
 

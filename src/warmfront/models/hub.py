@@ -8,40 +8,18 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from warmfront.errors import InputError
-from warmfront.models.gguf_file import gguf_parts
-
-_SETTINGS_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-]
 
 
-def download_gguf(repository: str, file_name: str) -> Path:
-    """One GGUF file of a repository, and its other parts if it is split."""
-    return (
-        _fetch(repository, lambda folder: gguf_parts(folder / file_name), [file_name]) / file_name
-    )
-
-
-def download_folder(repository: str, weight_files: Callable[[Path], list[Path]]) -> Path:
-    """A model's settings, then the weights that `weight_files` names after checking them.
+def download(repository: str, first: list[str], needed: Callable[[Path], list[Path]]) -> Path:
+    """Fetch the files `first`, then those that `needed` names after checking them.
 
     So a model that cannot be served is refused before its gigabytes are fetched.
     """
-    return _fetch(repository, weight_files, _SETTINGS_FILES)
-
-
-def _fetch(repository: str, needed: Callable[[Path], list[Path]], first: list[str]) -> Path:
     # The library would otherwise name the installed frameworks and tools in each request.
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
-        if kept := _already_fetched(repository, needed, first):
-            return kept
+        if cached := _already_fetched(repository, needed, first):
+            return cached
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=first))
         for path in needed(folder):
             huggingface_hub.hf_hub_download(

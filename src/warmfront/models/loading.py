@@ -7,12 +7,21 @@ from typing import Any
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from warmfront.errors import InputError
-from warmfront.models.folder import read_layout, read_settings, read_text, weight_files
+from warmfront.models.folder import read_config, read_settings, read_text, weight_files
 from warmfront.models.gguf_file import gguf_parts, read_gguf
 from warmfront.models.gguf_tokenizer import tokenizer_json
 from warmfront.models.model import Model
 from warmfront.models.storage import digest_of, file_digest
 
+_SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+]
 _TEMPLATE_TOKENS = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -42,12 +51,14 @@ def load_model(name: str) -> Model:
     from warmfront.models import hub  # Slow to import, and local models do without it.
 
     if is_gguf:
-        return _from_gguf(hub.download_gguf(f"{parts[0]}/{parts[1]}", parts[2]))
-    return _from_folder(name, hub.download_folder(name, _checked_weight_files))
+        repository, file = "/".join(parts[:2]), parts[2]
+        folder = hub.download(repository, [file], lambda folder: gguf_parts(folder / file))
+        return _from_gguf(folder / file)
+    return _from_folder(name, hub.download(name, _SETTINGS_FILES, _checked_weight_files))
 
 
 def _checked_weight_files(folder: Path) -> list[Path]:
-    read_layout(folder)
+    read_config(folder)
     _chat_template(folder)
     return [folder / "tokenizer.json", *weight_files(folder)]
 
@@ -60,28 +71,28 @@ def _from_local_folder(folder: Path) -> Model:
 
 
 def _from_folder(name: str, folder: Path) -> Model:
-    layout = read_layout(folder)
-    config = read_settings(folder / "config.json")
+    config = read_config(folder)
+    settings = read_settings(folder / "config.json")
     template = _chat_template(folder)
     tokenizer_text = read_text(folder / "tokenizer.json")
     tokenizer = _parse_tokenizer(tokenizer_text, folder / "tokenizer.json")
     template_tokens = _template_tokens(folder)
     stops = _token_ids(
-        config.get("eos_token_id"),
+        settings.get("eos_token_id"),
         read_settings(folder / "generation_config.json").get("eos_token_id"),
         tokenizer.token_to_id(template_tokens.get("eos_token", "")),
     )
-    settings = digest_of(config, tokenizer_text, template, template_tokens, sorted(stops))
+    digest = digest_of(settings, tokenizer_text, template, template_tokens, sorted(stops))
     return Model(
         name=name,
-        architecture=layout.model_type,
+        architecture=config.model_type,
         path=folder,
-        context_tokens=layout.max_position_embeddings,
+        context_tokens=config.max_position_embeddings,
         tokenizer_json=tokenizer_text,
         chat_template=template,
         template_tokens=template_tokens,
         stop_token_ids=stops,
-        fingerprint=digest_of(settings, _weights_digest(weight_files(folder))),
+        fingerprint=digest_of(digest, _weights_digest(weight_files(folder))),
     )
 
 

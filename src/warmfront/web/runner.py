@@ -81,10 +81,11 @@ def serving(app: ASGIApp) -> Iterator[str]:
             thread.join()
 
 
-class _Http(HttpToolsProtocol):
+class _HttpProtocol(HttpToolsProtocol):
     """httptools drops the body of a request that offers an upgrade, as Java's clients do.
 
-    Such a connection goes to h11, which reads it but is slower.
+    Such a connection goes to h11, which reads it but is slower. Uvicorn has no public way to
+    switch, so its version is capped.
     """
 
     def data_received(self, data: bytes) -> None:
@@ -102,7 +103,7 @@ def _server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
             app,
-            http=_Http,
+            http=_HttpProtocol,
             log_config=None,
             access_log=False,
             server_header=False,

@@ -38,13 +38,15 @@ _TRIAL_CUTS = (0, 2, 5, 12, 41)
 class _Slot:
     sequence: int
     lineage: dict[object, int] = field(default_factory=dict)
-    writer: "_Record | None" = None
-    unsaved: "set[_Record]" = field(default_factory=set)
+    writer: "_StateRecord | None" = None
+    unsaved: "set[_StateRecord]" = field(default_factory=set)
     used_s: float = 0.0
 
 
 @dataclass(eq=False)
-class _Record:
+class _StateRecord:
+    """Where a state's tokens are: the first `saved` in its pages, and the rest in `slot`."""
+
     state: State
     lineage: dict[object, int] = field(default_factory=dict)
     """Each writer that produced some of the tokens, in order, and where its tokens end."""
@@ -80,7 +82,7 @@ class LlamaEngine(PagedEngine):
             logger.info("Requests run %d at a time. %s", count, advice)
         super().__init__(self._format.shapes, pool_bytes)
         self._slots = [_Slot(sequence) for sequence in range(count)]
-        self._records: dict[int, _Record] = {}
+        self._records: dict[State, _StateRecord] = {}
         self._window_tokens = weights.window_tokens
         longest = min(BATCH_TOKENS, weights.window_tokens or BATCH_TOKENS)
         self.info = EngineInfo(
@@ -100,11 +102,11 @@ class LlamaEngine(PagedEngine):
 
     def close(self, state: State) -> None:
         super().close(state)
-        self._leave_slot(self._records.pop(id(state)))
+        self._leave_slot(self._records.pop(state))
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
-        records = [self._records[id(feed.state)] for feed in feeds]
-        slots = [self._seat(record) for record in records]
+        records = [self._records[feed.state] for feed in feeds]
+        slots = [self._assign_slot(record) for record in records]
         appends = []
         for feed, slot in zip(feeds, slots, strict=True):
             start, chunk = feed.state.length, self.info.chunk_tokens
@@ -114,7 +116,7 @@ class LlamaEngine(PagedEngine):
             # A lone token would get the decoding kernels, which round differently.
             padded = len(feed.tokens) == 1 and not (feed.decoding or self.info.split_sensitive)
             appends.append(Append(slot.sequence, start, feed.tokens, feed.want_logits, padded))
-        self._pool.extend((feed.state, len(feed.tokens)) for feed in feeds)
+        self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         # llama.cpp batches only sequences that come in order.
         appends.sort(key=lambda append: append.sequence)
         results = self._context.decode(appends)
@@ -125,11 +127,11 @@ class LlamaEngine(PagedEngine):
         return [logits[slot.sequence] for slot in slots]
 
     def export(self, state: State, start: int, stop: int) -> bytes:
-        self._make_saved(self._records[id(state)])
+        self._make_saved(self._records[state])
         return super().export(state, start, stop)
 
     def restore(self, state: State, data: bytes, tokens: int) -> None:
-        record = self._records[id(state)]
+        record = self._records[state]
         self._make_saved(record)
         super().restore(state, data, tokens)
         self._leave_slot(record)
@@ -143,10 +145,10 @@ class LlamaEngine(PagedEngine):
         return super().tidy()
 
     def _track(self, state: State, source: State | None) -> State:
-        record = self._records[id(state)] = _Record(state)
+        record = self._records[state] = _StateRecord(state)
         if source is None or not state.length:
             return state
-        parent = self._records[id(source)]
+        parent = self._records[source]
         for writer, end in parent.lineage.items():
             record.lineage[writer] = min(end, state.length)
             if end >= state.length:
@@ -157,7 +159,7 @@ class LlamaEngine(PagedEngine):
             parent.slot.unsaved.add(record)
         return state
 
-    def _seat(self, record: _Record) -> _Slot:
+    def _assign_slot(self, record: _StateRecord) -> _Slot:
         """The slot in which a state runs, filled with its tokens."""
         if record.slot and record.slot.writer is record:
             return record.slot
@@ -178,14 +180,14 @@ class LlamaEngine(PagedEngine):
         record.slot = slot
         return slot
 
-    def _leave_slot(self, record: _Record) -> None:
+    def _leave_slot(self, record: _StateRecord) -> None:
         if slot := record.slot:
             slot.unsaved.discard(record)
             if slot.writer is record:
                 slot.writer = None
         record.slot = None
 
-    def _make_saved(self, record: _Record) -> None:
+    def _make_saved(self, record: _StateRecord) -> None:
         if record.slot and record in record.slot.unsaved:
             self._save(record.slot)
 

@@ -31,20 +31,25 @@ class Rows(NamedTuple):
     data: Bytes
 
 
-class _Part(NamedTuple):
+class _SavedPlane(NamedTuple):
     header: bytes
     shape: PlaneShape
+
+    def __repr__(self) -> str:
+        """The engine's fingerprint digests this text, so any change to it voids the disk tier."""
+        shape = f"PlaneShape(lanes={self.shape.lanes}, token_bytes={self.shape.token_bytes})"
+        return f"_Part(header={self.header!r}, shape={shape})"
 
 
 @dataclass(frozen=True)
 class StateFormat:
     preamble: bytes
     streams: int
-    caches: list[list[_Part]]
+    caches: list[list[_SavedPlane]]
 
     @property
     def shapes(self) -> list[PlaneShape]:
-        return [part.shape for cache in self.caches for part in cache]
+        return [plane.shape for cache in self.caches for plane in cache]
 
     def split(self, saved: Bytes) -> Iterator[Rows]:
         """Views of each plane in a saved sequence that is not empty."""
@@ -84,8 +89,8 @@ def learn_format(sample: bytes) -> StateFormat | None:
         (streams,) = struct.unpack_from("<I", sample, _PREAMBLE_BYTES)
         caches, at = [], _PREAMBLE_BYTES
         while at < len(sample):
-            parts, at = _learn_cache(sample, at + 8)
-            caches.append(parts)
+            planes, at = _learn_cache(sample, at + 8)
+            caches.append(planes)
             at += 4 * (streams - 1)
         learned = StateFormat(sample[:_PREAMBLE_BYTES], streams, caches)
         return learned if at == len(sample) and _round_trip(learned, sample) == sample else None
@@ -93,22 +98,22 @@ def learn_format(sample: bytes) -> StateFormat | None:
         return None
 
 
-def _learn_cache(sample: bytes, at: int) -> tuple[list[_Part], int]:
+def _learn_cache(sample: bytes, at: int) -> tuple[list[_SavedPlane], int]:
     # A cell's record starts with its position and a count of one. Its length varies by model.
     record_bytes = sample.index(struct.pack("<iI", 1, 1), at + 12, at + 64) - at
-    parts = [_Part(b"", PlaneShape(1, record_bytes))]
+    planes = [_SavedPlane(b"", PlaneShape(1, record_bytes))]
     at += SAMPLE_TOKENS * record_bytes
     transposed, layers = struct.unpack_from("<II", sample, at)
     header_start, at = at, at + 16
     # With latent attention there are keys alone, and the cache ends after them.
-    while len(parts) <= 2 * layers and any(sample[at : at + 12]):
-        if transposed and len(parts) > layers:
+    while len(planes) <= 2 * layers and any(sample[at : at + 12]):
+        if transposed and len(planes) > layers:
             _, token_bytes, lanes = struct.unpack_from("<iII", sample, at)
         else:
             (_, token_bytes), lanes = struct.unpack_from("<iQ", sample, at), 1
-        parts.append(_Part(sample[header_start : at + 12], PlaneShape(lanes, token_bytes)))
+        planes.append(_SavedPlane(sample[header_start : at + 12], PlaneShape(lanes, token_bytes)))
         header_start = at = at + 12 + lanes * token_bytes * SAMPLE_TOKENS
-    return parts, at
+    return planes, at
 
 
 def _round_trip(learned: StateFormat, sample: bytes) -> bytes:

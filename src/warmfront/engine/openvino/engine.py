@@ -22,13 +22,13 @@ class OpenVinoEngine(PagedEngine):
 
     def __init__(self, model: Model, pool_bytes: int) -> None:
         checkpoint = read_checkpoint(model.path)
-        layout = checkpoint.layout
+        config = checkpoint.config
         caches = [
             f"{side}_cache.{layer}"
-            for layer in range(layout.num_hidden_layers)
+            for layer in range(config.num_hidden_layers)
             for side in ("key", "value")
         ]
-        heads = PlaneShape(lanes=layout.num_key_value_heads, token_bytes=2 * layout.head_dim)
+        heads = PlaneShape(lanes=config.num_key_value_heads, token_bytes=2 * config.head_dim)
         super().__init__([heads] * len(caches), pool_bytes)
         core = ov.Core()
         has_bf16 = _has_bf16(core)
@@ -37,11 +37,11 @@ class OpenVinoEngine(PagedEngine):
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
             pages = plane.pages.view(np.uint16).reshape(
-                -1, heads.lanes, PAGE_TOKENS, layout.head_dim
+                -1, heads.lanes, PAGE_TOKENS, config.head_dim
             )
             element_type = compiled.input(name).element_type
             self._request.set_tensor(name, ov.Tensor(pages, pages.shape, element_type))
-        self._frequencies = layout.rope_frequencies()
+        self._frequencies = config.rope_frequencies()
         self.info = EngineInfo(
             fingerprint=digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic),
             page_tokens=PAGE_TOKENS,
@@ -59,7 +59,7 @@ class OpenVinoEngine(PagedEngine):
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
         starts = [feed.state.length for feed in feeds]
-        self._pool.extend((feed.state, len(feed.tokens)) for feed in feeds)
+        self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         for name, values in self._inputs(feeds, starts).items():
             self._request.set_tensor(name, ov.Tensor(values))
         self._request.infer(share_outputs=True)
@@ -117,7 +117,7 @@ def _compile(core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool) ->
     if quota_cores():
         settings |= {"INFERENCE_NUM_THREADS": usable_cores(), "ENABLE_CPU_PINNING": False}
     with progress(f"Loading {model.name}"):
-        graph = read_graph(core, checkpoint.layout, folder / "model.xml")
+        graph = read_graph(core, checkpoint.config, folder / "model.xml")
         return core.compile_model(graph, "CPU", settings)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from warmfront.engine.openvino.runtime import PagedAttention, ops, ov
-from warmfront.models.architecture import Layout
+from warmfront.models.architecture import DecoderConfig
 from warmfront.models.checkpoint import Checkpoint, Tensor
 
 GRAPH_VERSION = 2
@@ -25,7 +25,7 @@ def write_graph(checkpoint: Checkpoint, path: Path) -> None:
     ov.save_model(_Graph(checkpoint).build(), path, compress_to_fp16=False)
 
 
-def read_graph(core: Any, layout: Layout, path: Path) -> Any:
+def read_graph(core: Any, config: DecoderConfig, path: Path) -> Any:
     """`core` must have loaded its CPU plugin, which is what defines paged attention."""
     graph = core.read_model(path)
     # The file format drops these notes.
@@ -35,29 +35,29 @@ def read_graph(core: Any, layout: Layout, path: Path) -> Any:
             node.get_rt_info()["decompression_0"] = ""
         elif node.get_type_name() == "PagedAttentionExtension":
             for side in "kv":
-                node.get_rt_info()[f"num_{side}_heads"] = layout.num_key_value_heads
-                node.get_rt_info()[f"{side}_head_size"] = layout.head_dim
+                node.get_rt_info()[f"num_{side}_heads"] = config.num_key_value_heads
+                node.get_rt_info()[f"{side}_head_size"] = config.head_dim
     return graph
 
 
 class _Graph:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._layout = checkpoint.layout
+        self._config = checkpoint.config
         self._tensors = checkpoint.tensors
         self._inputs: dict[str, Node] = {}
         for name in ("input_ids", "wanted_rows", *_PAGE_TABLES):
             self._input(name, [-1], ov.Type.i32)
         self._input("max_context_len", [], ov.Type.i32)
         for name in ("cos", "sin"):
-            self._input(name, [-1, 1, 1, self._layout.head_dim], ov.Type.f32)
+            self._input(name, [-1, 1, 1, self._config.head_dim], ov.Type.f32)
 
     def build(self) -> Any:
         embeddings = _constant(self._tensors["token_embd.weight"].read())
         hidden = ops.gather(embeddings, self._inputs["input_ids"], 0)
-        for layer in range(self._layout.num_hidden_layers):
+        for layer in range(self._config.num_hidden_layers):
             name = f"blk.{layer}"
             attended = self._attend(self._norm(hidden, f"{name}.attn_norm"), layer)
-            if layer == self._layout.num_hidden_layers - 1:
+            if layer == self._config.num_hidden_layers - 1:
                 # The last keys and values are stored: the other rows have no further use.
                 hidden = ops.gather(hidden, self._inputs["wanted_rows"], 0)
                 attended = ops.gather(attended, self._inputs["wanted_rows"], 0)
@@ -98,13 +98,13 @@ class _Graph:
     def _norm(self, rows: Node, name: str) -> Node:
         # Spelled exactly as the CPU plugin's pattern for its fused RMS norm.
         variance = ops.reduce_mean(ops.power(rows, np.float32(2)), [-1], keep_dims=True)
-        deviation = ops.sqrt(ops.add(variance, np.float32(self._layout.rms_norm_eps)))
+        deviation = ops.sqrt(ops.add(variance, np.float32(self._config.rms_norm_eps)))
         scaled = ops.multiply(rows, ops.power(deviation, np.float32(-1)))
         gains = self._tensors[f"{name}.weight"].read().astype(np.float32)
         return ops.multiply(ops.constant(gains), scaled)
 
     def _rotated(self, rows: Node, name: str, head_count: int) -> Node:
-        size = self._layout.head_dim
+        size = self._config.head_dim
         heads = ops.reshape(rows, [0, head_count, 1, size], special_zero=True)
         if f"{name}_norm.weight" in self._tensors:
             heads = self._norm(heads, f"{name}_norm")
@@ -118,19 +118,19 @@ class _Graph:
         return ops.reshape(rotated, [0, head_count * size], special_zero=True)
 
     def _attend(self, rows: Node, layer: int) -> Node:
-        layout = self._layout
+        config = self._config
         names = [f"blk.{layer}.attn_{side}" for side in "qkv"]
         widths = [self._tensors[f"{name}.weight"].shape[0] for name in names]
         # One product in place of three: short passes spend much of their time between nodes.
         queries, keys, values = ops.variadic_split(self._linear(rows, *names), 1, widths).outputs()
         inputs = [
-            self._rotated(queries, names[0], layout.num_attention_heads),
-            self._rotated(keys, names[1], layout.num_key_value_heads),
+            self._rotated(queries, names[0], config.num_attention_heads),
+            self._rotated(keys, names[1], config.num_key_value_heads),
             values,
             self._input(f"key_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             self._input(f"value_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             *(self._inputs[name] for name in _PAGE_TABLES),
-            ops.constant(np.float32(layout.head_dim**-0.5)),
+            ops.constant(np.float32(config.head_dim**-0.5)),
             *_switched_off("i32", "f32[0]"),  # A sliding window, and ALiBi.
             self._inputs["max_context_len"],
             # Scores, cache rotation, sparse attention, sinks, eviction and speculation.

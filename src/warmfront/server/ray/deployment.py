@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from warmfront.errors import InputError
 from warmfront.server.ray.replica import Replica
-from warmfront.server.ray.resources import share_of
+from warmfront.server.ray.resources import resources_per_replica
 from warmfront.server.ray.router import logger as router_logger
 from warmfront.server.service import Settings
 
@@ -48,12 +48,12 @@ def deployed(
     # A front that was killed leaves its replicas behind on a cluster.
     serve.delete(name)
     nodes = list(available_resources_per_node().values())
-    share = share_of(nodes, replicas, use_gpus=settings.engine == "llama-cpp")
+    resources = resources_per_replica(nodes, replicas, use_gpus=settings.engine == "llama-cpp")
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas,
-        max_replicas_per_node=share.per_node,
-        ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+        max_replicas_per_node=resources.per_node,
+        ray_actor_options={"num_cpus": resources.cpus, "num_gpus": resources.gpus},
         request_router_config=RequestRouterConfig(request_router_class=router),
         max_ongoing_requests=_UNBOUNDED,
         max_constructor_retry_count=1,
@@ -63,8 +63,9 @@ def deployed(
         graceful_shutdown_timeout_s=_SAVE_TIMEOUT_S,
         logging_config=_QUIET,
     )
+    application = deployment.bind(replace(settings, keys=None), fingerprint, resources.per_node)
     try:
-        yield _run(name, deployment.bind(replace(settings, keys=None), fingerprint, share.per_node))
+        yield _run(name, application)
     finally:
         # The replicas that go now are no loss to report.
         router_logger.setLevel(logging.ERROR)

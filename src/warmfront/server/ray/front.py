@@ -1,4 +1,4 @@
-"""Stands where the scheduler stands in a lone server, and hands each job to a replica."""
+"""The front process's job runner: it sends each job to a replica and relays the updates."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from warmfront.apis.exchange import Provider
 from warmfront.cache.rules import Rules
 from warmfront.monitor import CacheView
 from warmfront.server.http.dialect import Ask
-from warmfront.server.ray.placement import Kept, Route
+from warmfront.server.ray.placement import CachedPrefix, Route
 from warmfront.server.ray.replica import pack
 from warmfront.server.scheduling.jobs import Failed, Finished, Job, Started, Tokens, Update
 from warmfront.server.scheduling.planning import Planner
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # A request that itself brings replicas down must not take all of them in turn, again and again.
 _ATTEMPTS = 3
-_SURVEY_TIMEOUT_S = 3.0
+_BROADCAST_TIMEOUT_S = 3.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -70,26 +70,27 @@ class RemoteJobs:
                         started = True
                         elsewhere = first.usage.read_tokens < route.known_tokens
                         updates[0] = first._replace(evicted=first.evicted or elsewhere)
-                    route.over = isinstance(updates[-1], Finished | Failed)
+                    route.finished = isinstance(updates[-1], Finished | Failed)
                     job.notify(updates)
                 return
             except asyncio.CancelledError:
                 stream.cancel()
                 raise
             except Exception as error:
-                if route.over:
+                if route.finished:
                     return
                 if started or attempt == _ATTEMPTS or not isinstance(error, RayActorError):
                     logger.warning("A replica failed a request: %s.", type(error).__name__)
                     job.notify([Failed()])
                     return
             finally:
-                route.over = True
+                route.finished = True
 
 
 def _route_of(job: Job) -> Route:
-    writes = [Kept(write.prefix.key, write.ttl_s) for write in job.writes]
-    return Route(job.candidates, [*(Kept(key, writes[-1].ttl_s) for key in job.aliases), *writes])
+    writes = [CachedPrefix(write.prefix.key, write.ttl_s) for write in job.writes]
+    aliases = [CachedPrefix(key, writes[-1].ttl_s) for key in job.aliases]
+    return Route(job.candidates, aliases + writes)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Front:
 
     def cache_view(self) -> CacheView:
         """The entries of every replica that answers. A prefix on two replicas counts twice."""
-        views = [view for view in self._ask_all("cache_view") if isinstance(view, CacheView)]
+        views = [view for view in self._broadcast("cache_view") if isinstance(view, CacheView)]
         on_disk = [view.disk_bytes for view in views if view.disk_bytes is not None]
         return CacheView(
             [entry for view in views for entry in view.entries],
@@ -115,12 +116,12 @@ class Front:
         )
 
     async def is_ready(self) -> bool:
-        answers = await asyncio.to_thread(self._ask_all, "describe")
+        answers = await asyncio.to_thread(self._broadcast, "describe")
         return any(not isinstance(answer, Exception) for answer in answers)
 
-    def _ask_all(self, method: str) -> list[object]:
+    def _broadcast(self, method: str) -> list[object]:
         try:
             calls = self.handle.broadcast(method)
-            return list(calls.results(timeout_s=_SURVEY_TIMEOUT_S, return_exceptions=True))
+            return list(calls.results(timeout_s=_BROADCAST_TIMEOUT_S, return_exceptions=True))
         except Exception as error:
             return [error]

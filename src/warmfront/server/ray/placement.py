@@ -8,11 +8,12 @@ uses, which are rooted in the workspace. It goes elsewhere, at the price of a pr
 - so many conversations have grown from the prefix that they would fill one replica's memory.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from warmfront.cache.lookup import Prefix
 
@@ -25,7 +26,7 @@ BRANCHES_PER_COPY = 32
 MAX_KEYS = 250_000
 
 
-class Kept(NamedTuple):
+class CachedPrefix(NamedTuple):
     """A prefix that a replica holds, or will hold once a request has run."""
 
     key: bytes
@@ -38,15 +39,15 @@ class Route:
 
     reads: Sequence[Prefix]
     """Longest first."""
-    writes: Sequence[Kept] = ()
+    writes: Sequence[CachedPrefix] = ()
     known_tokens: int = 0
     """Set when it is placed: the longest prefix sent to any replica, even one that is gone."""
-    over: bool = False
+    finished: bool = False
     """Set by the sender, from any thread, once the request no longer loads its replica."""
 
 
 @dataclass(slots=True)
-class _Copies:
+class _PrefixCopies:
     ttl_s: float
     expires_s: dict[str, float] = field(default_factory=dict)
     """By replica, the one used last at the end."""
@@ -56,30 +57,28 @@ class _Copies:
         return [replica for replica, end_s in self.expires_s.items() if now_s < end_s]
 
 
-class _Flight(NamedTuple):
+class _RunningRequest(NamedTuple):
     replica: str
-    kept: dict[bytes, float]
+    ttls_s: dict[bytes, float]
+    """By the key of each prefix that it reads or writes."""
 
 
 class Placement:
     def __init__(self, max_keys: int = MAX_KEYS) -> None:
-        self._max_keys = max_keys
-        self._copies: OrderedDict[bytes, _Copies] = OrderedDict()
-        self._flights: dict[Route, _Flight] = {}
+        self._copies: FIFOCache[bytes, _PrefixCopies] = FIFOCache(max_keys)
+        self._requests: dict[Route, _RunningRequest] = {}
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
 
     def learn(self, replica: str, prefixes: Iterable[tuple[bytes, float]], now_s: float) -> None:
         """Note that a replica holds these keys, each for its lifetime from now."""
         for key, ttl_s in prefixes:
-            copies = self._copies.setdefault(key, _Copies(ttl_s))
-            self._copies.move_to_end(key)
+            # Setting a key again makes it the last to be dropped.
+            copies = self._copies[key] = self._copies.get(key) or _PrefixCopies(ttl_s)
             copies.ttl_s = max(copies.ttl_s, ttl_s)
             copies.expires_s = {each: copies.expires_s[each] for each in copies.holders(now_s)}
             copies.expires_s.pop(replica, None)
             copies.expires_s[replica] = now_s + copies.ttl_s
-        while len(self._copies) > self._max_keys:
-            self._copies.popitem(last=False)
 
     def holders(self, key: bytes, now_s: float) -> list[str]:
         """The replicas that were sent a prefix within its lifetime, the latest last."""
@@ -88,7 +87,7 @@ class Placement:
 
     def place(self, route: Route, replicas: Sequence[str], now_s: float) -> str:
         """Choose one of the live replicas. Placing a route again takes back the earlier choice."""
-        self._flights.pop(route, None)
+        self._requests.pop(route, None)
         running = self._running(replicas)
         longest: dict[str, Prefix] = {}
         for prefix in route.reads:
@@ -107,13 +106,13 @@ class Placement:
         self._send(route, chosen, longest.get(chosen), now_s)
         return chosen
 
-    def _running(self, replicas: Sequence[str]) -> dict[str, list[_Flight]]:
-        running: dict[str, list[_Flight]] = {replica: [] for replica in replicas}
-        for route, flight in list(self._flights.items()):
-            if route.over:
-                del self._flights[route]
-            elif flight.replica in running:
-                running[flight.replica].append(flight)
+    def _running(self, replicas: Sequence[str]) -> dict[str, list[_RunningRequest]]:
+        running: dict[str, list[_RunningRequest]] = {replica: [] for replica in replicas}
+        for route, request in list(self._requests.items()):
+            if route.finished:
+                del self._requests[route]
+            elif request.replica in running:
+                running[request.replica].append(request)
         return running
 
     def _is_crowded(self, prefix: Prefix, route: Route, now_s: float) -> bool:
@@ -122,24 +121,24 @@ class Placement:
         return _extends(route, prefix) and copies.branches >= enough
 
     def _send(self, route: Route, replica: str, read: Prefix | None, now_s: float) -> None:
-        kept = dict(route.writes)
+        ttls_s = dict(route.writes)
         if read:
             copies = self._copies[read.key]
             copies.branches += _extends(route, read)
-            kept.setdefault(read.key, copies.ttl_s)
+            ttls_s.setdefault(read.key, copies.ttl_s)
         if read is None or self._copies[read.key].branches > 1:
             # New conversations take turns, so that idle replicas fill evenly.
             self._last_turn[replica] = next(self._turns)
-        self._flights[route] = _Flight(replica, kept)
-        self.learn(replica, kept.items(), now_s)
+        self._requests[route] = _RunningRequest(replica, ttls_s)
+        self.learn(replica, ttls_s.items(), now_s)
 
 
 def _extends(route: Route, prefix: Prefix) -> bool:
     return bool(route.writes) and route.writes[-1].key != prefix.key
 
 
-def _has_room(flights: list[_Flight], prefix: Prefix | None, lowest: int) -> bool:
-    if len(flights) >= LOAD_FACTOR * lowest + LOAD_SLACK:
+def _has_room(requests: list[_RunningRequest], prefix: Prefix | None, lowest: int) -> bool:
+    if len(requests) >= LOAD_FACTOR * lowest + LOAD_SLACK:
         return False
-    sharing = sum(prefix.key in flight.kept for flight in flights) if prefix else 0
-    return min(sharing, len(flights) - lowest) < HOT_REQUESTS
+    sharing = sum(prefix.key in request.ttls_s for request in requests) if prefix else 0
+    return min(sharing, len(requests) - lowest) < HOT_REQUESTS

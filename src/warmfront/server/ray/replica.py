@@ -20,7 +20,7 @@ from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
 from warmfront.server.http.dialect import Ask
 from warmfront.server.ray.placement import Route
-from warmfront.server.ray.resources import take_cores
+from warmfront.server.ray.resources import pin_to_cores
 from warmfront.server.scheduling.jobs import Failed, Finished, Job, Tokens, Update
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
@@ -28,7 +28,7 @@ from warmfront.web.guard import is_loopback
 logger = logging.getLogger(__name__)
 
 
-class Description(NamedTuple):
+class ReplicaInfo(NamedTuple):
     context_tokens: int
     rules: dict[Provider, Rules]
 
@@ -42,8 +42,8 @@ def pack(job: Job, ask: Ask) -> bytes:
 class Replica:
     def __init__(self, settings: Settings, fingerprint: str, per_node: int) -> None:
         self._stack = ExitStack()
-        _keep_to_loopback()
-        take_cores(serve.get_replica_context().rank.local_rank, per_node)
+        _bind_grpc_to_loopback()
+        pin_to_cores(serve.get_replica_context().rank.local_rank, per_node)
         try:
             # The front makes the tokens, which would mean something else to another model.
             if load_model(settings.model).fingerprint != fingerprint:
@@ -70,8 +70,8 @@ class Replica:
         ]
         return {"recovered": recovered}
 
-    async def describe(self) -> Description:
-        return Description(self._service.context_tokens, self._service.rules)
+    async def describe(self) -> ReplicaInfo:
+        return ReplicaInfo(self._service.context_tokens, self._service.rules)
 
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()
@@ -103,7 +103,7 @@ class Replica:
         self._service.worker.draft(key, tokens)
 
 
-def _keep_to_loopback() -> None:
+def _bind_grpc_to_loopback() -> None:
     """Serve opens a gRPC port on every interface once a replica is built, and has no setting."""
     if is_loopback(address := ray.util.get_node_ip_address()):
         host = f"[{address}]" if ":" in address else address

@@ -4,13 +4,13 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
+from warmfront.engine.cores import physical_cores
 from warmfront.errors import InputError
 
 
-class Share(NamedTuple):
+class ReplicaResources(NamedTuple):
     per_node: int
     """The most replicas on one node."""
     cpus: float
@@ -18,7 +18,9 @@ class Share(NamedTuple):
     """What each replica reserves in Ray."""
 
 
-def share_of(nodes: Sequence[Mapping[str, float]], replicas: int, *, use_gpus: bool) -> Share:
+def resources_per_replica(
+    nodes: Sequence[Mapping[str, float]], replicas: int, *, use_gpus: bool
+) -> ReplicaResources:
     """Spread replicas evenly over nodes with these free resources: those with GPUs, if any."""
     usable = [node for node in nodes if node.get("CPU")]
     if not usable:
@@ -26,16 +28,16 @@ def share_of(nodes: Sequence[Mapping[str, float]], replicas: int, *, use_gpus: b
     with_gpus = [node for node in usable if use_gpus and node.get("GPU", 0) >= 1]
     usable = with_gpus or usable
     per_node = math.ceil(replicas / len(usable))
-    cpus = min(1, _part(min(node["CPU"] for node in usable), per_node))
-    gpus = _part(min(int(node["GPU"]) for node in with_gpus), per_node) if with_gpus else 0
-    return Share(per_node, cpus, gpus)
+    cpus = min(1, _divide(min(node["CPU"] for node in usable), per_node))
+    gpus = _divide(min(int(node["GPU"]) for node in with_gpus), per_node) if with_gpus else 0
+    return ReplicaResources(per_node, cpus, gpus)
 
 
-def _part(total: float, takers: int) -> float:
+def _divide(total: float, replicas: int) -> float:
     """Ray takes whole numbers, or a fraction of one device to four places."""
-    if total >= takers:
-        return total // takers
-    return math.floor(min(total, 1) / math.ceil(takers / max(int(total), 1)) * 1e4) / 1e4
+    if total >= replicas:
+        return total // replicas
+    return math.floor(min(total, 1) / math.ceil(replicas / max(int(total), 1)) * 1e4) / 1e4
 
 
 def cpus_of(cores: Sequence[set[int]], rank: int, per_node: int) -> set[int]:
@@ -45,15 +47,11 @@ def cpus_of(cores: Sequence[set[int]], rank: int, per_node: int) -> set[int]:
     return set().union(*cores[start : max(stop, start + 1)])
 
 
-def take_cores(rank: int, per_node: int) -> None:
-    """Keep this process to its share. Both engines start as many threads as they find cores."""
+def pin_to_cores(rank: int, per_node: int) -> None:
+    """Pin this process to its own cores. Both engines start a thread for each core they find."""
     if not hasattr(os, "sched_setaffinity"):
         return
-    cores: dict[str, set[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
-    own = cpus_of(list(cores.values()), rank, per_node)
+    own = cpus_of(physical_cores(), rank, per_node)
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), own)

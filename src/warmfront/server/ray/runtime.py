@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from warmfront.errors import InputError
@@ -26,7 +25,7 @@ _OBJECT_STORE_BYTES = 80 * 2**20
 _MAX_TEMP_PATH = 16
 _INLINE_BYTES = str(128 * 2**20)
 
-_ALWAYS = {
+_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -36,7 +35,7 @@ _ALWAYS = {
     "RAY_max_direct_call_object_size": _INLINE_BYTES,
     "RAY_task_rpc_inlined_bytes_limit": _INLINE_BYTES,
 }
-_PRIVATE = {
+_LOCAL_ENVIRONMENT = {
     # Despite its name, on every system this is what keeps Ray's ports on loopback.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Without a token, any user of this machine could run code through those ports.
@@ -60,7 +59,7 @@ def require_ray() -> None:
 @contextmanager
 def local_ray() -> Iterator[None]:
     """A Ray that only this process can use, and of which nothing is left afterwards."""
-    os.environ.update(_ALWAYS | _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(_ENVIRONMENT | _LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
     from ray._private import services
     from ray._private.node import Node
@@ -72,21 +71,20 @@ def local_ray() -> Iterator[None]:
         groups = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
 
-        def start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
+        def start_in_own_session(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
             """A signal to our process group must not end Ray before the replicas have saved."""
             process = subprocess.Popen(*arguments, **options, start_new_session=True)
             groups.callback(_end_group, process)
             return process
 
-        # Only on Linux do Ray's processes follow this one in death without sharing its group.
-        start = start_apart if sys.platform == "linux" else services.ConsolePopen
-        with (
-            patch.object(services, "ConsolePopen", start),
+        with ExitStack() as overrides:
+            # Only on Linux do Ray's processes follow this one in death without sharing its group.
+            if sys.platform == "linux":
+                _override(overrides, services, "ConsolePopen", start_in_own_session)
             # Even with the dashboard and usage reports off, the dashboard's process would start
             # and query the clouds' metadata addresses. The monitor is for autoscaling.
-            patch.object(Node, "start_api_server"),
-            patch.object(Node, "start_monitor"),
-        ):
+            for step in ("start_api_server", "start_monitor"):
+                _override(overrides, Node, step, lambda *_, **__: None)
             ray.init(
                 "local",
                 include_dashboard=False,
@@ -95,6 +93,12 @@ def local_ray() -> Iterator[None]:
                 _temp_dir=temp.name,
             )
         yield
+
+
+def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    """Replace a private name of Ray's until `stack` closes. If it is gone, Ray never starts."""
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def _end_group(leader: subprocess.Popen[Any]) -> None:
@@ -107,7 +111,7 @@ def _end_group(leader: subprocess.Popen[Any]) -> None:
 def joined_ray(address: str) -> Iterator[None]:
     if address != "auto":
         _check_reachable(address)
-    os.environ.update(_ALWAYS)
+    os.environ.update(_ENVIRONMENT)
     import ray
     from ray.exceptions import AuthenticationError
 

@@ -96,10 +96,10 @@ class Disk:
         whole = (record for record in records if all(map(self.has, record.segments)))
         return sorted(whole, key=lambda record: -record.used_s)
 
-    def sweep(self, kept: Iterable[Record]) -> None:
-        """Delete every file that the kept records do not need."""
+    def sweep(self, records: Iterable[Record]) -> None:
+        """Delete every file that these records do not need."""
         needed = set()
-        for record in kept:
+        for record in records:
             needed |= {_record_name(record.key), *(segment.name for segment in record.segments)}
         for path in self._folder.iterdir():
             if path.name not in needed:

@@ -39,8 +39,8 @@ class Quota:
         """Whether `holder` is over its fair share, while `claimant` would stay within its own."""
         workspaces = len(self._workspace_bytes) + (claimant not in self._workspace_bytes)
         share = self.capacity_bytes / workspaces
-        held = self._workspace_bytes
-        return held[holder] > share and held[claimant] + self.extra_bytes(units) <= share
+        used = self._workspace_bytes
+        return used[holder] > share and used[claimant] + self.extra_bytes(units) <= share
 
     def _charge(self, workspace: str, size_bytes: int) -> None:
         self.used_bytes += size_bytes
