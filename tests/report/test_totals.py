@@ -71,6 +71,7 @@ def in_html(monitor):
     for parts in (data["series"], data["models"]):
         assert sum(each["cost_usd"] or 0 for each in parts) == pytest.approx(EXPECTED["cost_usd"])
     assert sum(each["requests"] for each in data["findings"]) == EXPECTED["misses"]
+    assert sum(len(rows) for _, rows in data["packed"]["conversations"]) == EXPECTED["requests"]
     return data["totals"]
 
 

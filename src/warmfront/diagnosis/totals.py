@@ -1,4 +1,4 @@
-"""What exchanges add up to. Reports, the ledger, the console and the metrics all count here."""
+"""What exchanges add up to. Reports, the ledger, the console, alerts and metrics all count here."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable

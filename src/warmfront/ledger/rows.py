@@ -59,12 +59,9 @@ class Row(NamedTuple):
     outline: str | None = None
 
     @property
-    def written_tokens(self) -> int:
-        return self.short_write_tokens + self.long_write_tokens
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self.uncached_tokens + self.read_tokens + self.written_tokens
+    def usage(self) -> Usage:
+        writes = self.short_write_tokens, self.long_write_tokens
+        return Usage(self.uncached_tokens, self.read_tokens, *writes, self.output_tokens)
 
 
 COLUMNS = ", ".join(Row._fields)
@@ -145,13 +142,6 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
 def to_diagnosis(
     row: Row, file: str = "", line: int = 0, *, with_outline: bool = True
 ) -> Diagnosis:
-    usage = Usage(
-        row.uncached_tokens,
-        row.read_tokens,
-        row.short_write_tokens,
-        row.long_write_tokens,
-        row.output_tokens,
-    )
     cost = None
     if row.input_usd is not None:
         usd = row.input_usd, row.output_usd or 0.0, row.no_cache_input_usd or 0.0
@@ -169,7 +159,7 @@ def to_diagnosis(
         conversation=row.conversation,
         markers=row.markers,
         rejection=row.rejection,
-        billed=usage if row.billed else None,
+        billed=row.usage if row.billed else None,
         predicted=Usage(*decode(row.predicted)) if row.predicted else None,
         estimated=bool(row.estimated),
         cost=cost,

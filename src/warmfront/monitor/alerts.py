@@ -13,7 +13,8 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from warmfront.diagnosis.results import Cause
-from warmfront.ledger.rows import AlertRow, Row
+from warmfront.diagnosis.totals import Totals
+from warmfront.ledger.rows import AlertRow, Row, to_diagnosis
 from warmfront.monitor.privacy import public_path
 
 STREAK_MISSES = 3
@@ -48,7 +49,7 @@ class Alerts:
 
     def observe(self, row: Row) -> list[AlertRow]:
         """The alerts that this exchange raises, prolongs or resolves."""
-        if row.ping or not row.billed or not row.prompt_tokens:
+        if row.ping or not row.billed or not row.usage.prompt_tokens:
             return []
         key = (row.workspace, row.model)
         scope = self._scopes[key] = self._scopes.get(key) or _Detectors()
@@ -92,22 +93,14 @@ class _RequestSpan:
     """Sums over consecutive requests."""
 
     start_s: float = 0.0
-    requests: int = 0
+    totals: Totals = field(default_factory=Totals)
     writes: int = 0
-    prompt_tokens: int = 0
-    read_tokens: int = 0
-    written_tokens: int = 0
-    break_even_tokens: float = 0.0
     lost: Counter[_Suspect] = field(default_factory=Counter)
 
     def add(self, row: Row) -> None:
-        self.start_s = self.start_s if self.requests else row.start_s
-        self.requests += 1
-        self.writes += row.written_tokens > 0
-        self.prompt_tokens += row.prompt_tokens
-        self.read_tokens += row.read_tokens
-        self.written_tokens += row.written_tokens
-        self.break_even_tokens += row.break_even_tokens or 0
+        self.start_s = self.start_s if self.totals.requests else row.start_s
+        self.totals.add(to_diagnosis(row, with_outline=False))
+        self.writes += row.usage.written_tokens > 0
         if row.cause and (len(self.lost) < _MAX_TRACKED or _suspect(row) in self.lost):
             self.lost[_suspect(row)] += row.lost_tokens or 0
 
@@ -121,7 +114,7 @@ class _Detectors:
         self._payback = _RequestSpan()
 
     def observe(self, row: Row, serious: bool) -> Iterator[AlertRow]:
-        if self._symptom and (row.cause or (row.written_tokens and not row.read_tokens)):
+        if self._symptom and (row.cause or (row.usage.written_tokens and not row.read_tokens)):
             self._symptom = self._symptom._replace(last_s=row.start_s)
             yield self._symptom
         if row.cause is None and row.read_tokens:
@@ -177,18 +170,18 @@ class _Detectors:
 
     def _watch_ratio(self, row: Row) -> Iterator[AlertRow]:
         self._recent.add(row)
-        if self._recent.requests < SPAN_REQUESTS:
+        if self._recent.totals.requests < SPAN_REQUESTS:
             return
         span, self._recent, usual = self._recent, _RequestSpan(), self._usual_ratio
         # Writes count against it, since a miss on a marked prefix is billed as one.
-        ratio = span.read_tokens / span.prompt_tokens
+        ratio = span.totals.read_tokens / span.totals.prompt_tokens
         lost = Counter({who: n for who, n in span.lost.items() if who.cause not in _BENIGN})
         # New conversations lower the ratio too, but lose nothing.
-        lost_share = lost.total() / span.prompt_tokens
+        lost_share = lost.total() / span.totals.prompt_tokens
         if lost_share >= 0.25 and ratio <= usual - 0.25:
             text = (
                 f"The share of prompt tokens read fell from {usual:.0%} to {ratio:.0%} "
-                f"over the last {span.requests} requests"
+                f"over the last {span.totals.requests} requests"
             )
             yield from self._raise_symptom(row, AlertKind.READ_RATIO_DROPPED, text, lost)
         elif lost_share < 0.1:
@@ -196,19 +189,19 @@ class _Detectors:
             yield from self._resolve_symptom(row, AlertKind.READ_RATIO_DROPPED)
 
     def _watch_payback(self, row: Row) -> Iterator[AlertRow]:
-        span = self._payback
+        span, sums = self._payback, self._payback.totals
         span.add(row)
         # A write has not failed to pay until there has been time to read it.
-        if span.requests < SPAN_REQUESTS or row.start_s - span.start_s < PAYBACK_S:
+        if sums.requests < SPAN_REQUESTS or row.start_s - span.start_s < PAYBACK_S:
             return
-        if span.read_tokens >= 2 * span.break_even_tokens and span.read_tokens:
+        if sums.read_tokens >= 2 * sums.break_even_tokens and sums.read_tokens:
             self._payback = _RequestSpan()
             yield from self._resolve_symptom(row, AlertKind.WRITES_NOT_PAYING_OFF)
-        elif span.writes >= SPAN_REQUESTS and span.read_tokens < span.break_even_tokens:
+        elif span.writes >= SPAN_REQUESTS and sums.read_tokens < sums.break_even_tokens:
             self._payback = _RequestSpan()
             text = (
-                f"Writes are not paying off: {span.written_tokens:,} tokens were written and "
-                f"{span.read_tokens:,} read, where {span.break_even_tokens:,.0f} would break even"
+                f"Writes are not paying off: {sums.written_tokens:,} tokens were written and "
+                f"{sums.read_tokens:,} read, where {sums.break_even_tokens:,.0f} would break even"
             )
             yield from self._raise_symptom(row, AlertKind.WRITES_NOT_PAYING_OFF, text, span.lost)
 
@@ -233,13 +226,13 @@ def _is_serious(row: Row) -> bool:
         return False
     if row.cause == Cause.BELOW_MINIMUM and (row.lost_tokens or 0) < _TRIVIAL_TOKENS:
         return False
-    large = (row.lost_tokens or 0) >= row.prompt_tokens / 10
+    large = (row.lost_tokens or 0) >= row.usage.prompt_tokens / 10
     return large or not row.read_tokens or row.cause in _ALWAYS_SERIOUS
 
 
 def _streak_alert(row: Row) -> AlertRow:
     suspect = _suspect(row)._replace(place=row.path and public_path(row.path))
-    untouched = not row.read_tokens and not row.written_tokens
+    untouched = not row.read_tokens and not row.usage.written_tokens
     lost = f"{row.lost_tokens or 0:,} tokens"
     if row.markers and (untouched or row.cause in (Cause.NO_MARKER, Cause.BELOW_MINIMUM)):
         text = f"Markers do nothing for a repeated prefix of {lost}"

@@ -18,7 +18,7 @@ def log_exchange(row: Row) -> None:
         "model": row.model,
         "workspace": row.workspace or None,
         "read": row.read_tokens,
-        "written": row.written_tokens,
+        "written": row.usage.written_tokens,
         "uncached": row.uncached_tokens,
         "output": row.output_tokens,
         "first_token": None if wait_s is None else f"{wait_s * 1000:.0f}ms",

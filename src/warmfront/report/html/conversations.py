@@ -19,7 +19,9 @@ def pack_conversations(diagnoses: Iterable[Diagnosis]) -> Fields:
     pool = _Pool()
     rows: defaultdict[tuple[str, str], list[list[object]]] = defaultdict(list)
     for diagnosis in diagnoses:
-        rows[diagnosis.workspace, diagnosis.conversation].append(_request(diagnosis, pool))
+        # The page adds these rows up, and a ping is no request.
+        if not diagnosis.ping:
+            rows[diagnosis.workspace, diagnosis.conversation].append(_request(diagnosis, pool))
     return {
         "conversations": [[name, requests] for (_, name), requests in rows.items()],
         "pool": [value._asdict() if isinstance(value, Stretch) else value for value in pool],

@@ -1,7 +1,6 @@
 """Words and figures for a terminal. A log's text is shown, never obeyed."""
 
 import json
-from contextlib import suppress
 
 import msgspec
 
@@ -39,8 +38,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def json_text(value: object, *, indent: bool = False) -> str:
     """JSON in ASCII, which any locale can print and in which no terminal finds a command."""
-    with suppress(UnicodeEncodeError):
+    try:
         data = msgspec.json.encode(value)
         if data.isascii():
             return (msgspec.json.format(data) if indent else data).decode()
+    except UnicodeEncodeError:
+        pass  # Half a surrogate pair, which only an escape can spell.
     return json.dumps(value, indent=2 if indent else None)
