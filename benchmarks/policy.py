@@ -21,6 +21,7 @@ from urllib.parse import quote
 import httpx2
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
+from warmfront.apis.api import Dialect
 from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import RuleBook
@@ -30,7 +31,7 @@ from warmfront.gateway.proxy import proxy_app
 from warmfront.gateway.upstream import upstream_url
 from warmfront.logs.reader import read_exchanges
 from warmfront.monitor import Monitor
-from warmfront.prompt.model import Dialect, Feature
+from warmfront.prompt.model import Feature
 from warmfront.simulation.compare import simulate
 from warmfront.testing import FakeProvider
 from warmfront.testing.loopback import serve

@@ -10,16 +10,17 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from warmfront.apis.anthropic.markers import TTLS_S
+from warmfront.apis.anthropic.prewarm import prewarm_clash
 from warmfront.apis.anthropic.request import parse_messages
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Dialect, Provider
+from warmfront.apis.table import add_markers
 from warmfront.cache.catalog import Catalog
-from warmfront.cache.validation import prewarm_clash, rejections
+from warmfront.cache.validation import rejections
 from warmfront.errors import InputError
-from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import ping_body
 from warmfront.policy.placement import with_lifetimes
 from warmfront.policy.planner import Policy
-from warmfront.prompt.model import Dialect, Prompt
+from warmfront.prompt.model import Prompt
 
 __all__ = [
     "Section",

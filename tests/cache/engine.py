@@ -5,22 +5,22 @@ from itertools import accumulate
 from tests.cache.reference import tokens
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.cache.effective import as_cached
-from warmfront.cache.entries import Entries
-from warmfront.cache.lookup import find_hit, plan
+from warmfront.cache.lookup import Query
+from warmfront.cache.prompt_cache import PromptCache
 from warmfront.cache.rules import Rules
-from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.keys import key_root, prefix_keys
 
 
 class Cache:
     def __init__(self, **rules):
-        self.rules, self.entries = Rules(**rules), Entries()
+        self.rules, self.entries = Rules(**rules), PromptCache()
 
     def plan(self, body, start_s, workspace=""):
         prompt = as_cached(parse_messages(body), self.rules)
-        keys = prefix_keys(prompt, workspace=workspace)
+        keys = prefix_keys(prompt, key_root("", workspace, prompt.model))
         sizes = list(accumulate(tokens(block.content) for block in prompt.blocks))
-        hit = find_hit(prompt, keys, lambda key: self.entries.is_live(key, start_s), self.rules)
-        return plan(prompt, keys, hit, sizes.__getitem__, sizes[-1], self.rules)
+        query = Query(prompt, keys, sizes.__getitem__, sizes[-1], self.rules)
+        return self.entries.look_up(query, start_s)
 
     def send(self, body, start_s=0.0, visible_s=None, workspace=""):
         planned = self.plan(body, start_s, workspace)

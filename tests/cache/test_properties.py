@@ -8,7 +8,7 @@ import pytest
 from tests.cache.engine import Cache
 from tests.cache.reference import NaiveCache, flatten
 from tests.diagnosis.traffic import HOUR_MARKER, MARKER, call, result, text, tools, words
-from warmfront.cache.entries import Entries, Entry
+from warmfront.cache.prompt_cache import Entry, PromptCache
 
 PAUSES_S = [0, 0, 1, 2, 100, 150, 299, 300, 3599, 3600]
 
@@ -72,13 +72,13 @@ def test_usage_equals_the_naive_caches_and_sums_to_the_prompt(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_entries_expire_exactly_when_a_scan_of_all_says_so(seed):
-    rng, entries, expiries_s = random.Random(seed), Entries(), {}
+    rng, entries, expiries_s = random.Random(seed), PromptCache(), {}
 
     for now_s in range(0, 4000, 7):
         key, roll = bytes([rng.randrange(20)]), rng.random()
         if roll < 0.4:
             ttl_s = rng.choice([30, 300])
-            entries.put(key, Entry(1, ttl_s, now_s, now_s))
+            entries.put(key, Entry(ttl_s, now_s, now_s))
             expiries_s[key] = now_s + ttl_s
         elif roll < 0.7 and key in expiries_s:
             entries.renew(key, now_s)
@@ -94,9 +94,9 @@ def test_entries_expire_exactly_when_a_scan_of_all_says_so(seed):
 
 
 def test_past_a_limit_the_next_to_expire_goes_first():
-    entries = Entries()
+    entries = PromptCache()
     for key, ttl_s in ((b"renewed", 300), (b"hour", 3600), (b"idle", 300)):
-        entries.put(key, Entry(1, ttl_s, 0, 0))
+        entries.put(key, Entry(ttl_s, 0, 0))
     entries.renew(b"renewed", 100)
 
     assert entries.expire(101, keep=1) == [b"idle", b"renewed"]

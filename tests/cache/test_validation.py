@@ -1,9 +1,10 @@
 import pytest
 
 from tests.diagnosis.traffic import HOUR_MARKER, MARKER, request, result, text, tools, user
+from warmfront.apis.anthropic.prewarm import prewarm_clash
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.cache.rules import Rules
-from warmfront.cache.validation import prewarm_clash, rejections
+from warmfront.cache.validation import rejections
 
 
 def refused(*blocks, **fields):

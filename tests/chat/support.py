@@ -8,8 +8,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tests.engine.tiny import tiny_tokenizer
+from warmfront.apis.answer import BlockStart, BlockStop, Delta, Stop
 from warmfront.apis.anthropic.request import parse_messages
-from warmfront.chat.base import BlockStart, BlockStop, Delta, ReplyOptions, Stop
+from warmfront.chat.base import ReplyOptions
 from warmfront.chat.formats import load_chat_format
 from warmfront.models.model import Model
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.chat.support import blocks_of
-from warmfront.chat.base import BlockStart, Delta, Stop
+from warmfront.apis.answer import BlockStart, Delta, Stop
 from warmfront.chat.parsing import ReplyParser
 from warmfront.chat.syntax import PLAIN_CALLS, CallSyntax
 

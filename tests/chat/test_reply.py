@@ -7,7 +7,8 @@ import pytest
 from tests.chat import templates
 from tests.chat.support import CLOCK, WEATHER, ask, call, chat, text, thought
 from tests.chat.test_rendering import TOKENIZERS
-from warmfront.chat.base import Stop, UnsupportedError
+from warmfront.apis.answer import Stop
+from warmfront.chat.base import UnsupportedError
 from warmfront.prompt.model import PromptError
 
 QWEN, LLAMA = chat(templates.REWRITES_HISTORY), chat(templates.BARE_CALLS)

@@ -5,7 +5,7 @@ import random
 
 from tests.diagnosis.wires import WIRES
 from warmfront.diagnosis.analyser import Analyser
-from warmfront.logs.exchanges import exchange_from_record
+from warmfront.logs.formats.native import exchange_from_record
 
 MODEL = "claude-sonnet-4-6"
 START_S = 1_796_000_000.0

@@ -5,8 +5,8 @@ import httpx2
 import pytest
 
 from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_door, wait_until
+from warmfront.apis.reader import ResponseReader
 from warmfront.gateway.hold import Hold
-from warmfront.gateway.reading import ResponseReader
 from warmfront.policy.bursts import HOLD_DEADLINE_S
 from warmfront.testing import Clock, FakeProvider
 
@@ -90,11 +90,14 @@ def test_followers_go_once_the_leader_starts_to_answer(door, upstream, pool, hel
     ("opening", "answer"),
     [
         (b': busy\n\nevent: ping\ndata: {"type": "ping"}\n\n', FIRST_EVENT),
-        (b"event: response.created\ndata: {}\n\n", b"event: response.output_item.added\n"),
+        (
+            b'event: response.created\ndata: {"type": "response.created"}\n\n',
+            b'event: response.output_item.added\ndata: {"type": "response.output_item.added"}\n\n',
+        ),
     ],
 )
 def test_a_stream_that_only_keeps_alive_or_announces_itself_is_no_answer(opening, answer):
-    reader = ResponseReader([])
+    reader = ResponseReader()
     reader.feed(opening)
     assert not reader.is_answering
 

@@ -56,9 +56,9 @@ def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(
 @pytest.mark.parametrize(
     "broken",
     [
-        "warmfront.gateway.call.parse_prompt",
-        "warmfront.gateway.call.add_markers",
-        "warmfront.gateway.call.splice",
+        "warmfront.apis.parts.Part.prompt",
+        "warmfront.gateway.passage.add_markers",
+        "warmfront.gateway.passage.splice",
         "warmfront.policy.planner.Policy.decide",
     ],
 )
@@ -79,7 +79,7 @@ def test_faults_while_answering_leave_the_response_whole(door, monkeypatch):
     monkeypatch.setattr(door.pipeline.monitor, "observe", _fail)
 
     assert door.post(ask()).text == MESSAGE
-    wait_until(lambda: not door.pipeline.unanswered)
+    wait_until(lambda: not door.pipeline.policy.unanswered)
 
 
 def test_a_reset_in_mid_stream_reaches_the_client_as_a_broken_stream(door, upstream):
@@ -153,7 +153,7 @@ def test_a_client_that_gives_up_on_a_hanging_upstream_frees_it(door, upstream):
         door.post(ask(), timeout=httpx2.Timeout(60, read=0.3))
 
     wait_until(lambda: all(visit.abandoned for visit in upstream.visits))
-    wait_until(lambda: not door.pipeline.unanswered)
+    wait_until(lambda: not door.pipeline.policy.unanswered)
 
 
 def test_a_client_that_leaves_in_mid_stream_stops_the_upstream(door, upstream):

@@ -21,7 +21,7 @@ from tests.gateway.harness import (
     prose,
     unmarked,
 )
-from warmfront.gateway.reading import ResponseReader
+from warmfront.apis.reader import ResponseReader
 from warmfront.testing import FakeProvider
 
 if sys.version_info >= (3, 14):
@@ -197,7 +197,7 @@ def test_a_stream_cut_at_any_byte_gives_the_same_bill():
     answer = provider.answer("POST", "/v1/messages", {}, json.dumps(ask(stream=True)).encode())
     stream = b"".join(answer.chunks)
     for cut in range(len(stream)):
-        reader = ResponseReader([])
+        reader = ResponseReader()
         reader.feed(stream[:cut])
         reader.feed(stream[cut:])
         reply = reader.finish()

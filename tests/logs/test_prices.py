@@ -2,7 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from warmfront.cache.prices import PriceBook, Rates, Terms, billing_terms
+from warmfront.apis.reader import read_response
+from warmfront.cache.bill import Terms
+from warmfront.cache.prices import PriceBook, Rates
 from warmfront.cache.usage import Usage
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
@@ -85,11 +87,14 @@ def test_a_price_holds_from_its_date():
     ],
 )
 def test_the_terms_in_a_response_change_its_price(model, response, input_usd):
-    assert per_million("openai", model, terms=billing_terms(response))[0] == input_usd
+    bill = read_response({**response, "usage": {"input_tokens": 1, **response["usage"]}}).bill
+
+    assert per_million("openai", model, terms=bill.terms)[0] == input_usd
 
 
-def test_a_response_without_usage_has_standard_terms():
-    assert billing_terms(None) == billing_terms({"usage": 3}) == Terms()
+def test_a_response_that_names_no_terms_has_the_standard_ones():
+    assert read_response({"usage": {"input_tokens": 1}}).bill.terms == Terms()
+    assert read_response({"usage": 3}).bill is None
 
 
 def test_gemini_storage():

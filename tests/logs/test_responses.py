@@ -1,14 +1,18 @@
+import gzip
 import json
 import tracemalloc
 from random import Random
 
+import brotli
 import pytest
 
 from tests.logs.samples import aws_frames, invoke_chunks, message_events, response, sse
 from warmfront.apis import frames
-from warmfront.apis.reader import ResponseTee, read_response
+from warmfront.apis.codings import zstd
+from warmfront.apis.reader import ResponseReader, read_response
 from warmfront.cache.usage import Usage
 from warmfront.errors import InputError
+from warmfront.logs.formats.recorded import recorded_exchange
 
 HOUR = {"cache_creation": {"ephemeral_5m_input_tokens": 10, "ephemeral_1h_input_tokens": 20}}
 CLAUDE = {"input_tokens": 5, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 30}
@@ -102,7 +106,7 @@ BODIES = {
 
 
 def watch(*chunks):
-    tee = ResponseTee()
+    tee = ResponseReader()
     for chunk in chunks:
         tee.feed(chunk)
     return tee.finish()
@@ -133,7 +137,7 @@ def test_server_tools_keep_the_prompts_own_usage_beside_the_total():
     reply = read_response([EVENTS[0], {"type": "message_delta", "usage": total}])
 
     assert reply.usage == Usage(900, 100, 0, 0, 7)
-    assert reply.fields["usage_at_message_start"]["input_tokens"] == 35
+    assert reply.bill.first_call.uncached_tokens == 35
 
 
 def test_damaged_bodies_never_raise():
@@ -149,7 +153,7 @@ def test_damaged_bodies_never_raise():
 @pytest.mark.parametrize("start", [b"{", b"data: ", b"\0\0\0\0"])
 def test_an_endless_body_takes_bounded_memory(start, monkeypatch):
     monkeypatch.setattr(frames, "MAX_PAYLOAD_BYTES", 100_000)
-    tee = ResponseTee()
+    tee = ResponseReader()
     tracemalloc.start()
     for chunk in [start, *[b"x" * 10_000] * 1000]:
         tee.feed(chunk)
@@ -158,3 +162,41 @@ def test_an_endless_body_takes_bounded_memory(start, monkeypatch):
 
     assert tee.finish().usage is None
     assert peak_bytes < 1_000_000
+
+
+def test_a_gemini_answer_with_no_candidates_is_read():
+    blocked = {"candidates": [], "usageMetadata": {"promptTokenCount": 9}}
+
+    assert read_response(blocked).usage == read_response(sse([blocked])).usage == Usage(9)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        b'event: error\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n',
+        b'event: error\r\ndata: {"message": "busy"}\r\n\r\n',
+        b'data: {"error": {"message": "busy"}}\n\n',
+        b'data: {"type": "response.created"}\n\ndata: {"type": "error", "code": "busy"}\n\n',
+    ],
+)
+def test_a_stream_that_opens_with_an_error_is_no_answer_wherever_it_is_cut(event):
+    for cut in range(len(event)):
+        reader = ResponseReader()
+        reader.feed(event[:cut])
+        reader.feed(event[cut:])
+
+        assert (reader.opens_with_error, reader.is_answering) == (True, False)
+        assert reader.finish().failed
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [("gzip", gzip.compress), ("br", brotli.compress), ("zstd", zstd.compress)],
+)
+def test_the_gateway_and_a_recording_undo_the_same_codings(coding, compress):
+    body, reader = compress(sse(EVENTS)), ResponseReader(coding)
+    reader.feed(body)
+
+    recorded = recorded_exchange({}, b'{"messages": []}', body, coding)
+
+    assert reader.finish().usage == recorded.usage == Usage(35, 100, 0, 0, 7)

@@ -2,7 +2,9 @@
 
 import time
 
-from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.api import Provider
+from warmfront.apis.exchange import Exchange
+from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch
 from warmfront.ledger.rows import to_row
@@ -81,4 +83,5 @@ def exchange(body, start_s, *, read=0, written=0, **fields):
         "request": body,
         "usage": Usage(12, read, written, 0, 4),
     }
-    return Exchange(**defaults | fields)
+    usage = (fields := defaults | fields).pop("usage")
+    return Exchange(**fields, bill=usage and Bill(usage))

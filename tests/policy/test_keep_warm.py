@@ -1,11 +1,11 @@
 import pytest
 
 from tests.policy.traffic import MARK, Wire, conversation, request, text, words
+from warmfront.apis.api import Dialect
 from warmfront.cache.usage import Usage
 from warmfront.policy import pings
 from warmfront.policy.pauses import Stakes, best_pings
 from warmfront.policy.pings import can_ping, ping_body
-from warmfront.prompt.model import Dialect
 
 
 def started(**fields):

@@ -8,13 +8,11 @@ import pytest
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
 from tests.policy.traffic import HOUR, MARK, RULES, Wire, words
-from warmfront.apis.table import detect_dialect, parse_prompt
+from warmfront.apis.api import Dialect
+from warmfront.apis.table import add_markers, detect_dialect, find_route, parse_prompt
 from warmfront.cache.validation import rejections
-from warmfront.logs.exchanges import endpoint_provider
-from warmfront.policy.marking import add_markers
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.prompt.keys import prefix_keys
-from warmfront.prompt.model import Dialect
 
 POINT = {"cachePoint": {"type": "default"}}
 LONG_POINT = {"cachePoint": {"type": "default", "ttl": "1h"}}
@@ -109,7 +107,7 @@ def test_generated_conversations(path, field, head, content):
             turns += [{"role": role, "content": content(rng, role)} for role in roles]
             body = {**body, field: list(turns), "unknown": [1.5, True]}
             original, dialect = copy.deepcopy(body), detect_dialect(body, wire.url)
-            rules = RULES.rules_for(endpoint_provider(wire.url), model or body["model"])
+            rules = RULES.rules_for(find_route(wire.url).provider, model or body["model"])
             before = parse_prompt(body, dialect)
             decision = wire.begin(body)
             sent = add_markers(body, before, decision.added)
@@ -124,7 +122,7 @@ def test_generated_conversations(path, field, head, content):
                 break
             after = parse_prompt(sent, dialect)
             assert rejections(after, rules) == []
-            assert prefix_keys(after) == prefix_keys(before)
+            assert prefix_keys(after, ()) == prefix_keys(before, ())
             assert [m.block for m in after.markers] == [m.block for m in decision.prompt.markers]
             assert rules.automatic or claude_would_take(sent)
             changed += sent is not body

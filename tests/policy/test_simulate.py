@@ -8,7 +8,9 @@ import pytest
 
 import warmfront
 from tests.policy.traffic import MARK, MODEL, conversation, request, text, words
-from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.api import Provider
+from warmfront.apis.exchange import Exchange
+from warmfront.cache.bill import Bill
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.usage import Usage
 from warmfront.cli import main
@@ -17,8 +19,8 @@ from warmfront.monitor import Monitor
 from warmfront.prompt.model import Marker
 from warmfront.simulation.compare import simulate
 from warmfront.simulation.hindsight import Hindsight
-from warmfront.simulation.replays import Replay
-from warmfront.simulation.requests import CallMaker
+from warmfront.simulation.replays import SimulatedProvider
+from warmfront.simulation.requests import Requests
 from warmfront.testing import FakeProvider
 
 START_S = 1_796_000_000
@@ -31,7 +33,7 @@ def billed(at_s, read=0, written=0, name="c", model=MODEL, **usage):
         model=model,
         start_s=START_S + at_s,
         conversation=name,
-        usage=Usage(read_tokens=read, short_write_tokens=written, **usage),
+        bill=Bill(Usage(read_tokens=read, short_write_tokens=written, **usage)),
     )
 
 
@@ -100,7 +102,7 @@ def cheapest_by_trial(calls):
     for ttl_s in (300, 3600):
         gaps_s = [after.start_s - before.start_s for before, after in itertools.pairwise(calls)]
         for plan in itertools.product(*(range(int(gap // (ttl_s - 15)) + 1) for gap in gaps_s)):
-            replay = Replay()
+            replay = SimulatedProvider()
             for call, pings in zip(calls, (*plan, 0), strict=True):
                 prompt = replace(call.prompt, markers=(Marker(len(call.keys) - 1, ttl_s, ()),))
                 for ping in range(pings + 1):
@@ -114,9 +116,9 @@ def test_hindsight_equals_the_best_of_all_plans(seed):
     rng = random.Random(seed)
     gaps_s = rng.choices([5, 5, 290, 299, 300, 584, 585, 900, 3400, 3700], k=3)
     model = rng.choice([MODEL, "claude-fable-5-1"])
-    maker, hindsight = CallMaker(Catalog()), Hindsight()
+    maker, hindsight = Requests(Catalog()), Hindsight()
     rows = growing(gaps_s, lambda: rng.choice([0, 500, 30_000]), model=model)
-    calls = [maker.make(row) for row in rows]
+    calls = [maker.diagnose(row)[1] for row in rows]
     for call in calls:
         hindsight.feed(call)
 

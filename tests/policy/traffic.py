@@ -3,11 +3,9 @@
 import json
 import random
 
-from warmfront.apis.table import detect_dialect, parse_prompt
+from warmfront.apis.table import add_markers, detect_dialect, find_route, parse_prompt
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook
-from warmfront.logs.exchanges import endpoint_provider
-from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import can_ping, ping_body
 from warmfront.policy.planner import Policy
 from warmfront.testing import Clock, FakeProvider
@@ -48,7 +46,7 @@ class Wire:
         self.cost_usd = self.no_cache_usd = 0.0
 
     def arrive(self, body, workspace="acme"):
-        provider, model = endpoint_provider(self.url), self.model or body["model"]
+        provider, model = find_route(self.url).provider, self.model or body["model"]
         dialect = detect_dialect(body, self.url)
         return self.policy.arrive(
             parse_prompt(body, dialect),

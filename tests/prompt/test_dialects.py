@@ -5,14 +5,15 @@ import pytest
 
 from tests.diagnosis.traffic import HOUR_MARKER, MARKER, Chat, assistant, text, user
 from tests.diagnosis.wires import WIRES
+from warmfront.apis.api import Dialect
+from warmfront.apis.fields import RecordError
 from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.effective import as_cached
 from warmfront.cache.rules import RuleBook
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis.analyser import Analyser
-from warmfront.logs.exchanges import exchange_from_record
-from warmfront.logs.values import RecordError
-from warmfront.prompt.model import Dialect, Feature, PromptError, Tier, dotted
+from warmfront.logs.formats.native import exchange_from_record
+from warmfront.prompt.model import Feature, PromptError, Tier, dotted
 
 POINT = {"mode": "explicit"}
 DIALECTS = {

@@ -10,7 +10,7 @@ from tests.diagnosis.wires import WIRES
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.parts import Memo
 from warmfront.apis.table import detect_dialect, parse_prompt
-from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.keys import key_root, prefix_keys
 
 BODY = {
     "model": "m",
@@ -21,8 +21,9 @@ BODY = {
 }
 
 
-def keys(body, **options):
-    return prefix_keys(parse_messages(body), **options)
+def keys(body, workspace="", model=None, known=()):
+    root = key_root("", workspace, model or body["model"])
+    return prefix_keys(parse_messages(body), root, known)
 
 
 def last_key(*messages, **fields):

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from warmfront.apis.answer import BlockStart, BlockStop, Delta, Failed, Finished, Started, Stop
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
-from warmfront.chat.base import BlockStart, BlockStop, Delta, Stop
 from warmfront.engine.pages import PagePool
-from warmfront.server.scheduling.jobs import Failed, Finished, Job, Started, Tokens
+from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.store.disk import Disk
 from warmfront.server.store.entries import Store
@@ -116,6 +116,7 @@ class Call:
             tokens=Tokens(np.int32(self.ids), np.int32([one.tokens for one in prefixes])),
             candidates=prefixes[: writes[-1].prefix.block + 1][::-1] if writes else [],
             writes=writes,
+            rules=Rules(),
             reply=EchoReply(),
             max_tokens=max_tokens,
             notify=self.updates.extend,
@@ -152,7 +153,7 @@ class Rig:
         self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
         self.store = Store(self.engine, memory * PAGE_BYTES, self.disk)
         self.store.recover(now_s)
-        self.scheduler = Scheduler(self.engine, self.store, Rules(), lambda: self.now_s)
+        self.scheduler = Scheduler(self.engine, self.store, lambda: self.now_s)
 
     @property
     def used_pages(self):

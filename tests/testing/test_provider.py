@@ -1,10 +1,12 @@
 import asyncio
+import json
 
 import anthropic
 import httpx2
 import openai
 import pytest
 
+from tests.policy.traffic import conversation
 from warmfront.apis.reader import read_response
 from warmfront.testing import Clock, FakeProvider, assert_hit, assert_miss, assert_nothing_lost
 
@@ -227,3 +229,11 @@ def test_bad_bodies_and_unknown_routes():
     assert http.post(f"{URL}/v1/messages", content=b"[").status_code == 400
     assert http.post(f"{URL}/v1/messages", json={"messages": []}).status_code == 400
     assert http.get(f"{URL}/v1/models").status_code == 404
+
+
+def test_keys_that_start_alike_share_no_entries():
+    provider, body = FakeProvider(), conversation("a", 0, cache_control={"type": "ephemeral"})
+    for key in ("team/a", "team/b", "team/a"):
+        provider.answer("POST", "/v1/messages", {"x-api-key": key}, json.dumps(body).encode())
+
+    assert [call.usage.read_tokens > 0 for call in provider.calls] == [False, False, True]

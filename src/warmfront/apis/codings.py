@@ -1,4 +1,4 @@
-"""Reads compressed bodies as they pass, to see their usage. What is relayed stays compressed."""
+"""Undoes a body's content coding, a chunk at a time."""
 
 import sys
 import zlib
@@ -6,43 +6,47 @@ from collections.abc import Callable
 
 import brotli
 
+from warmfront.apis.fields import RecordError
+
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdDecompressor
+    from compression import zstd
 else:
-    from backports.zstd import ZstdDecompressor
+    from backports import zstd
 
 MAX_BODY_BYTES = 64 * 2**20
-"""Twice what the Claude API accepts. A larger body passes through unread."""
+"""Twice what the Claude API accepts."""
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-class UnreadableBodyError(ValueError):
-    """The coding is unknown, or a chunk expands past the limit."""
+class Decoder:
+    """For the chunks of one body, in order."""
 
+    def __init__(self, content_encoding: str, limit_bytes: int = MAX_BODY_BYTES) -> None:
+        self._limit_bytes = limit_bytes
+        self._expand = _expander(content_encoding.strip().lower())
 
-def decompressor(content_encoding: str) -> Callable[[bytes], bytes]:
-    """A function to call on each chunk of one body, in order."""
-    expand = _expander(content_encoding.strip().lower())
-
-    def decompress(chunk: bytes) -> bytes:
-        if len(plain := expand(chunk)) >= MAX_BODY_BYTES:
-            raise UnreadableBodyError
+    def decode(self, chunk: bytes) -> bytes:
+        """Raises RecordError for an unknown coding, damage, or a chunk that grows too large."""
+        if self._expand is None:
+            raise RecordError("a body has an unknown content coding")
+        try:
+            plain = self._expand(chunk, self._limit_bytes)
+        except (zlib.error, zstd.ZstdError, brotli.error, EOFError):
+            raise RecordError("a compressed body is damaged") from None
+        if len(plain) >= self._limit_bytes:
+            raise RecordError(f"a body is larger than {self._limit_bytes >> 20} MiB")
         return plain
 
-    return decompress
 
-
-def _expander(coding: str) -> Callable[[bytes], bytes]:
+def _expander(coding: str) -> Callable[[bytes, int], bytes] | None:
     if coding in ("", "identity"):
-        return bytes
+        return lambda chunk, _: chunk
     if coding in ("gzip", "x-gzip", "deflate"):
-        inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-        return lambda chunk: inflater.decompress(chunk, MAX_BODY_BYTES)
+        return zlib.decompressobj(_GZIP_OR_ZLIB).decompress
     if coding == "zstd":
-        frame = ZstdDecompressor()
-        return lambda chunk: frame.decompress(chunk, MAX_BODY_BYTES)
+        return zstd.ZstdDecompressor().decompress
     if coding == "br":
         stream = brotli.Decompressor()
-        return lambda chunk: stream.process(chunk, output_buffer_limit=MAX_BODY_BYTES)
-    raise UnreadableBodyError
+        return lambda chunk, limit: stream.process(chunk, output_buffer_limit=limit)
+    return None

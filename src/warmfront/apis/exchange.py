@@ -1,26 +1,33 @@
 """One request and its response, however they were logged or observed."""
 
+import re
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
+from warmfront.apis.api import Provider
+from warmfront.apis.fields import text_at
+from warmfront.apis.reader import Response
+from warmfront.apis.table import APIS, detect_dialect, find_route, model_in
+from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
+from warmfront.prompt.jsontext import Fields
 from warmfront.prompt.model import Prompt
 
-
-class Provider(StrEnum):
-    ANTHROPIC = "anthropic"
-    BEDROCK = "bedrock"
-    OPENAI = "openai"
-    GEMINI = "gemini"
+_PLATFORMS = re.compile(
+    r"(?P<vertex>aiplatform\.googleapis\.com|/publishers/\w+/models/)"
+    r"|(?P<azure>\.azure\.com[:/])|(?P<openrouter>//openrouter\.ai[:/])"
+)
+_FAILED = 500
 
 
 @dataclass(slots=True, kw_only=True)
 class Exchange:
-    """It has a request, usage, or both."""
+    """It has a request, a bill, or both."""
 
     provider: Provider
     model: str
+    platform: str = ""
+    """Who serves the model in the provider's format, if another does: `vertex`, `openrouter`."""
     file: str = ""
     line: int = 0
     start_s: float | None = None
@@ -33,10 +40,8 @@ class Exchange:
     workspace: str = ""
     conversation: str | None = None
     request: dict[str, Any] | None = None
-    response: dict[str, Any] | None = None
-    """The response's top-level fields, a stream's merged into one. Content may be left out."""
-    usage: Usage | None = None
-    """What was billed."""
+    response_id: str = ""
+    bill: Bill | None = None
     stop_reason: str | None = None
     prompt: Prompt | None = None
     """The request, where whoever saw it has parsed it already."""
@@ -44,3 +49,57 @@ class Exchange:
     """warmfront's own server had dropped or declined an entry that this request would have read."""
     marked_on_trial: bool = False
     """Any marker under the model's minimum is warmfront's own, and so no miss."""
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.bill and self.bill.usage
+
+    @property
+    def scope(self) -> tuple[str, str]:
+        """Who holds its cache, and for which workspace. No two scopes share anything."""
+        return self.platform or self.provider, self.workspace
+
+
+def make_exchange(
+    request: Fields | None,
+    response: Response | None = None,
+    *,
+    url: str | None = None,
+    betas: str = "",
+    provider: Provider | None = None,
+    status: int | None = None,
+) -> Exchange:
+    """Work out provider and model. Times, place and workspace are the caller's to set."""
+    response, route = response or Response(), find_route(url)
+    provider = provider or (route.provider if route else _body_provider(request, response))
+    platform = _PLATFORMS.search(url) if url else None
+    return Exchange(
+        provider=provider,
+        platform=(platform.lastgroup or "") if platform else "",
+        model=_model(provider, request, response, url),
+        url=url and url.partition("?")[0],
+        betas=tuple(sorted({name.strip() for name in betas.split(",")} - {""})) if betas else (),
+        status=_FAILED if status is None and response.failed else status,
+        request=request,
+        response_id=response.id,
+        bill=response.bill,
+        stop_reason=response.stop_reason,
+    )
+
+
+def _body_provider(request: Fields | None, response: Response) -> Provider:
+    if request is not None and text_at(request, "anthropic_version").startswith("bedrock"):
+        return Provider.BEDROCK
+    if response.provider:
+        return response.provider
+    if request is not None:
+        return APIS[detect_dialect(request)].provider
+    return Provider.OPENAI if response.model.startswith("gpt") else Provider.ANTHROPIC
+
+
+def _model(provider: Provider, request: Fields | None, response: Response, url: str | None) -> str:
+    asked = model_in(url) or text_at(request or {}, "model") or text_at(request or {}, "modelId")
+    # Bedrock's id tells regional from global prices, unless it is a profile that names no model.
+    if provider is Provider.BEDROCK and "." in asked:
+        return asked
+    return (response.model or asked).removeprefix("models/") or "unknown"

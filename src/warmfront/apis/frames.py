@@ -1,12 +1,35 @@
-"""Cut a response's bytes into JSON payloads as they arrive, holding one payload at most."""
+"""How streams frame their JSON payloads. A reader holds one payload at most."""
 
 from typing import Protocol
+from zlib import crc32
+
+from warmfront.prompt.jsontext import Fields, encode
 
 MAX_PAYLOAD_BYTES = 64 * 2**20
 """A larger event or body is skipped."""
 
+_ERROR = b'{"type":"error"}'
+"""Stands for an error that only its framing calls one."""
 _PRELUDE_BYTES = 12
 _CHECKSUM_BYTES = 4
+
+
+def sse(data: Fields, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % encode(data)
+
+
+def aws_frame(event: str, fields: Fields) -> bytes:
+    """One message of an AWS event stream. A header's type 7 is a string."""
+    named = {":event-type": event, ":content-type": "application/json", ":message-type": "event"}
+    headers = b"".join(
+        len(name).to_bytes(1) + name.encode() + b"\x07" + len(value).to_bytes(2) + value.encode()
+        for name, value in named.items()
+    )
+    payload = encode(fields)
+    lengths = (16 + len(headers) + len(payload)).to_bytes(4) + len(headers).to_bytes(4)
+    message = lengths + crc32(lengths).to_bytes(4) + headers + payload
+    return message + crc32(message).to_bytes(4)
 
 
 class Framing(Protocol):
@@ -56,6 +79,8 @@ class ServerSentEvents:
         for line in lines:
             if line.startswith(b"data:") and len(self._data) <= MAX_PAYLOAD_BYTES:
                 self._data += line[5:]
+            elif line.rstrip() in (b"event: error", b"event:error"):
+                payloads.append(_ERROR)
             elif self._data and not line.strip():
                 payloads.append(bytes(self._data))
                 self._data.clear()
@@ -87,7 +112,8 @@ class AwsEventStream:
             if len(buffer) < frame_bytes:
                 break
             start = _PRELUDE_BYTES + int.from_bytes(buffer[4:8])
-            payloads.append(bytes(buffer[start : frame_bytes - _CHECKSUM_BYTES]))
+            payload = bytes(buffer[start : frame_bytes - _CHECKSUM_BYTES])
+            payloads.append(_ERROR if b":exception-type" in buffer[:start] else payload)
             del buffer[:frame_bytes]
         return payloads
 

@@ -1,22 +1,21 @@
 """What every dialect's parser shares: a prompt is read in parts, and a part is read only once.
 
 A conversation resends all its messages with each request. A `Memo` knows a message by the hash of
-its JSON, so reading a request costs one encoding, and its blocks are the earlier request's own.
+its content, so reading a request costs one encoding, and its blocks are the earlier request's own.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
-import orjson
+import msgspec
+from cachetools import LRUCache
 from xxhash import xxh3_128_intdigest
 
 from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import (
     Block,
-    Dialect,
     Feature,
     JsonPath,
     Marker,
@@ -26,17 +25,13 @@ from warmfront.prompt.model import (
     Tier,
     dotted,
     make_block,
+    memory_bytes,
 )
-
-BLOCK_OVERHEAD_BYTES = 700
-"""Roughly what Python spends on a block besides its text."""
 
 _RUN_ITEMS = 8
 """Older messages are looked up this many at a time."""
 _UNSETTLED_ITEMS = 3
 """The newest messages will change once more, when their markers move on."""
-
-_size_of = attrgetter("size_bytes")
 
 
 class Part:
@@ -79,7 +74,7 @@ class Part:
         self.features |= {feature}
         self.special = True
 
-    def prompt(self, dialect: Dialect, model: Json, settings: Iterable[Setting]) -> Prompt:
+    def prompt(self, dialect: str, model: Json, settings: Iterable[Setting]) -> Prompt:
         if self.markers and self.markers[0].block < 0:
             self.fault(f"{dotted(self.markers[0].path)}: there is nothing before it to cache")
             del self.markers[0]
@@ -105,11 +100,10 @@ class Memo:
     """The parts read lately, in about `limit_bytes` of memory. It holds prompt text."""
 
     def __init__(self, limit_bytes: int = 64 << 20) -> None:
-        self._limit_bytes = limit_bytes
         self._seed = int.from_bytes(os.urandom(8))
-        self._recent_bytes = 0
-        self._recent: dict[tuple[Read, int, int], Part] = {}
-        self._older: dict[tuple[Read, int, int], Part] = {}
+        self._parts: LRUCache[tuple[Read, int, int], Part] = LRUCache(
+            limit_bytes, lambda part: min(limit_bytes, memory_bytes(part.blocks))
+        )
 
     def parts(self, read: Read, items: Sequence[Json], start: int) -> list[Part]:
         """Parts that cover the items in order. One may stand for a whole run of them."""
@@ -119,24 +113,22 @@ class Memo:
                 end = at + _RUN_ITEMS if at + _RUN_ITEMS <= settled else at + 1
                 parts.append(self._part(read, items[at:end], start + at))
                 at = end
-        except orjson.JSONEncodeError:
+        except (OverflowError, UnicodeEncodeError):
+            # MessagePack has no integer past 64 bits, and no half of a surrogate pair.
             parts += map(read, items[at:], count(start + at))
         return parts
 
     def _part(self, read: Read, run: Sequence[Json], start: int) -> Part:
-        key = (read, start, xxh3_128_intdigest(orjson.dumps(run), self._seed))
-        if (part := self._recent.get(key)) is not None:
-            return part
-        part = self._older.get(key)
-        if part is None and len(run) == 1:
+        key = (read, start, xxh3_128_intdigest(msgspec.msgpack.encode(run), self._seed))
+        try:
+            return self._parts[key]
+        except KeyError:
+            pass
+        if len(run) == 1:
             part = read(run[0], start)
-        elif part is None:
+        else:
             part = join([self._part(read, [item], at) for at, item in enumerate(run, start)])
-        self._recent[key] = part
-        self._recent_bytes += sum(map(_size_of, part.blocks))
-        self._recent_bytes += BLOCK_OVERHEAD_BYTES * (len(part.blocks) + 1)
-        if 2 * self._recent_bytes > self._limit_bytes:
-            self._older, self._recent, self._recent_bytes = self._recent, {}, 0
+        self._parts[key] = part
         return part
 
 
@@ -200,3 +192,27 @@ def content_items(value: Json, path: JsonPath) -> Iterable[tuple[JsonPath, dict[
     if isinstance(value, str):
         return [(path, {"type": "text", "text": value})] if value else []
     return objects(value, path)
+
+
+def first_object(value: object) -> Mapping[str, Any]:
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+
+
+def edited(value: Json, path: JsonPath, change: Callable[[Json], Json]) -> Json:
+    """A copy with one value changed, which shares every untouched part with the original."""
+    if not path:
+        return change(value)
+    copy = value.copy()
+    copy[path[0]] = edited(value[path[0]], path[1:], change)
+    return copy
+
+
+def with_field(body: Json, path: JsonPath, field: Mapping[str, Json], text_kind: str) -> Json:
+    """Add a field to a block. A string first becomes the one text block that it equals."""
+
+    def change(block: Json) -> Json:
+        if isinstance(block, str):
+            return [{"type": text_kind, "text": block, **field}]
+        return {**block, **field}
+
+    return edited(body, path, change)

@@ -1,16 +1,21 @@
-"""Model, usage and stop reason out of any provider's response, whole or streamed."""
+"""Model, bill and stop reason out of any provider's response, whole or streamed."""
 
+import re
 from base64 import b64decode
 from typing import Any, NamedTuple
 
-import orjson
-
-from warmfront.apis.frames import Framing, framing_for
+from warmfront.apis.anthropic import MESSAGES
+from warmfront.apis.anthropic.response import merge_message_delta
+from warmfront.apis.api import Provider
+from warmfront.apis.codings import Decoder
+from warmfront.apis.fields import RecordError, object_at, text_at
+from warmfront.apis.frames import Framing, WholeBody, framing_for
+from warmfront.apis.parts import first_object
+from warmfront.apis.table import APIS
+from warmfront.cache.bill import STANDARD, Bill, Terms
 from warmfront.cache.usage import Usage
-from warmfront.logs.counting import count_usage
-from warmfront.logs.values import Fields, RecordError
+from warmfront.prompt.jsontext import Fields, decode
 
-_CONTENT = ("content", "output", "outputs", "choices", "candidates", "instructions", "tools")
 _EVENT_FIELDS = (
     "id",
     "model",
@@ -26,77 +31,112 @@ _EVENT_FIELDS = (
 _WRAPPERS = ("message", "response", "interaction", "metadata", "messageStop")
 
 
-class Reply(NamedTuple):
-    fields: Fields
-    """The response's top-level fields, a stream's merged into one, without the generated text."""
-    model: str | None
-    usage: Usage | None
-    stop_reason: str | None
+_DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
+"""Nearly all of a stream, and nothing in them is kept."""
+
+
+class Response(NamedTuple):
+    """What a response says, without the generated text."""
+
+    id: str = ""
+    model: str = ""
+    bill: Bill | None = None
+    stop_reason: str | None = None
     """In the provider's own word."""
+    failed: bool = False
+    """It holds an error and no bill, whatever its status was."""
+    provider: Provider | None = None
+    """Whose format the bill is in, where its field names tell."""
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.bill and self.bill.usage
 
 
-def read_response(body: Fields | list[Any] | str | bytes) -> Reply:
+def read_response(body: Fields | list[Any] | str | bytes) -> Response:
     """Read a parsed body, a list of a stream's events, or the bytes of either.
 
     Raises RecordError for usage that holds no counts.
     """
     if isinstance(body, dict):
-        return _reply(_without_content(body))
+        return _response(_with_stop_reason(body))
     if isinstance(body, list):
         fields: Fields = {}
         for event in body:
             _merge_event(fields, event)
-        return _reply(fields)
-    tee = ResponseTee()
-    tee.feed(body.encode(errors="replace") if isinstance(body, str) else body)
-    return _reply(tee.merged_fields())
+        return _response(fields)
+    reader = ResponseReader()
+    reader.feed(body.encode(errors="replace") if isinstance(body, str) else body)
+    return _response(reader.merged_fields())
 
 
-class ResponseTee:
+class ResponseReader:
     """Watches a body go by, in bounded memory: JSON, server-sent events or an AWS event stream.
 
-    It takes chunks cut anywhere, after any content encoding is undone, and never raises.
+    It takes chunks cut anywhere and never raises. It gives up on a body that it cannot decompress.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, content_encoding: str = "") -> None:
+        self.is_answering = False
+        """Whether the model has read the prompt, so that what it wrote is in the cache."""
+        self.opens_with_error = False
+        """An overloaded provider may answer 200 first."""
+        self._decoder: Decoder | None = Decoder(content_encoding)
         self._framing: Framing | None = None
         self._fields: Fields = {}
 
     def feed(self, chunk: bytes) -> None:
+        try:
+            chunk = self._decoder.decode(chunk) if self._decoder else b""
+        except RecordError:
+            self._decoder = None
+            return
         if self._framing is None:
-            chunk = chunk.lstrip(b"\xef\xbb\xbf \t\r\n")
-            if not chunk:
+            if not (chunk := chunk.lstrip(b"\xef\xbb\xbf \t\r\n")):
                 return
             self._framing = framing_for(chunk[0])
-        for payload in self._framing.feed(chunk):
-            _merge_event(self._fields, _parse(payload))
+            self.is_answering = isinstance(self._framing, WholeBody)
+        for payload in self._framing.feed(_DELTAS.sub(b"", chunk) if self.is_answering else chunk):
+            event = _parse(payload)
+            _merge_event(self._fields, event)
+            if (
+                event
+                and isinstance(event, dict)
+                and not (self.is_answering or self.opens_with_error)
+            ):
+                self._note_opening(event)
 
-    def finish(self) -> Reply:
-        """What the body said, or as much as it had said when it was cut off."""
-        fields = self.merged_fields()
+    def finish(self) -> Response:
+        """What the body said. A stream that was cut off gives the usage seen so far."""
         try:
-            return _reply(fields)
+            return _response(self.merged_fields())
         except RecordError:
-            return Reply(fields, None, None, None)
+            return Response()
 
     def merged_fields(self) -> Fields:
-        """End the body and give its top-level fields."""
+        """End the body and give its top-level fields, a stream's merged into one."""
         framing, self._framing = self._framing, None
         for payload in framing.finish() if framing else ():
             value = _parse(payload)
             if isinstance(value, dict) and not self._fields and not _is_event(value):
-                self._fields = _without_content(value)
-                continue
+                return _with_stop_reason(value)
             # Without `alt=sse`, Gemini streams one JSON array.
             for event in value if isinstance(value, list) else [value]:
                 _merge_event(self._fields, event)
         return self._fields
 
+    def _note_opening(self, event: Fields) -> None:
+        kind = text_at(event, "type")
+        self.opens_with_error = bool(self._fields.get("error"))
+        # OpenAI announces a response as soon as it has taken the request.
+        announces = kind.startswith("response.") and not kind.startswith("response.output")
+        self.is_answering = not (self.opens_with_error or announces or kind == "ping")
+
 
 def _parse(payload: bytes) -> Any:
     try:
-        return orjson.loads(payload)
-    except orjson.JSONDecodeError:
+        return decode(payload)
+    except (ValueError, RecursionError):
         return None
 
 
@@ -117,49 +157,30 @@ def _merge_event(fields: Fields, event: Any) -> None:
         if not isinstance(event, dict):
             return
     if event.get("type") == "message_delta":
-        _merge_message_delta(fields, event)
+        merge_message_delta(fields, event)
         return
+    if event.get("type") == "error":
+        fields["error"] = event
     for name in _WRAPPERS:
         if isinstance(inner := event.get(name), dict):
-            fields.update(_without_content(inner))
+            fields.update(_with_stop_reason(inner))
     fields.update((name, event[name]) for name in _EVENT_FIELDS if event.get(name))
     if reason := _listed_stop_reason(event):
         fields["stop_reason"] = reason
 
 
-def _merge_message_delta(fields: Fields, event: Fields) -> None:
-    """Its counts are cumulative, and may leave out those that have not changed."""
-    if isinstance(delta := event.get("delta"), dict):
-        fields["stop_reason"] = delta.get("stop_reason") or fields.get("stop_reason")
-    first, latest = fields.get("usage"), event.get("usage")
-    if not isinstance(latest, dict):
-        return
-    first = first if isinstance(first, dict) else {}
-    # Servers that imitate the API send zeros here for what they counted at the start.
-    fields["usage"] = {**latest, **first, **{name: n for name, n in latest.items() if n}}
-    if first and latest.get("server_tool_use"):
-        # The totals now cover the tools' internal calls too. The first count is the prompt's own.
-        fields.setdefault("usage_at_message_start", first)
-
-
-def _without_content(body: Fields) -> Fields:
-    fields = body.copy()
-    for name in _CONTENT:
-        fields.pop(name, None)
-    if len(fields) < len(body) and (reason := _listed_stop_reason(body)):
-        fields["stop_reason"] = reason
-    return fields
+def _with_stop_reason(body: Fields) -> Fields:
+    reason = _listed_stop_reason(body)
+    return {**body, "stop_reason": reason} if reason else body
 
 
 def _listed_stop_reason(body: Fields) -> Any:
-    """OpenAI Chat and Gemini give it with each choice."""
-    choices = body.get("choices") or body.get("candidates")
-    if isinstance(choices, list) and isinstance(choices[0], dict):
-        return choices[0].get("finish_reason") or choices[0].get("finishReason")
-    return None
+    """OpenAI Chat and Gemini give it with each choice. A blocked prompt has none."""
+    choice = first_object(body.get("choices") or body.get("candidates"))
+    return choice.get("finish_reason") or choice.get("finishReason")
 
 
-def _reply(fields: Fields) -> Reply:
+def _response(fields: Fields) -> Response:
     get = fields.get
     usage = (
         get("usage")
@@ -167,11 +188,37 @@ def _reply(fields: Fields) -> Reply:
         or get("usage_metadata")
         or get("amazon-bedrock-invocationMetrics")
     )
+    bill, provider = _bill(usage, fields) if isinstance(usage, dict) else (None, None)
     model = get("model") or get("modelVersion") or get("model_version")
     reason = get("stop_reason") or get("stopReason") or get("status")
-    return Reply(
-        fields,
-        model if isinstance(model, str) else None,
-        count_usage(usage) if isinstance(usage, dict) else None,
+    return Response(
+        text_at(fields, "id") or text_at(fields, "name"),
+        model if isinstance(model, str) else "",
+        bill,
         reason if isinstance(reason, str) else None,
+        bill is None and bool(get("error")),
+        provider,
     )
+
+
+def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:
+    """The field names tell how to count, so a model behind another's format is counted right."""
+    for api in APIS.values():
+        if bill := api.read_bill(usage):
+            # Everyone's shortest usage object looks like Anthropic's.
+            unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
+            if first := api.read_bill(object_at(fields, "usage_at_message_start")):
+                bill = bill._replace(first_call=first.usage)
+            terms = _terms(usage, fields)
+            bill = bill if terms is STANDARD else bill._replace(terms=terms)
+            return bill, None if unsure else api.provider
+    return None, None
+
+
+def _terms(usage: Fields, fields: Fields) -> Terms:
+    """The terms that a response says it was served on. What the request asked for may differ."""
+    tier = usage.get("service_tier") or usage.get("serviceTier") or fields.get("service_tier")
+    if not isinstance(tier, str) or tier in ("standard", "default", "auto"):
+        tier = ""
+    fast, us_only = usage.get("speed") == "fast", usage.get("inference_geo") == "us"
+    return Terms(tier.lower(), fast, us_only) if tier or fast or us_only else STANDARD

@@ -1,82 +1,79 @@
-"""Any request: which dialect it is in, and its prompt."""
+"""Every wire format, and which of them a URL or a body is in."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
-from warmfront.apis.anthropic.request import parse_messages
-from warmfront.apis.converse.request import parse_converse
-from warmfront.apis.gemini.request import parse_gemini
-from warmfront.apis.openai_chat.request import parse_chat, parse_responses
+from warmfront.apis.anthropic import MESSAGES
+from warmfront.apis.api import Api, Dialect, Route
+from warmfront.apis.converse import CONVERSE
+from warmfront.apis.gemini import GEMINI
+from warmfront.apis.openai_chat import CHAT
+from warmfront.apis.openai_responses import RESPONSES
 from warmfront.apis.parts import Memo
-from warmfront.prompt.model import Dialect, Prompt, PromptError
+from warmfront.prompt.jsontext import Fields
+from warmfront.prompt.model import Marker, Prompt, PromptError
 
-_PARSERS: dict[Dialect, Callable[[Mapping[str, Any], Memo | None], Prompt]] = {
-    Dialect.MESSAGES: parse_messages,
-    Dialect.CONVERSE: parse_converse,
-    Dialect.OPENAI_CHAT: parse_chat,
-    Dialect.OPENAI_RESPONSES: parse_responses,
-    Dialect.GEMINI: parse_gemini,
-}
-_URL_ENDINGS = {
-    "/messages": Dialect.MESSAGES,
-    "/converse": Dialect.CONVERSE,
-    "/converse-stream": Dialect.CONVERSE,
-    "/chat/completions": Dialect.OPENAI_CHAT,
-    "/responses": Dialect.OPENAI_RESPONSES,
-}
-_OWN_FIELDS = {
-    Dialect.CONVERSE: {"toolConfig", "inferenceConfig", "modelId", "additionalModelRequestFields"},
-    Dialect.OPENAI_CHAT: {
-        "max_completion_tokens",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "reasoning_effort",
-        "response_format",
-        "stream_options",
-    },
-}
-_GEMINI_FIELDS = {"contents", "systemInstruction", "system_instruction", "cachedContent"}
-_RESPONSES_FIELDS = {"input", "instructions", "previous_response_id"}
+APIS: dict[str, Api] = {api.dialect: api for api in (CHAT, RESPONSES, MESSAGES, CONVERSE, GEMINI)}
+"""Where a body or a bill could be of two formats, the first counts."""
+
+_COUNTS_TOKENS = re.compile(r"count[_-]?tokens|/input_tokens", re.IGNORECASE)
+_URL_MODEL = re.compile(r"/model/(.+)/(?:converse|invoke)|/models/([^/:?]+):")
+_PROMPT_FIELDS = ("messages", "input", "contents", "systemInstruction", "system_instruction")
+
+
+def find_route(url: str | None) -> Route | None:
+    """None for a path that takes no prompt."""
+    return _match(url.partition("?")[0])[1] if url else None
+
+
+def counts_tokens(url: str) -> bool:
+    """Such a call is free, and uses no cache."""
+    return _COUNTS_TOKENS.search(url) is not None
+
+
+def model_in(url: str | None) -> str:
+    """Bedrock and Google name the model in the URL."""
+    match = _URL_MODEL.search(url or "")
+    return unquote(match[1] or match[2]) if match else ""
+
+
+def holds_prompt(body: Fields) -> bool:
+    return any(name in body for name in _PROMPT_FIELDS)
 
 
 def detect_dialect(body: Mapping[str, Any], url: str | None = None) -> Dialect:
     """Go by the URL's path where it tells, else by the body. Plain chat reads as Messages."""
-    if url:
-        path = url.partition("?")[0].rstrip("/")
-        for ending, dialect in _URL_ENDINGS.items():
-            if path.endswith(ending):
-                return dialect
-    if "messages" not in body and not _RESPONSES_FIELDS.isdisjoint(body):
-        return Dialect.OPENAI_RESPONSES
-    if "messages" not in body and not _GEMINI_FIELDS.isdisjoint(body):
-        return Dialect.GEMINI
-    for dialect, fields in _OWN_FIELDS.items():
-        if not fields.isdisjoint(body):
-            return dialect
-    return _by_shape(body)
+    api, route = _match(url.partition("?")[0]) if url else (MESSAGES, None)
+    if route is None or route.any_dialect:
+        api = next((each for each in APIS.values() if each.recognises(body)), MESSAGES)
+    return api.dialect
 
 
-def parse_prompt(body: Mapping[str, Any], dialect: Dialect, memo: Memo | None = None) -> Prompt:
+def parse_prompt(body: Mapping[str, Any], dialect: str, memo: Memo | None = None) -> Prompt:
     """Read a request. With a memo, messages that were read before cost next to nothing."""
     try:
-        return _PARSERS[dialect](body, memo)
+        return APIS[dialect].parse(body, memo)
     except RecursionError:
         raise PromptError("the request is nested too deeply") from None
 
 
-def _by_shape(body: Mapping[str, Any]) -> Dialect:
-    message, tool = _first(body.get("messages")), _first(body.get("tools"))
-    for block in (_first(message.get("content")), _first(body.get("system"))):
-        if block and "type" not in block:
-            return Dialect.CONVERSE
-    model = str(body.get("model") or "").lower().rpartition("/")[2]
-    if "function" in tool or message.get("role") in ("system", "developer"):
-        return Dialect.OPENAI_CHAT
-    if "system" in body or "anthropic_version" in body or "input_schema" in tool:
-        return Dialect.MESSAGES
-    is_openai = model.startswith(("gpt-", "chatgpt-", "o1", "o3", "o4"))
-    return Dialect.OPENAI_CHAT if is_openai else Dialect.MESSAGES
+def add_markers(body: Fields, prompt: Prompt, added: Sequence[Marker]) -> Fields:
+    """A body that shares every untouched part with `body`, which `prompt` was parsed from."""
+    if markers := APIS[prompt.dialect].markers:
+        # From the last to the first, since a Converse marker moves the blocks after it.
+        for marker in sorted(added, reverse=True):
+            body = markers.add(body, marker.path[:-1], marker.ttl_s)
+    return body
 
 
-def _first(value: object) -> Mapping[str, Any]:
-    return value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+@lru_cache(maxsize=256)
+def _match(url: str) -> tuple[Api, Route | None]:
+    path = unquote(url).lower().rstrip("/")
+    for api in APIS.values():
+        for route in api.routes:
+            if re.search(f"(?:{route.ending})$", path):
+                return api, route
+    return MESSAGES, None

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import accumulate, compress
 
 from warmfront.cache.rules import Rules
-from warmfront.prompt.model import FIVE_MINUTES_S, Feature, Marker, Prompt, Tier
+from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S, Feature, Marker, Prompt, Tier
 
 _THINKING_KINDS = ("thinking", "redacted_thinking")
 
@@ -21,7 +21,16 @@ def as_cached(prompt: Prompt, rules: Rules) -> Prompt:
     if rules.marks_text_only:
         blocks = (b if b.kind == "text" else b._replace(markable=False) for b in prompt.blocks)
         prompt = replace(prompt, blocks=tuple(blocks))
+    markers = tuple(_with_lifetime(marker, rules) for marker in prompt.markers)
+    if markers != prompt.markers:
+        prompt = replace(prompt, markers=markers)
     return _with_automatic_marker(prompt, rules) if rules.automatic else prompt
+
+
+def _with_lifetime(marker: Marker, rules: Rules) -> Marker:
+    """A request asks for the default lifetime or the longer one. The rules give the seconds."""
+    ttl_s = rules.long_ttl_s if marker.ttl_s >= ONE_HOUR_S else rules.short_ttl_s
+    return marker if ttl_s == marker.ttl_s else marker._replace(ttl_s=ttl_s)
 
 
 def _compacted(prompt: Prompt) -> Prompt:

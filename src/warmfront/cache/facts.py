@@ -14,7 +14,7 @@ class Fact(NamedTuple):
     provider: str
     """`*` for all."""
     models: str
-    """A regular expression for the whole of a name as `rules.family_name` spells it."""
+    """A regular expression for the whole of a name as `names.family_name` spells it."""
     values: Mapping[str, Any]
     source: str
 
@@ -35,7 +35,13 @@ _OPENAI = {
     "short_ttl_s": THIRTY_MINUTES_S,
     "long_ttl_s": TWELVE_HOURS_S,
 }
-_ANY_PREFIX = {"takes_markers": False, "takes_long_ttl": False, "step_tokens": 128}
+# The unread tail is what public recordings show.
+_ANY_PREFIX = {
+    "takes_markers": False,
+    "takes_long_ttl": False,
+    "step_tokens": 128,
+    "unread_tail_tokens": 32,
+}
 _GEMINI = {
     **_ANY_PREFIX,
     "automatic": True,
@@ -65,7 +71,7 @@ FACTS = (
     Fact(
         "*",
         r"gpt-(5-([6-9]|\d\d)|[6-9]|[12]\d)(-.*)?",
-        {"takes_markers": True, "takes_long_ttl": True, "step_tokens": 0},
+        {"takes_markers": True, "takes_long_ttl": True, "step_tokens": 0, "unread_tail_tokens": 0},
         "openai 3.77.0",
     ),
     Fact("gemini", _UNNAMED, {**_GEMINI, "min_tokens": 4096}, _GOOGLE),

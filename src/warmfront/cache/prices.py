@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote
 
+from warmfront.cache.bill import STANDARD, Terms
 from warmfront.cache.usage import Usage
 
 if TYPE_CHECKING:
@@ -71,32 +72,6 @@ class Rates(NamedTuple):
         tokens = short and short * self.break_even()
         tokens += long and long * self.break_even(long=True)
         return tokens if tokens < inf else None
-
-
-class Terms(NamedTuple):
-    """How a request was served, where that changes its price."""
-
-    service_tier: str = ""
-    """`batch`, `flex`, `priority`, ... Empty for the standard tier."""
-    fast: bool = False
-    us_only: bool = False
-
-
-STANDARD = Terms()
-
-
-def billing_terms(response: Mapping[str, Any] | None) -> Terms:
-    """The terms that a response says it was served on. What the request asked for may differ."""
-    if not response:
-        return STANDARD
-    usage = response.get("usage") or response.get("usageMetadata")
-    if not isinstance(usage, dict):
-        return STANDARD
-    tier = usage.get("service_tier") or usage.get("serviceTier") or response.get("service_tier")
-    if not isinstance(tier, str) or tier in ("standard", "default", "auto"):
-        tier = ""
-    fast, us_only = usage.get("speed") == "fast", usage.get("inference_geo") == "us"
-    return Terms(tier.lower(), fast, us_only) if tier or fast or us_only else STANDARD
 
 
 class PriceBook:

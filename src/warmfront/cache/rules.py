@@ -34,6 +34,8 @@ class Rules:
     """Whether the provider caches the prompt unasked. It then ignores markers beyond the limit."""
     step_tokens: int = 0
     """If not 0, any shared prefix is read, marked or not, rounded down to a multiple of this."""
+    unread_tail_tokens: int = 0
+    """With steps, this many of a prompt's last tokens are computed even in an exact repeat."""
     ttl_known: bool = True
     """Whether the lifetime is published. If not, a miss is never blamed on it."""
     strips_thinking: bool = False
@@ -75,9 +77,12 @@ def _checked(pattern: str, values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if name not in defaults:
             raise InputError(f"{pattern}: no rule is called {name!r}. Use {', '.join(defaults)}.")
+        least = 1 if name.endswith("ttl_s") else 0
         if isinstance(defaults[name], bool):
             if not isinstance(value, bool):
                 raise InputError(f"{pattern}: {name} must be true or false, not {value!r}.")
-        elif type(value) is not int or value < 0:
-            raise InputError(f"{pattern}: {name} must be a whole number from 0 up, not {value!r}.")
+        elif type(value) is not int or value < least:
+            raise InputError(
+                f"{pattern}: {name} must be a whole number from {least} up, not {value!r}."
+            )
     return dict(values)

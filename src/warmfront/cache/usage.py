@@ -21,3 +21,8 @@ class Usage(NamedTuple):
     @property
     def prompt_tokens(self) -> int:
         return self.uncached_tokens + self.read_tokens + self.written_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        """Read or written."""
+        return self.read_tokens + self.written_tokens

@@ -1,8 +1,6 @@
-"""Markers and pre-warming requests that a provider would answer with a 400."""
+"""Markers that a provider would answer with a 400."""
 
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 from warmfront.cache.rules import Rules
 from warmfront.prompt.model import Prompt, dotted
@@ -26,22 +24,6 @@ def rejections(prompt: Prompt, rules: Rules) -> list[str]:
         if later.ttl_s > earlier.ttl_s
     ]
     return [*found, *prompt.faults]
-
-
-def prewarm_clash(body: Mapping[str, Any]) -> str | None:
-    """The field of a Messages request that cannot go with `max_tokens: 0`, if there is one."""
-    if body.get("stream"):
-        return "stream"
-    if _inner(body, "thinking", "type") == "enabled":
-        return "thinking"
-    if _inner(body, "output_config", "format") is not None:
-        return "output_config.format"
-    return "tool_choice" if _inner(body, "tool_choice", "type") in ("any", "tool") else None
-
-
-def _inner(body: Mapping[str, Any], outer: str, name: str) -> object:
-    holder = body.get(outer)
-    return holder.get(name) if isinstance(holder, dict) else None
 
 
 def _unknown_markers(prompt: Prompt, rules: Rules) -> list[str]:

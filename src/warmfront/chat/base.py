@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
+from warmfront.apis.answer import Event
 from warmfront.engine.base import Logits
 from warmfront.errors import InputError
 from warmfront.prompt.model import Prompt
-
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
 
 class UnsupportedError(InputError):
@@ -31,30 +30,6 @@ class ReplyOptions:
     thinking_budget_tokens: int | None = None
     output_schema: dict[str, Any] | None = None
     """A JSON schema that the reply's text must match."""
-
-
-class BlockStart(NamedTuple):
-    kind: Literal["text", "thinking", "tool_use"]
-    call_id: str = ""
-    tool_name: str = ""
-
-
-class Delta(NamedTuple):
-    """More of the open block: text, or for a tool call a piece of its input's JSON."""
-
-    text: str
-
-
-class BlockStop(NamedTuple):
-    pass
-
-
-class Stop(NamedTuple):
-    reason: StopReason
-    sequence: str | None = None
-
-
-Event = BlockStart | Delta | BlockStop | Stop
 
 
 class Reply(Protocol):

@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from warmfront.chat.base import BlockStart, BlockStop, Delta, Event, Stop
+from warmfront.apis.answer import BlockStart, BlockStop, Delta, Event, Stop
 from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, spaced_json
 from warmfront.prompt.jsontext import decode
 

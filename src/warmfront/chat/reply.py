@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from warmfront.chat.base import Event, ReplyOptions, Stop, UnsupportedError
+from warmfront.apis.answer import Event, Stop
+from warmfront.chat.base import ReplyOptions, UnsupportedError
 from warmfront.chat.constraint import Constraint, TokenIndex
 from warmfront.chat.content import read_shown_tools
 from warmfront.chat.grammar import Schema, answer_grammar, calls_grammar, input_grammar

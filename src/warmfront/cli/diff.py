@@ -3,11 +3,12 @@
 import argparse
 from typing import Any
 
+from warmfront.apis.fields import RecordError
 from warmfront.cli.reading import add_models
 from warmfront.diagnosis.compare import Comparison
 from warmfront.errors import InputError
 from warmfront.logs.files import read_file
-from warmfront.logs.values import RecordError, parse_json
+from warmfront.logs.values import parse_json
 from warmfront.report.analysis import diff
 from warmfront.report.result import miss_json, usage_json
 from warmfront.report.terminal.diff import print_comparison

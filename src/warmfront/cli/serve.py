@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import get_args
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring

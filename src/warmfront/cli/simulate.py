@@ -1,7 +1,6 @@
 """`warmfront simulate`: what logged traffic would have cost under each caching policy."""
 
 import argparse
-import json
 import math
 import sys
 from dataclasses import asdict
@@ -15,8 +14,8 @@ from rich.text import Text
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
-from warmfront.report.terminal.text import counted, plain
-from warmfront.simulation.compare import Comparison, simulate
+from warmfront.report.terminal.text import counted, json_text, plain
+from warmfront.simulation.compare import PolicyCosts, simulate
 
 _POLICIES = {
     "as_sent": "the log as it is",
@@ -62,13 +61,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not result.requests:
         raise InputError("there is nothing to replay: every request failed, or holds no prompt")
     if arguments.json:
-        print(json.dumps(_as_json(result), indent=2))
+        print(json_text(_as_json(result), indent=True))
     else:
         _show(result, Console(highlight=False, markup=False, emoji=False))
     return 0
 
 
-def _flags(result: Comparison) -> dict[str, str]:
+def _flags(result: PolicyCosts) -> dict[str, str]:
     cap_usd = max(1, math.ceil(result.cap_usd_per_day))
     return {
         "markers": "",
@@ -78,7 +77,7 @@ def _flags(result: Comparison) -> dict[str, str]:
     }
 
 
-def _advice(result: Comparison) -> str:
+def _advice(result: PolicyCosts) -> str:
     """The command that would have saved most."""
     least_usd = _WORTHWHILE_SHARE * result.costs_usd["as_sent"]
     savings = result.savings_usd
@@ -89,7 +88,7 @@ def _advice(result: Comparison) -> str:
     return " ".join(["warmfront proxy UPSTREAM", *chosen])
 
 
-def _notes(result: Comparison) -> list[str]:
+def _notes(result: PolicyCosts) -> list[str]:
     notes = {
         "came with usage but no body, so what could be reused is inferred from the bills and "
         "any diagnoses, and the gateway is taken to choose every 5-minute marker": (
@@ -105,11 +104,11 @@ def _notes(result: Comparison) -> list[str]:
     return [f"{counted(count, 'request')} {text}." for text, count in notes.items() if count]
 
 
-def _names(result: Comparison) -> str:
+def _names(result: PolicyCosts) -> str:
     return ", ".join(plain(model[:80]) for model, _ in result.unpriced.most_common(5))
 
 
-def _as_json(result: Comparison) -> dict[str, Any]:
+def _as_json(result: PolicyCosts) -> dict[str, Any]:
     flags = _flags(result)
     return {
         "policies": {name: {"input_cost_usd": usd} for name, usd in result.costs_usd.items()},
@@ -124,7 +123,7 @@ def _as_json(result: Comparison) -> dict[str, Any]:
     }
 
 
-def _show(result: Comparison, console: Console) -> None:
+def _show(result: PolicyCosts, console: Console) -> None:
     as_sent_usd = result.costs_usd["as_sent"]
 
     def usd(amount: float) -> str:

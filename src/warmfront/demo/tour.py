@@ -7,14 +7,14 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import httpx2
-import orjson
 from rich.console import Console
 from rich.text import Text
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
 from warmfront.apis.reader import read_response
 from warmfront.cache.prices import PriceBook, Rates
 from warmfront.cache.usage import Usage
+from warmfront.prompt.jsontext import decode
 from warmfront.server.http.explaining import MISS_HEADER
 
 PRICED_AS = "claude-sonnet-4-6"
@@ -27,7 +27,7 @@ _INSTRUCTION = "Answer from this handbook, in one short sentence."
 _HEADING = f"  {'uncached':>9}{'written':>9}{'read':>7}{'first token':>13}{'cost':>10}  answer"
 
 
-class Call(NamedTuple):
+class TimedAnswer(NamedTuple):
     usage: Usage
     first_token_s: float
     text: str
@@ -44,7 +44,7 @@ def tour(client: httpx2.Client, console: Console) -> None:
     plain = {"type": "text", "text": document()}
     marked = plain | {"cache_control": {"type": "ephemeral"}}
 
-    def act(title: str, system: dict[str, Any], questions: tuple[str, ...]) -> list[Call]:
+    def act(title: str, system: dict[str, Any], questions: tuple[str, ...]) -> list[TimedAnswer]:
         console.print(f"\n[bold]{title}[/]\n[dim]{_HEADING}[/]")
         calls = []
         for question in questions:
@@ -69,7 +69,7 @@ def tour(client: httpx2.Client, console: Console) -> None:
     console.print("[dim]Next: run `warmfront serve`, and point an Anthropic SDK at it.[/]")
 
 
-def _ask(client: httpx2.Client, system: dict[str, Any], question: str) -> Call:
+def _ask(client: httpx2.Client, system: dict[str, Any], question: str) -> TimedAnswer:
     body = {
         "model": "local",
         "max_tokens": 24,
@@ -81,18 +81,18 @@ def _ask(client: httpx2.Client, system: dict[str, Any], question: str) -> Call:
     start_s, first_token_s, lines, text = time.perf_counter(), None, [], ""
     with client.stream("POST", "/v1/messages", json=body) as response:
         if response.is_error:
-            raise httpx2.HTTPError(orjson.loads(response.read())["error"]["message"])
+            raise httpx2.HTTPError(decode(response.read())["error"]["message"])
         for line in response.iter_lines():
             lines.append(line)
             if line.startswith("data:") and '"text_delta"' in line:
                 first_token_s = first_token_s or time.perf_counter()
-                text += orjson.loads(line.removeprefix("data:"))["delta"]["text"]
+                text += decode(line.removeprefix("data:"))["delta"]["text"]
     usage = read_response("\n".join(lines) + "\n").usage or Usage()
     waited_s = (first_token_s or time.perf_counter()) - start_s
-    return Call(usage, waited_s, text, response.headers.get(MISS_HEADER))
+    return TimedAnswer(usage, waited_s, text, response.headers.get(MISS_HEADER))
 
 
-def _row(call: Call, rates: Rates) -> Text:
+def _row(call: TimedAnswer, rates: Rates) -> Text:
     usage = call.usage
     cost = f"${rates.input_usd(usage) + rates.output_usd(usage):.4f}"
     words = "".join(letter if letter.isprintable() else " " for letter in call.text).split()
@@ -105,7 +105,9 @@ def _row(call: Call, rates: Rates) -> Text:
     )
 
 
-def _summarize(cold: list[Call], warm: list[Call], rates: Rates, console: Console) -> None:
+def _summarize(
+    cold: list[TimedAnswer], warm: list[TimedAnswer], rates: Rates, console: Console
+) -> None:
     hits = [call for call in warm if call.usage.read_tokens]
     if not hits:
         return

@@ -2,31 +2,35 @@
 
 from collections.abc import Iterator
 
-from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.api import Dialect, Provider
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.gemini.caches import creates_cache, stored_hours
 from warmfront.apis.parts import Memo
 from warmfront.cache.catalog import Catalog
-from warmfront.cache.names import undated
+from warmfront.cache.names import identity
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
-from warmfront.diagnosis import bills
+from warmfront.diagnosis import usage_only
 from warmfront.diagnosis.evidence import (
     Moment,
     billed_usage,
     prompt_of,
     prompt_usage,
-    scope_of,
     track,
 )
 from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.lineage.content import Kinship
-from warmfront.diagnosis.lineage.references import Held, creates_cache, stored_hours
+from warmfront.diagnosis.lineage.references import References
+from warmfront.diagnosis.lineage.usage import UsageLineage
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.outline import outline
 from warmfront.diagnosis.pricing import cost_of, priced_miss, rates_of, storage_cost
 from warmfront.diagnosis.replay import Replay
+from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss
-from warmfront.prompt.model import Dialect, Feature, Prompt, PromptError
+from warmfront.prompt.keys import key_root
+from warmfront.prompt.model import Feature, Prompt, PromptError
 
 _TICK_S = 1e-5
 """How far apart exchanges without times are taken to be: in order, and never near an expiry."""
@@ -41,9 +45,8 @@ class Analyser:
         self._excerpts = excerpts
         self._memo = Memo()
         self._replay = Replay()
-        self._bills = bills.Bills()
-        self._chains = bills.Chains()
-        self._held = Held()
+        self._by_usage = UsageLineage()
+        self._references = References()
         self._clock_s = 0.0
         self._conversations = 0
 
@@ -52,6 +55,11 @@ class Analyser:
 
     def observe(self, exchange: Exchange) -> Diagnosis:
         """Explain an exchange by those before it, and remember it for those to come."""
+        return self.trace(exchange)[0]
+
+    def trace(self, exchange: Exchange) -> tuple[Diagnosis, TrackedRequest | None]:
+        """As `observe`, with the request's keys and sizes if its body holds the whole prompt."""
+        request = None
         rules = self._catalog.rules(exchange.provider, exchange.model)
         moment = self._moment(exchange)
         try:
@@ -81,23 +89,26 @@ class Analyser:
             diagnosis.rejection = next(iter(rejections(prompt, rules)), None)
         if diagnosis.billed is None and (diagnosis.rejection or (exchange.status or 0) >= 400):
             self._name_conversation(diagnosis)
-        elif creates_cache(exchange):
+        elif exchange.provider is Provider.GEMINI and creates_cache(
+            exchange.request or {}, exchange.url
+        ):
             self._create_cache(exchange, prompt, diagnosis)
-            return diagnosis
+            return diagnosis, None
         elif prompt is None or Feature.HELD_HISTORY in prompt.features:
             self._observe_bill(exchange, prompt, diagnosis, moment, rules)
         else:
-            self._observe_request(exchange, prompt, diagnosis, moment, rules)
+            request = track(exchange, prompt, moment, rules)
+            self._observe_request(exchange, request, diagnosis, rules)
         if rates := rates_of(exchange, diagnosis.usage, self._catalog):
             diagnosis.cost = cost_of(diagnosis.usage, rates)
         if exchange.provider is Provider.OPENAI:
-            self._held.answered(exchange, diagnosis.conversation)
-        return diagnosis
+            self._references.answered(exchange, diagnosis.conversation)
+        return diagnosis, request
 
     def _observe_request(
-        self, exchange: Exchange, prompt: Prompt, diagnosis: Diagnosis, moment: Moment, rules: Rules
+        self, exchange: Exchange, request: TrackedRequest, diagnosis: Diagnosis, rules: Rules
     ) -> None:
-        request = track(exchange, prompt, moment, rules)
+        prompt, moment = request.sent, Moment(request.start_s, request.visible_s)
         case = self._replay.open(request, exchange.request, rules)
         diagnosis.predicted, diagnosis.estimated = case.outcome.usage, case.estimated
         if case.parent and case.parent.kinship is not Kinship.FORK and not diagnosis.conversation:
@@ -116,9 +127,9 @@ class Analyser:
             diagnosis.miss = self._miss(exchange, loss, case.outcome.usage, rules)
             diagnosis.miss.outline = outline(case, loss.readable_tokens, loss.change)
         self._replay.commit(case)
-        if billed and (exchange.conversation or prompt.dialect is Dialect.OPENAI_RESPONSES):
-            recent = self._bills.recent(request.scope, request.conversation)
-            bills.record(recent, request.model, *moment, billed, rules)
+        if billed and (exchange.conversation or prompt.dialect == Dialect.OPENAI_RESPONSES):
+            recent = self._by_usage.recent(request.scope, request.conversation)
+            usage_only.record(recent, request.model, moment, billed, rules)
 
     def _miss(self, exchange: Exchange, loss: Loss, usage: Usage, rules: Rules) -> Miss:
         miss = priced_miss(loss, usage, rules, rates_of(exchange, usage, self._catalog))
@@ -137,23 +148,25 @@ class Analyser:
         """The prompt is unknown, or known only in part."""
         read_tokens = None
         if prompt is not None:
-            read_tokens = self._held.cache_tokens(exchange)
+            read_tokens = self._references.cache_tokens(exchange)
             diagnosis.conversation = (
-                exchange.conversation or self._held.conversation(exchange) or ""
+                exchange.conversation or self._references.conversation(exchange) or ""
             )
-        scope, model = scope_of(exchange), undated(exchange.model)
+        scope, model = exchange.scope, identity(exchange.model)
         usage = prompt_usage(exchange, prompt, diagnosis.billed)
         # Without an id, the bill itself tells what it continues, so nothing can be predicted.
         nameless = prompt is None and not diagnosis.conversation
         if nameless and usage:
             new_name = self._name_conversation(diagnosis)
-            diagnosis.conversation = self._chains.link((scope, model), usage, rules, new_name)
+            diagnosis.conversation = self._by_usage.link(
+                key_root(*scope, model), usage, rules, new_name
+            )
         self._name_conversation(diagnosis)
         if read_tokens is None:
-            recent = self._bills.recent(scope, diagnosis.conversation)
+            recent = self._by_usage.recent(scope, diagnosis.conversation)
             if not nameless:
-                read_tokens = bills.expected_read(recent, model, moment.start_s, rules)
-            loss = usage and bills.record(recent, model, *moment, usage, rules)
+                read_tokens = usage_only.expected_read(recent, model, moment.start_s, rules)
+            loss = usage and usage_only.record(recent, model, moment, usage, rules)
             # A nameless bill that timing cannot explain may as well begin a conversation.
             if usage and loss and not (nameless and loss.cause is Cause.UNEXPLAINED):
                 diagnosis.miss = self._miss(exchange, loss, usage, rules)
@@ -168,9 +181,10 @@ class Analyser:
         if prompt is not None:
             diagnosis.predicted = Usage(0, 0, sum(block.tokens for block in prompt.blocks))
         usage = diagnosis.usage
-        self._held.created(exchange, usage.prompt_tokens)
+        self._references.created(exchange, usage.prompt_tokens)
         if rates := rates_of(exchange, usage, self._catalog):
-            diagnosis.cost = storage_cost(usage, stored_hours(exchange), rates)
+            hours = stored_hours(exchange.request or {}, exchange.start_s)
+            diagnosis.cost = storage_cost(usage, hours, rates)
 
     def _moment(self, exchange: Exchange) -> Moment:
         start_s = exchange.start_s

@@ -69,5 +69,5 @@ def _open(
         raise PromptError("there is no request body to compare")
     request = track(exchange, prompt, Moment(at_s, at_s), rules)
     # The two are compared as one client's, whatever logs they came from.
-    request.scope, request.given_conversation = "", None
+    request.scope, request.given_conversation = ("", ""), None
     return replay.open(request, exchange.request, rules), tuple(rejections(prompt, rules))

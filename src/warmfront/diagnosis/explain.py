@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from warmfront.cache.entries import Entry
 from warmfront.cache.lookup import in_reach
+from warmfront.cache.prompt_cache import Entry
 from warmfront.cache.rules import Rules
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.change import Change, content_change, value_change
@@ -44,6 +44,14 @@ class Neighbour(NamedTuple):
     request: TrackedRequest
     shared: int
     """Leading blocks with the same prefix keys."""
+
+
+class _Left(NamedTuple):
+    """An entry that an earlier request left."""
+
+    block: int
+    tokens: int
+    is_live: bool
 
 
 def slack_tokens(rules: Rules) -> int:
@@ -82,9 +90,10 @@ class Case:
 
     def loss_as_sequel_to(self, before: TrackedRequest) -> Loss | None:
         """The loss to a change, if the request is meant to continue another however unlike."""
-        block, entry = self._left_by(before, None)
+        entry = self._left_by(before, None)
         if entry is None or not self.request.prompt.markers:
             return None
+        block = entry.block
         kept = self.request.keys[block : block + 1] == before.keys[block : block + 1]
         return None if kept else self._loss_to_change(before, entry.tokens)
 
@@ -119,7 +128,8 @@ class Case:
             return Cause.EXPIRED, fixes.for_expiry(
                 request.start_s - entry.used_s, entry.ttl_s, rules
             )
-        written_s = self.mirror.notes[request.keys[block]].written_s
+        note = self.mirror.notes.get(request.keys[block])
+        written_s = note.written_s if note else entry.used_s
         if request.start_s < entry.visible_s:
             # Live exchanges arrive as they end, so the other request may be the later one.
             overlapped = written_s is not None and written_s < request.visible_s
@@ -157,24 +167,23 @@ class Case:
             losses = filter(None, (self._lookalike(each, matched) for each in self.neighbours))
             return max(losses, key=lambda loss: loss.readable_tokens, default=None), True
         before, edited = parent.request, parent.kinship is Kinship.EDIT
-        block, entry = self._left_by(before, None if edited else _common_end(parent))
-        own_block = block - before.first_message + self.request.first_message
-        if entry is None or block < parent.shared or (not edited and own_block <= matched):
+        entry = self._left_by(before, None if edited else _common_end(parent))
+        if entry is None or entry.block < parent.shared:
             return None, False
-        was_live = self.request.start_s < entry.expires_s
-        if parent.kinship is Kinship.FORK and not was_live:
+        own_block = entry.block - before.first_message + self.request.first_message
+        expired_fork = parent.kinship is Kinship.FORK and not entry.is_live
+        if expired_fork or (not edited and own_block <= matched):
             return None, False
-        return self._loss_to_change(before, entry.tokens), was_live
+        return self._loss_to_change(before, entry.tokens), entry.is_live
 
-    def _left_by(self, before: TrackedRequest, below: int | None) -> tuple[int, Entry | None]:
+    def _left_by(self, before: TrackedRequest, below: int | None) -> _Left | None:
         """The longest entry of an earlier request that ends before a block."""
-        if not self.rules.step_tokens or not before.prompt.markers:
-            block = self.mirror.last_entry(before, below)
-            return block, self.mirror.entry(before, block)
-        block = (len(before.keys) if below is None else below) - 1
-        tokens, ttl_s = before.sizes.through(block), before.prompt.markers[-1].ttl_s
-        entry = Entry(tokens, ttl_s, before.start_s, before.visible_s)
-        return block, entry if tokens >= self.rules.min_tokens else None
+        block = self.mirror.last_entry(before, below)
+        if (entry := self.mirror.entry(before, block)) is None:
+            return None
+        note = self.mirror.notes.get(before.keys[block])
+        tokens = note.tokens if note else before.sizes.through(block)
+        return _Left(block, tokens, self.request.start_s < entry.expires_s)
 
     def _loss_to_change(self, before: TrackedRequest, tokens: int) -> Loss | None:
         request = self.request
@@ -196,12 +205,12 @@ class Case:
         if shared <= self.outcome.reached:
             # It read past the point where the two part, so that change cost it nothing.
             return None
-        last, entry = self._left_by(before, None)
-        if entry is None or last < shared or not self._exceeds_read(entry.tokens):
+        entry = self._left_by(before, None)
+        if entry is None or entry.block < shared or not self._exceeds_read(entry.tokens):
             return None
         for block in reversed(alike_prefixes(before, self.request, shared)):
-            end, entry = self._left_by(before, block + 1)
-            if end == block and entry and self.request.start_s < entry.expires_s:
+            entry = self._left_by(before, block + 1)
+            if entry and entry.block == block and entry.is_live:
                 break
         else:
             return None

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress, count
 from typing import NamedTuple
 
-from warmfront.cache.entries import Entries, Entry
-from warmfront.cache.lookup import Plan, Prefix, Write, find_hit, plan
+from warmfront.cache.lookup import Plan, Query, Write
+from warmfront.cache.prompt_cache import Entry, PromptCache
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.request import TrackedRequest
@@ -19,11 +18,12 @@ _SIZE_TOLERANCE = 0.5
 
 
 @dataclass(slots=True)
-class Note:
+class EntryNote:
     """What is known about an entry besides its lifetime."""
 
     workspace: str
     model: str
+    tokens: int = 0
     written_s: float | None = None
     """When the request started that paid for it. None if it was warm before the log began."""
     reads: int = 0
@@ -58,31 +58,24 @@ class Outcome(NamedTuple):
 
 class Mirror:
     def __init__(self) -> None:
-        self.entries = Entries()
-        self.notes: dict[bytes, Note] = {}
+        self.cache = PromptCache()
+        self.notes: dict[bytes, EntryNote] = {}
+        """For each entry that a marker asked for."""
 
     def last_entry(self, request: TrackedRequest, below: int | None = None) -> int:
         """The last block before `below` at which an entry, live or not, ends. -1 if none."""
-        keys = request.keys[:below]
-        found = map(self.notes.__contains__, reversed(keys))
-        return next(compress(count(len(keys) - 1, -1), found), -1)
+        return self.cache.last_in(request.keys[:below])
 
-    def predict(self, request: TrackedRequest, rules: Rules) -> Plan:
+    def predict(self, request: TrackedRequest, rules: Rules, known_tokens: int) -> Plan:
         """Apply the rules. The request's sizes take up what earlier bills have measured."""
-        prompt, keys, sizes = request.prompt, request.keys, request.sizes
-        last = self.last_entry(request)
-        hit = None
+        prompt, last, hit = request.prompt, self.last_entry(request), None
         if last >= 0:
-            for marker in prompt.markers:
-                if marker.block < last:
-                    self._recall_size(request, marker.block)
-            self._recall_size(request, last)
-            hit = find_hit(
-                prompt, keys, lambda key: self.entries.is_live(key, request.start_s), rules
-            )
-        if hit is not None and hit != last:
-            self._recall_size(request, hit)
-        return plan(prompt, keys, hit, sizes.through, sizes.total, rules)
+            hit = self.cache.find(prompt, request.keys, rules, request.start_s)
+            blocks = [marker.block for marker in prompt.markers if marker.block < last]
+            for block in (*blocks, last, *(() if hit in (None, last) else (hit,))):
+                if block is not None and self.is_measured(key := request.keys[block]):
+                    request.sizes.pin(block, self.notes[key].tokens)
+        return request.query(rules).plan(hit, known_tokens)
 
     def is_measured(self, key: bytes) -> bool:
         return key in self.notes and self.notes[key].measured
@@ -98,7 +91,7 @@ class Mirror:
             # A few tokens may be billed as written though the last marker was read.
             return Outcome(billed, markers[-1].block, billed=True)
         if billed.written_tokens and markers:
-            sizes.pin(markers[-1].block, billed.read_tokens + billed.written_tokens)
+            sizes.pin(markers[-1].block, billed.cached_tokens)
             long = [marker.block for marker in markers[:-1] if marker.ttl_s > rules.short_ttl_s]
             if long and billed.long_write_tokens and billed.short_write_tokens:
                 sizes.pin(long[-1], billed.read_tokens + billed.long_write_tokens)
@@ -107,54 +100,51 @@ class Mirror:
 
     def commit(self, request: TrackedRequest, outcome: Outcome, rules: Rules) -> None:
         """Renew what was read and store what was written."""
-        keys, sizes, reached = request.keys, request.sizes, outcome.reached
-        wrote = outcome.usage.written_tokens > 0 or rules.step_tokens > 0
-        if outcome.usage.read_tokens and reached >= 0 and (note := self.notes.get(keys[reached])):
+        query, reached, start_s = request.query(rules), outcome.reached, request.start_s
+        read = query.prefix(reached) if outcome.usage.read_tokens and reached >= 0 else None
+        if read and (note := self.notes.get(read.key)):
             note.reads += 1
-            self.entries.renew(keys[reached], request.start_s)
-            self._measure(request, reached, note, outcome)
-        for marker in request.prompt.markers:
-            block, tokens = marker.block, sizes.through(marker.block)
-            paid = block > reached
-            billed_size = outcome.billed and sizes.is_pinned(block) and not rules.step_tokens
-            if (paid and not wrote) or (tokens < rules.min_tokens and not billed_size):
-                continue
-            write = Write(Prefix(block, keys[block], tokens), marker.ttl_s)
-            visible_s = request.visible_s if paid else request.start_s
-            self.entries.write(write, request.start_s, visible_s, paid=paid)
-            note = self.notes.get(keys[block])
-            if note is None:
-                note = self.notes[keys[block]] = Note(request.workspace, request.model)
-            if paid:
-                note.written_s = request.start_s
-            note.measured |= outcome.billed and sizes.is_pinned(block)
-            note.certain |= paid and outcome.billed and marker is request.prompt.markers[-1]
-            request.cached = True
-        request.cached |= outcome.usage.read_tokens > 0
-        if len(self.notes) > _MOST_ENTRIES:
-            for key in self.entries.expire(-math.inf, keep=_MOST_ENTRIES):
-                del self.notes[key]
+            if outcome.billed and not note.certain and request.sizes.is_pinned(reached):
+                note.tokens, note.measured = read.tokens, True
+        writes = list(self._noted_writes(request, query, outcome))
+        if outcome.billed:
+            # What a bill shows to have been read was there already, known to the mirror or not.
+            for write in (each for each in writes if each.prefix.block <= reached):
+                self.cache.write(write, start_s, start_s, paid=False)
+        done = Plan(read, tuple(writes), outcome.usage, query.covered(writes))
+        self.cache.commit(done, start_s, request.visible_s)
+        request.cached = bool(writes or outcome.usage.read_tokens)
+        if len(self.cache) > _MOST_ENTRIES:
+            for key in self.cache.expire(-math.inf, keep=_MOST_ENTRIES):
+                self.notes.pop(key, None)
 
-    def imply(self, earlier: TrackedRequest, block: int, rules: Rules) -> None:
-        """Where any prefix can be read, an earlier request has left an entry at every block."""
-        key, tokens = earlier.keys[block], earlier.sizes.through(block)
-        if tokens >= rules.min_tokens and earlier.prompt.markers:
-            note = self.notes.setdefault(
-                key, Note(earlier.workspace, earlier.model, earlier.start_s)
-            )
-            old = self.entries.get(key)
-            tokens = old.tokens if old and note.measured else tokens
-            write = Write(Prefix(block, key, tokens), earlier.prompt.markers[-1].ttl_s)
-            self.entries.write(write, earlier.start_s, earlier.visible_s)
+    def _noted_writes(
+        self, request: TrackedRequest, query: Query, outcome: Outcome
+    ) -> Iterator[Write]:
+        """The markers that left an entry. A bill overrules the minimum."""
+        rules, markers = query.rules, request.prompt.markers
+        wrote = outcome.usage.written_tokens > 0 or rules.step_tokens > 0
+        for marker in markers:
+            prefix, paid = query.prefix(marker.block), marker.block > outcome.reached
+            measured = outcome.billed and request.sizes.is_pinned(marker.block)
+            too_short = prefix.tokens < rules.min_tokens and (rules.step_tokens or not measured)
+            if too_short or (paid and not wrote):
+                continue
+            note = self.notes.setdefault(prefix.key, EntryNote(request.scope[1], request.model))
+            note.tokens = prefix.tokens
+            note.written_s = request.start_s if paid else note.written_s
+            note.measured |= measured
+            note.certain |= paid and outcome.billed and marker is markers[-1]
+            yield Write(prefix, marker.ttl_s)
 
     def live(self, now_s: float) -> Iterator[LiveEntry]:
         for key, note in self.notes.items():
-            if (entry := self.entries.get(key)) and now_s < entry.expires_s:
+            if (entry := self.cache.get(key)) and now_s < entry.expires_s:
                 yield LiveEntry(
                     key,
                     note.workspace,
                     note.model,
-                    entry.tokens,
+                    note.tokens,
                     note.reads,
                     entry.ttl_s,
                     entry.expires_s,
@@ -162,19 +152,7 @@ class Mirror:
                 )
 
     def entry(self, request: TrackedRequest, block: int) -> Entry | None:
-        return self.entries.get(request.keys[block]) if block >= 0 else None
-
-    def _recall_size(self, request: TrackedRequest, block: int) -> None:
-        if (entry := self.entry(request, block)) and self.notes[request.keys[block]].measured:
-            request.sizes.pin(block, entry.tokens)
-
-    def _measure(self, request: TrackedRequest, block: int, note: Note, outcome: Outcome) -> None:
-        entry = self.entry(request, block)
-        if entry and outcome.billed and not note.certain and request.sizes.is_pinned(block):
-            note.measured = True
-            self.entries.put(
-                request.keys[block], entry._replace(tokens=request.sizes.through(block))
-            )
+        return self.cache.get(request.keys[block]) if block >= 0 else None
 
     def _read_block(self, request: TrackedRequest, billed: Usage) -> int:
         """The block at which the billed read ends: a known entry if one fits, else a guess."""
@@ -205,10 +183,8 @@ class Mirror:
         return best
 
     def _has_size(self, request: TrackedRequest, block: int, tokens: int) -> bool:
-        entry = self.entry(request, block)
-        return (
-            entry is not None and entry.tokens == tokens and self.is_measured(request.keys[block])
-        )
+        note = self.notes.get(request.keys[block])
+        return note is not None and note.measured and note.tokens == tokens
 
     def _is_certain(self, request: TrackedRequest, block: int) -> bool:
         note = self.notes.get(request.keys[block])

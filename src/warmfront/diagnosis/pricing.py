@@ -1,9 +1,10 @@
 """What an exchange cost, and what its miss did."""
 
 from warmfront.apis.exchange import Exchange
+from warmfront.cache.bill import STANDARD
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_steps
-from warmfront.cache.prices import Rates, billing_terms
+from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Loss
@@ -11,7 +12,7 @@ from warmfront.diagnosis.results import Cost, Miss
 
 
 def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None:
-    terms = billing_terms(exchange.response)
+    terms = exchange.bill.terms if exchange.bill else STANDARD
     provider, model = exchange.provider, exchange.model
     return catalog.rates(provider, model, exchange.start_s, usage.prompt_tokens, terms)
 

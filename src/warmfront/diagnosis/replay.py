@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from warmfront.cache.lookup import in_steps
 from warmfront.cache.rules import Rules
-from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Case, Neighbour
 from warmfront.diagnosis.lineage.content import Kinship, Parent, appended_to, find_parent
 from warmfront.diagnosis.lineage.index import Threads
@@ -16,8 +14,6 @@ from warmfront.diagnosis.sizes import Sizes
 from warmfront.prompt.keys import prefix_keys
 
 _THREADS_BYTES = 96 << 20
-_COMPUTED_TOKENS = 32
-"""In public recordings, even an exact repeat does not read about this many of its last tokens."""
 
 
 class Replay:
@@ -31,20 +27,11 @@ class Replay:
         """What the rules and earlier exchanges say of a request."""
         parent, neighbours = self._place(request)
         request.sizes = Sizes(request.prompt, _known_ratio(parent, neighbours))
-        if rules.step_tokens:
-            for earlier, shared in neighbours:
-                if shared:
-                    self.mirror.imply(earlier, shared - 1, rules)
-        planned = self.mirror.predict(request, rules)
-        hit = planned.hit
-        estimated = hit is not None and not self.mirror.is_measured(hit.key)
-        usage = planned.usage
-        if rules.step_tokens:
-            read_tokens = _longest_start(request, neighbours)
-            estimated |= read_tokens > usage.read_tokens or not rules.ttl_known
-            usage = _stepped_usage(max(read_tokens, usage.read_tokens), request.sizes.total, rules)
+        partial_tokens = _longest_start(request, neighbours) if rules.step_tokens else 0
+        hit, _, usage, _ = self.mirror.predict(request, rules, partial_tokens)
+        measured = hit and hit.tokens >= partial_tokens and self.mirror.is_measured(hit.key)
+        estimated = usage.read_tokens > 0 and not (measured and rules.ttl_known)
         outcome = Outcome(usage, hit.block if hit else -1, billed=False)
-        estimated &= usage.read_tokens > 0
         return Case(request, body, outcome, estimated, parent, neighbours, self.mirror, rules)
 
     def commit(self, case: Case) -> None:
@@ -63,9 +50,7 @@ class Replay:
         known: list[bytes] = []
         if thread is not None and thread.last is not None:
             known = thread.last.keys[: shared_blocks(thread.last, request)]
-        request.keys = prefix_keys(
-            request.prompt, workspace=request.scope, model=request.model, known=known
-        )
+        request.keys = prefix_keys(request.prompt, request.root, known)
         parent = appended_to(thread, request, len(known)) or appended_to(
             next(self._threads.by_key(request), None), request
         )
@@ -94,10 +79,3 @@ def _longest_start(request: TrackedRequest, neighbours: list[Neighbour]) -> int:
             partial = common_tokens(earlier, request, shared)
             longest = max(longest, partial and earlier.sizes.through(shared - 1) + partial)
     return longest
-
-
-def _stepped_usage(shared_tokens: int, prompt_tokens: int, rules: Rules) -> Usage:
-    prompt_tokens = max(prompt_tokens, shared_tokens)
-    read = in_steps(min(shared_tokens, prompt_tokens - _COMPUTED_TOKENS), rules)
-    read = read if read >= rules.min_tokens else 0
-    return Usage(prompt_tokens - read, read)

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import attrgetter, ne
 
+from warmfront.cache.lookup import Query
+from warmfront.cache.rules import Rules
 from warmfront.diagnosis.sizes import Sizes
 from warmfront.prompt.jsontext import Json, encode
+from warmfront.prompt.keys import key_root
 from warmfront.prompt.model import Prompt, Setting, Tier
 
 _tier_of = attrgetter("tier")
@@ -16,13 +19,13 @@ _digest_of = attrgetter("digest")
 
 @dataclass(slots=True, eq=False)
 class TrackedRequest:
+    sent: Prompt
     prompt: Prompt
     """As the provider caches it."""
-    scope: str
+    scope: tuple[str, str]
     """Provider and workspace. Requests of different scopes have nothing to do with each other."""
-    workspace: str
     model: str
-    """Without its snapshot date."""
+    """Its identity."""
     start_s: float
     visible_s: float
     given_conversation: str | None
@@ -42,6 +45,13 @@ class TrackedRequest:
     def __post_init__(self) -> None:
         self.digests = list(map(_digest_of, self.prompt.blocks))
         self.first_message = self.tier_start(Tier.MESSAGES)
+
+    @property
+    def root(self) -> tuple[str, ...]:
+        return key_root(*self.scope, self.model)
+
+    def query(self, rules: Rules) -> Query:
+        return Query(self.prompt, self.keys, self.sizes.through, self.sizes.total, rules)
 
     def tier_start(self, tier: Tier) -> int:
         return bisect_left(self.prompt.blocks, tier, key=_tier_of)

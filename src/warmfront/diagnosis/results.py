@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
 from warmfront.cache.usage import Usage
 
 

@@ -8,7 +8,8 @@ markers that we gave that one and no others.
 from hashlib import sha256
 from typing import Any
 
-from warmfront.policy.memory import Recent
+from cachetools import LRUCache
+
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Marker
 
@@ -21,10 +22,10 @@ def redeems_credit(body: dict[str, Any]) -> bool:
 
 class Refusals:
     def __init__(self) -> None:
-        self._markers: Recent[tuple[Marker, ...]] = Recent(_MAX_REFUSALS)
+        self._markers: LRUCache[bytes, tuple[Marker, ...]] = LRUCache(_MAX_REFUSALS)
 
     def note(self, scope: str, body: dict[str, Any], added: tuple[Marker, ...]) -> None:
-        self._markers.put([_digest(scope, body)], added)
+        self._markers[_digest(scope, body)] = added
 
     def markers_for(self, scope: str, retry: dict[str, Any]) -> tuple[Marker, ...]:
         # A retry may end in one more message: what the first model had said before it refused.

@@ -18,7 +18,7 @@ class Hold:
 
     def __init__(self, pipeline: Pipeline, arrival: Arrival, *, mark: bool) -> None:
         self._pipeline, self._arrival, self._mark = pipeline, arrival, mark
-        self._sent: Decision | None = None
+        self._sent = False
         self._leader: Decision | None = None
         self._led_elsewhere = False
         self._claim: str | None = None
@@ -30,9 +30,8 @@ class Hold:
         if self._led_elsewhere and replicas:
             self._led_elsewhere = replicas.is_claimed(self.decision.cold)
             return _POLL_S if self._led_elsewhere else SETTLE_S
-        with pipeline.lock:
-            if wait_s := self._wait_here_s(now_s):
-                return wait_s
+        if wait_s := self._wait_here_s(now_s):
+            return wait_s
         if replicas and self.decision.cold:
             # While it waits for another replica it still leads here, so only it asks Valkey.
             claim = secrets.token_hex(8)
@@ -44,57 +43,43 @@ class Hold:
 
     def go_unmarked(self) -> None:
         """Send at once, and add nothing."""
-        with self._pipeline.lock:
-            now_s = self._pipeline.clock()
-            self._send(self._pipeline.policy.decide(self._arrival, now_s, mark=False), now_s)
+        policy, now_s = self._pipeline.policy, self._pipeline.clock()
+        self.decision = policy.try_to_send(self._arrival, now_s, mark=False, may_wait=False)
+        self._sent = True
         self.decision.drop_blocks()
 
     def answering(self) -> None:
-        pipeline = self._pipeline
-        with pipeline.lock:
-            news = pipeline.policy.answering(self.decision, pipeline.clock())
-            self._resign()
-        if pipeline.replicas:
-            pipeline.replicas.share_news(news)
+        news = self._pipeline.policy.answering(self.decision, self._pipeline.clock())
+        if self._pipeline.replicas:
+            self._pipeline.replicas.share_news(news)
         self._release()
 
     def give_up(self) -> None:
         """Let another request lead. It does nothing after `answering`."""
-        with self._pipeline.lock:
-            self._resign()
+        self._resign()
         self._release()
 
-    def note_refusal(self) -> None:
-        with self._pipeline.lock:
-            self._pipeline.policy.markers_refused(self.decision, self._pipeline.clock())
-
     def _wait_here_s(self, now_s: float) -> float:
-        leader, self._leader = self._leader, None
+        policy, leader, self._leader = self._pipeline.policy, self._leader, None
         if leader and now_s < min(leader.sent_s, self._arrival.start_s) + HOLD_DEADLINE_S:
-            if leader in self._pipeline.unanswered:
+            if leader in policy.unanswered:
                 self._leader = leader
                 return _POLL_S
             if leader.answered_s is not None:
                 return SETTLE_S
         self._resign()
-        decision = self._pipeline.policy.decide(self._arrival, now_s, mark=self._mark)
+        decision = policy.try_to_send(self._arrival, now_s, mark=self._mark, may_wait=True)
         if decision.leader:
             self._leader = decision.leader
             self._arrival.drop_text()
             return _POLL_S
-        self._send(decision, now_s)
+        self.decision, self._sent = decision, True
         return 0.0
-
-    def _send(self, decision: Decision, now_s: float) -> None:
-        self._pipeline.policy.send(decision, now_s)
-        self._pipeline.unanswered.add(decision)
-        self.decision = self._sent = decision
 
     def _resign(self) -> None:
         if self._sent:
-            self._pipeline.policy.failed(self._sent)
-            self._pipeline.unanswered.discard(self._sent)
-            self._sent = None
+            self._sent = False
+            self._pipeline.policy.give_up(self.decision)
 
     def _release(self) -> None:
         claim, self._claim = self._claim, None

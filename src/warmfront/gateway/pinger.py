@@ -2,20 +2,21 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from warmfront.apis.exchange import Exchange
+from warmfront.apis.reader import ResponseReader
 from warmfront.apis.table import detect_dialect
 from warmfront.gateway.budget import Budget, BudgetError, Charge, micro_usd, new_charge
-from warmfront.gateway.reading import ResponseReader, exchange_of, read_body
+from warmfront.gateway.reading import exchange_of, read_body
+from warmfront.gateway.shared_policy import SharedPolicy
 from warmfront.gateway.splice import RepeatedKeyError, splice
-from warmfront.gateway.wire import Request, Sender, without
+from warmfront.gateway.wire import Request, Sender, header, without
+from warmfront.monitor import Monitor
 from warmfront.monitor.worker import log_fault
 from warmfront.policy.pings import Ping, ping_body
-
-if TYPE_CHECKING:
-    from warmfront.gateway.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,11 @@ class Payload(NamedTuple):
 
 
 class Pinger:
-    def __init__(self, pipeline: "Pipeline", budget: Budget) -> None:
-        self._pipeline, self._budget = pipeline, budget
+    def __init__(
+        self, policy: SharedPolicy, budget: Budget, monitor: Monitor, clock: Callable[[], float]
+    ) -> None:
+        self._policy, self._budget, self._monitor, self._clock = policy, budget, monitor, clock
+        self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
         self._under_way: list[Future[None]] = []
         self._closed = threading.Event()
@@ -43,7 +47,7 @@ class Pinger:
 
     def start(self) -> None:
         """Called with each request, since a forked worker inherits no thread."""
-        with self._pipeline.lock:
+        with self._starting:
             if self._thread is None or not self._thread.is_alive():
                 self._pool = ThreadPoolExecutor(_AT_ONCE, "warmfront-ping")
                 self._thread = threading.Thread(target=self._run, name="warmfront-pings")
@@ -60,8 +64,8 @@ class Pinger:
 
     def _start_due(self) -> list[Future[None]]:
         """Returns all that are under way. A slow one must not make the next ones late."""
-        with self._pipeline.lock:
-            due = self._pipeline.policy.due_pings(self._pipeline.clock())
+        with self._starting:
+            due = self._policy.due_pings(self._clock())
             self._under_way = [each for each in self._under_way if not each.done()]
             self._under_way += [self._pool.submit(self._try, ping) for ping in due]
             return self._under_way
@@ -85,7 +89,7 @@ class Pinger:
             log_fault("A ping", error)
 
     def _send(self, ping: Ping) -> None:
-        pipeline, payload, start_s = self._pipeline, ping.payload, self._pipeline.clock()
+        payload, start_s = ping.payload, self._clock()
         # One that has waited its turn past the entry's end would pay for a write.
         if self._closed.is_set() or payload is None or start_s >= ping.used_s + ping.ttl_s:
             return
@@ -97,10 +101,9 @@ class Pinger:
         exchange = self._exchange(request, payload.sender)
         exchange.start_s, exchange.workspace = start_s, payload.workspace
         usage = exchange.usage
-        with pipeline.lock:
-            # An upstream that writes a reply to a ping does not know it for one.
-            pipeline.policy.pinged(ping, None if usage and usage.output_tokens else usage, start_s)
-        pipeline.monitor.observe(exchange, ping=True, size_bytes=request.size_bytes)
+        # An upstream that writes a reply to a ping does not know it for one.
+        self._policy.pinged(ping, None if usage and usage.output_tokens else usage, start_s)
+        self._monitor.observe(exchange, ping=True, size_bytes=request.size_bytes)
         self._settle(charge, ping, exchange)
 
     def _exchange(self, request: Request, sender: Sender) -> Exchange:
@@ -108,10 +111,10 @@ class Pinger:
             answer = sender(request, _TIMEOUT_S)
         except Exception:
             return exchange_of(request, read_body(request), None, 502)
-        reader = ResponseReader(answer.headers)
+        reader = ResponseReader(header(answer.headers, b"content-encoding"))
         reader.feed(answer.body)
         exchange = exchange_of(request, read_body(request), reader.finish(), answer.status)
-        exchange.first_token_s = self._pipeline.clock()
+        exchange.first_token_s = self._clock()
         return exchange
 
     def _settle(self, charge: Charge, ping: Ping, exchange: Exchange) -> None:

@@ -1,32 +1,24 @@
 """What all requests through one proxy or transport share."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from warmfront.apis.exchange import Provider
-from warmfront.apis.parts import Memo
+from warmfront.apis.api import Provider
 from warmfront.errors import InputError
 from warmfront.gateway.budget import Budget, FileBudget
-from warmfront.gateway.credits import Refusals
 from warmfront.gateway.pinger import Pinger
+from warmfront.gateway.shared_policy import SharedPolicy
 from warmfront.monitor import Monitor
-from warmfront.policy.arrival import Decision
-from warmfront.policy.memory import News
-from warmfront.policy.planner import Policy
-from warmfront.policy.stabilize import Stabilizer
 
 if TYPE_CHECKING:
     from warmfront.gateway.valkey.replicas import Replicas
 
-_MEMO_BYTES = 16 * 2**20
-
 
 class Pipeline:
-    """The policy and what surrounds it. Each request goes through it as a `Call`."""
+    """The policy and what surrounds it. Each request goes through it as a `Passage`."""
 
     def __init__(
         self,
@@ -45,23 +37,19 @@ class Pipeline:
             raise InputError("observing changes nothing: leave out stabilize and keep-warm.")
         self.monitor = monitor
         self.observes_only = observe
+        self.stabilizes = stabilize
         self.catalog = monitor.catalog
         self.clock = clock
         # The first look-up loads the price list, which no request should wait for.
         self.catalog.rates(Provider.ANTHROPIC, "claude")
 
-        self.lock = threading.Lock()
-        """Guards the five below. Nothing that waits on a socket or a disk runs under it."""
-        self.policy = Policy(keep_warm=keep_warm_usd_per_day > 0)
-        self.stabilizer = Stabilizer() if stabilize else None
-        self.memo = Memo(_MEMO_BYTES)
-        self.refusals = Refusals()
-        self.unanswered: set[Decision] = set()
-
+        self.policy = SharedPolicy(keep_warm=keep_warm_usd_per_day > 0)
         own = FileBudget(monitor.state_dir, keep_warm_usd_per_day)
         self.replicas = self._join(valkey_url, own) if valkey_url else None
         budget: Budget = self.replicas.budget if self.replicas else own
-        self.pinger = Pinger(self, budget) if keep_warm_usd_per_day else None
+        self.pinger: Pinger | None = None
+        if keep_warm_usd_per_day:
+            self.pinger = Pinger(self.policy, budget, monitor, lambda: self.clock())
 
     def close(self) -> None:
         if self.pinger:
@@ -74,11 +62,9 @@ class Pipeline:
         with suppress(ModuleNotFoundError):
             from warmfront.gateway.valkey.replicas import Replicas
 
-            replicas = Replicas(valkey_url, own, self.clock, self._learn, self.monitor.adopt_row)
+            replicas = Replicas(
+                valkey_url, own, self.clock, self.policy.learn, self.monitor.adopt_row
+            )
             self.monitor.share_rows(replicas.share_row)
             return replicas
         raise InputError("sharing through Valkey needs its client: pip install 'warmfront[valkey]'")
-
-    def _learn(self, news: News) -> None:
-        with self.lock:
-            self.policy.learn(news)

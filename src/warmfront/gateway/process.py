@@ -11,7 +11,7 @@ _M_ARENA_MAX = -8
 
 
 def tune_process() -> None:
-    """Call it before any thread starts."""
+    """Passage it before any thread starts."""
     # The imports are most of the objects, and a collection that walks them stalls every stream.
     gc.freeze()
     if platform.libc_ver()[0] == "glibc":

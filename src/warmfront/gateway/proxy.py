@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import aiohttp
-import orjson
 from starlette.applications import Starlette
 from starlette.requests import Request as WebRequest
 from starlette.responses import JSONResponse, Response
@@ -14,13 +13,16 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 from yarl import URL
 
+from warmfront.apis.anthropic.response import error_body
 from warmfront.apis.codings import MAX_BODY_BYTES
+from warmfront.apis.errors import ApiError
 from warmfront.console.routes import routes
-from warmfront.gateway.call import Call
+from warmfront.gateway.passage import Passage
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Upstream, end_to_end
-from warmfront.gateway.wire import Answer, Headers, Request, header
+from warmfront.gateway.wire import Headers, Request, WholeResponse, header
+from warmfront.prompt.jsontext import encode
 from warmfront.web.guard import BrowserGuard
 
 logger = logging.getLogger(__name__)
@@ -81,11 +83,9 @@ class _Client:
         self.finished = last
         await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
 
-    async def refuse(self, status: int, kind: str, message: str) -> None:
-        """An error in a shape that both Anthropic's and OpenAI's clients read."""
+    async def refuse(self, status: int, message: str) -> None:
         await self.start(status, [(b"content-type", b"application/json")])
-        error = {"type": "error", "error": {"type": kind, "message": f"warmfront: {message}"}}
-        await self.write(orjson.dumps(error), last=True)
+        await self.write(encode(error_body(ApiError(status, f"warmfront: {message}"))), last=True)
 
 
 class _Proxy:
@@ -119,7 +119,7 @@ class _Proxy:
             if not watch.done():
                 logger.warning("Stopping, with a response unfinished.")
                 if not client.answered:
-                    await client.refuse(503, "api_error", "the proxy is stopping")
+                    await client.refuse(503, "the proxy is stopping")
         finally:
             watch.cancel()
 
@@ -131,15 +131,13 @@ class _Proxy:
             reason = f"{self._upstream.origin} failed: {_describe(error)}"
             logger.warning("%s", reason)
             # Once begun, a response is left unfinished: the client must see it break off too.
-            if not client.answered and isinstance(error, TimeoutError):
-                await client.refuse(504, "timeout_error", reason)
-            elif not client.answered:
-                await client.refuse(502, "api_error", reason)
+            if not client.answered:
+                await client.refuse(504 if isinstance(error, TimeoutError) else 502, reason)
 
     async def _forward(self, scope: Scope, client: _Client) -> None:
         method, path = scope["method"], scope["raw_path"].decode("latin-1")
         if not path.startswith("/"):
-            await client.refuse(400, "invalid_request_error", "the path must start with /")
+            await client.refuse(400, "the path must start with /")
             return
         query = scope["query_string"].decode("latin-1")
         target = self._upstream.base_path + path + (f"?{query}" if query else "")
@@ -160,7 +158,7 @@ class _Proxy:
             await _relay(response, client, lambda chunk: None)
 
     async def _call_model(self, request: Request, client: _Client) -> None:
-        with Call(self._pipeline, request, self._ping) as call:
+        with Passage(self._pipeline, request, self._ping) as call:
             await call.get_ready_async()
             response = await self._post(call.outgoing)
             if call.falls_back(response.status):
@@ -173,10 +171,10 @@ class _Proxy:
     def _post(self, request: Request) -> Awaitable[aiohttp.ClientResponse]:
         return self._upstream.send("POST", request.target, request.headers, _joined(request))
 
-    def _ping(self, request: Request, timeout_s: float) -> Answer:
-        async def ping() -> Answer:
+    def _ping(self, request: Request, timeout_s: float) -> WholeResponse:
+        async def ping() -> WholeResponse:
             async with asyncio.timeout(timeout_s), await self._post(request) as response:
-                return Answer(response.status, response.raw_headers, await response.read())
+                return WholeResponse(response.status, response.raw_headers, await response.read())
 
         return asyncio.run_coroutine_threadsafe(ping(), self._loop).result(timeout_s)
 

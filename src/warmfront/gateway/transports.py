@@ -13,10 +13,10 @@ import httpx2
 from platformdirs import user_state_path
 
 from warmfront.apis.codings import MAX_BODY_BYTES
-from warmfront.gateway.call import Call
+from warmfront.gateway.passage import Passage
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
-from warmfront.gateway.wire import Answer, Request, tunnel_for
+from warmfront.gateway.wire import Request, WholeResponse, tunnel_for
 from warmfront.logs.models_file import load_models
 from warmfront.monitor import Monitor
 
@@ -82,7 +82,7 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
         if not _is_for_us(request):
             return inner.handle_request(request)
         original = _from_httpx(request, request.read())
-        call = Call(self.pipeline, original, self._ping)
+        call = Passage(self.pipeline, original, self._ping)
         try:
             call.get_ready()
             response = inner.handle_request(_outgoing(call, original, request))
@@ -99,11 +99,11 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
         for inner in self._inners():
             inner.close()
 
-    def _ping(self, request: Request, timeout_s: float) -> Answer:
+    def _ping(self, request: Request, timeout_s: float) -> WholeResponse:
         ping = _ping_request(request, timeout_s)
         with closing(self._inner(ping.url).handle_request(ping)) as response:
             body = b"".join(cast(httpx2.SyncByteStream, response.stream))
-            return Answer(response.status_code, response.headers.raw, body)
+            return WholeResponse(response.status_code, response.headers.raw, body)
 
 
 class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransport):
@@ -117,7 +117,7 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
             return await inner.handle_async_request(request)
         original = _from_httpx(request, await request.aread())
         loop = asyncio.get_running_loop() if self.pipeline.pinger else None
-        call = Call(self.pipeline, original, partial(self._ping, loop))
+        call = Passage(self.pipeline, original, partial(self._ping, loop))
         try:
             await call.get_ready_async()
             response = await inner.handle_async_request(_outgoing(call, original, request))
@@ -136,14 +136,14 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 
     def _ping(
         self, loop: asyncio.AbstractEventLoop | None, request: Request, timeout_s: float
-    ) -> Answer:
+    ) -> WholeResponse:
         """The inner transport's connections belong to the loop that the request ran on."""
 
-        async def send() -> Answer:
+        async def send() -> WholeResponse:
             ping = _ping_request(request, timeout_s)
             async with aclosing(await self._inner(ping.url).handle_async_request(ping)) as response:
                 chunks = [chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)]
-                return Answer(response.status_code, response.headers.raw, b"".join(chunks))
+                return WholeResponse(response.status_code, response.headers.raw, b"".join(chunks))
 
         if loop is None or not loop.is_running():
             raise RuntimeError("the request's event loop has stopped")
@@ -155,7 +155,7 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 
 
 class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, response: httpx2.Response, call: Call) -> None:
+    def __init__(self, response: httpx2.Response, call: Passage) -> None:
         self._response, self._call = response, call
         # A program may open several streams before it reads any. The first would then never be
         # seen to answer, and the others would be held to the deadline.
@@ -188,7 +188,7 @@ class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-def _watched(response: httpx2.Response, call: Call) -> httpx2.Response:
+def _watched(response: httpx2.Response, call: Passage) -> httpx2.Response:
     call.began(response.status_code, response.headers.raw)
     return httpx2.Response(
         response.status_code,
@@ -212,7 +212,7 @@ def _from_httpx(request: httpx2.Request, body: bytes) -> Request:
     return Request(_origin(request.url), request.url.raw_path.decode(), request.headers.raw, [body])
 
 
-def _outgoing(call: Call, original: Request, request: httpx2.Request) -> httpx2.Request:
+def _outgoing(call: Passage, original: Request, request: httpx2.Request) -> httpx2.Request:
     if call.outgoing is original:
         return request
     return httpx2.Request(

@@ -65,7 +65,7 @@ class Request(NamedTuple):
         return self._replace(headers=[*kept, length], parts=parts)
 
 
-class Answer(NamedTuple):
+class WholeResponse(NamedTuple):
     """A whole response, still compressed if it came so."""
 
     status: int
@@ -73,7 +73,7 @@ class Answer(NamedTuple):
     body: bytes
 
 
-Sender = Callable[[Request, float], Answer]
+Sender = Callable[[Request, float], WholeResponse]
 """Sends a ping from any thread, the way that its request went, within a timeout in seconds."""
 
 

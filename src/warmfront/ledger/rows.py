@@ -4,7 +4,7 @@ import secrets
 from hashlib import sha256
 from typing import NamedTuple
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch, finding_key
 from warmfront.prompt.jsontext import decode, encode

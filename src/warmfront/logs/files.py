@@ -11,9 +11,10 @@ from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
+from warmfront.apis.fields import RecordError
 from warmfront.errors import InputError
 from warmfront.ledger import find_ledger
-from warmfront.logs.values import MAX_RECORD_BYTES, RecordError
+from warmfront.logs.values import MAX_RECORD_BYTES
 
 PathName = str | os.PathLike[str]
 

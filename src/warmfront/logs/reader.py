@@ -11,10 +11,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from warmfront.apis.exchange import Exchange
+from warmfront.apis.fields import RecordError
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
-from warmfront.logs.exchanges import exchange_from_record
 from warmfront.logs.files import (
     READ_ERRORS,
     Found,
@@ -24,9 +24,11 @@ from warmfront.logs.files import (
     find_files,
     open_log,
 )
+from warmfront.logs.formats import FORMATS
+from warmfront.logs.formats.native import exchange_from_record
 from warmfront.logs.scanning import RawLine, Scanner
 from warmfront.logs.spool import Spool
-from warmfront.logs.values import RecordError, parse_json, text_at
+from warmfront.logs.values import parse_json
 
 MAX_PROBLEMS_PER_FILE = 1000
 """Those beyond it are counted."""
@@ -64,7 +66,7 @@ def read_exchanges(
     if not found.logs and not found.ledgers:
         raise InputError(f"{', '.join(map(str, paths))}: there are no files here")
     reader = _Reader(found, on_problem, progress)
-    merged: list[_Entry] = []
+    merged: list[_Position] = []
     caches = [merged]
     for file in found.logs:
         entries, timed = reader.scan(file)
@@ -91,7 +93,7 @@ class _Source:
             self.unlisted_problems += 1
 
 
-class _Entry(NamedTuple):
+class _Position(NamedTuple):
     order_s: float | None
     source: _Source
     line: int
@@ -112,11 +114,11 @@ class _Reader:
         self._spool = Spool()
         self._hopeful_files = len(found.logs) + len(found.ledgers)
         self._scanned = self._replayed = 0
-        self._messages: dict[tuple[str, int], tuple[int, _Entry]] = {}
+        self._messages: dict[tuple[str, int], tuple[int, _Position]] = {}
         self._copies: set[int] = set()
         """The offsets in the spool of messages that another transcript also holds."""
 
-    def scan(self, file: LogFile) -> tuple[list[_Entry], bool]:
+    def scan(self, file: LogFile) -> tuple[list[_Position], bool]:
         """The file's entries, and whether any has a time."""
         source = _Source(file)
         scanner = Scanner(source.note, self._found.find_body)
@@ -127,13 +129,13 @@ class _Reader:
                     entries.append(self._keep(item, source, in_place=in_place))
         except READ_ERRORS as error:
             source.note(0, describe_read_error(error))
-        entries += (self._keep_message(each, source) for each in scanner.transcript.exchanges())
+        entries += (self._keep_message(each, source) for each in scanner.finish())
         source.unread = len(entries)
         if not entries:
             self._finish(source)
         return _with_order(entries)
 
-    def replay(self, entries: list[_Entry]) -> Iterator[Exchange]:
+    def replay(self, entries: list[_Position]) -> Iterator[Exchange]:
         # Popped from the end, so the index shrinks as the results grow.
         entries.sort(key=itemgetter(0))
         entries.reverse()
@@ -158,27 +160,26 @@ class _Reader:
             if self._progress:
                 self._progress("Diagnosing", self._replayed, self._scanned)
 
-    def _keep(self, item: RawLine | Exchange, source: _Source, *, in_place: bool) -> _Entry:
+    def _keep(self, item: RawLine | Exchange, source: _Source, *, in_place: bool) -> _Position:
         self._scanned += 1
         if self._progress:
             self._progress("Reading", self._scanned, None)
         if isinstance(item, RawLine):
             path = source.file.name if in_place else None
             offset = item.offset if in_place else self._spool.append(item.data)
-            return _Entry(item.start_s, source, item.line, path, offset, len(item.data), False)
+            return _Position(item.start_s, source, item.line, path, offset, len(item.data), False)
         try:
             data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
         except RecursionError:
             raise InputError(f"{source.file.name}:{item.line}: JSON nested too deeply") from None
         offset = self._spool.append(data)
-        return _Entry(item.start_s, source, item.line, None, offset, len(data), True)
+        return _Position(item.start_s, source, item.line, None, offset, len(data), True)
 
-    def _keep_message(self, exchange: Exchange, source: _Source) -> _Entry:
+    def _keep_message(self, exchange: Exchange, source: _Source) -> _Position:
         """Resumed sessions and subagents copy earlier messages. The fullest copy counts."""
         entry = self._keep(exchange, source, in_place=False)
-        message_id = text_at(exchange.response or {}, "id")
-        if message_id and exchange.usage:
-            key = message_id, exchange.usage.prompt_tokens
+        if exchange.response_id and exchange.usage:
+            key = exchange.response_id, exchange.usage.prompt_tokens
             output_tokens, best = self._messages.get(key, (-1, None))
             if best and best.source is not source:
                 if output_tokens >= exchange.usage.output_tokens:
@@ -188,7 +189,7 @@ class _Reader:
             self._messages[key] = exchange.usage.output_tokens, entry
         return entry
 
-    def _load(self, entry: _Entry) -> Exchange | None:
+    def _load(self, entry: _Position) -> Exchange | None:
         data = self._spool.read(entry.path, entry.offset, entry.size_bytes)
         if entry.pickled:
             # These bytes are the spool's own, never the user's.
@@ -211,14 +212,12 @@ class _Reader:
         cause = problems[0] if problems else Problem(name, 0, "it holds no call to a model")
         self._hopeful_files -= 1
         if source.file.named or not self._hopeful_files:
-            raise InputError(
-                f"nothing usable in {cause}. A log is warmfront's JSON Lines, a Claude Code "
-                "transcript, a HAR file, a VCR cassette or a Bedrock invocation log."
-            )
+            *names, last = (each.name for each in FORMATS)
+            raise InputError(f"nothing usable in {cause}. A log is {', '.join(names)} or {last}.")
         self._on_problem(cause._replace(skipped_file=True))
 
 
-def _with_order(entries: list[_Entry]) -> tuple[list[_Entry], bool]:
+def _with_order(entries: list[_Position]) -> tuple[list[_Position], bool]:
     """An entry with no time keeps its place after the one before it."""
     first_s = next((entry.order_s for entry in entries if entry.order_s is not None), None)
     order_s = first_s or 0.0

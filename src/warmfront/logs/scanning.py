@@ -6,28 +6,18 @@ Lines in warmfront's own format are left unparsed, since they hold nearly all th
 import json
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmfront.apis.exchange import Exchange
-from warmfront.logs.archives import exchange_from_har_entry, exchange_from_interaction
-from warmfront.logs.exchanges import exchange_from_record, holds_prompt
+from warmfront.apis.fields import RecordError
+from warmfront.apis.table import holds_prompt
 from warmfront.logs.files import READ_ERRORS, describe_read_error, read_whole
-from warmfront.logs.formats.bedrock import BodyFinder, exchange_from_invocation, is_invocation
-from warmfront.logs.formats.claude_code import Transcript
-from warmfront.logs.values import (
-    MAX_RECORD_BYTES,
-    Fields,
-    RecordError,
-    describe_json_error,
-    object_at,
-    objects_at,
-    parse_json,
-    parse_time_s,
-)
+from warmfront.logs.formats import FORMATS
+from warmfront.logs.values import MAX_RECORD_BYTES, describe_json_error, parse_json, parse_time_s
 
 _LEADING_TIME = re.compile(rb'\{"time": ?"([0-9T:.Z+ -]+)"')
 _EXPORT_PREFIX = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+Z\s+(?=\{)")
@@ -55,12 +45,16 @@ _decode_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
 class Scanner:
-    def __init__(self, on_problem: Callable[[int, str], None], find_body: BodyFinder) -> None:
+    def __init__(
+        self, on_problem: Callable[[int, str], None], find_body: Callable[[str], bytes | None]
+    ) -> None:
         """`on_problem` takes a line, or 0 for the whole file, and what is wrong."""
         self._on_problem = on_problem
-        self._find_body = find_body
-        self.transcript = Transcript()
-        """Its messages are complete only when the scan has ended."""
+        self._formats = [each(on_problem, find_body) for each in FORMATS]
+
+    def finish(self) -> Iterator[Exchange]:
+        """The exchanges that are complete only when the scan has ended."""
+        return (exchange for each in self._formats for exchange in each.finish())
 
     def scan(self, stream: BufferedReader) -> Iterator[RawLine | Exchange]:
         try:
@@ -127,42 +121,16 @@ class Scanner:
         for document in parse_yaml(data):
             yield from self._record(document, 0)
 
-    def _record(self, record: Any, line: int) -> Iterator[Exchange]:
+    def _record(self, record: Any, line: int) -> Iterable[Exchange]:
         if not isinstance(record, dict):
             raise RecordError("not a JSON object")
-        if "request" in record or "response" in record:
-            yield from _placed(exchange_from_record(record), line)
-        elif is_invocation(record):
-            yield from _placed(exchange_from_invocation(record, self._find_body), line)
-        elif self.transcript.accepts(record):
-            self.transcript.add(record, line)
-        elif "entries" in object_at(record, "log"):
-            yield from self._entries(objects_at(record["log"], "entries"), exchange_from_har_entry)
-        elif "interactions" in record or "http_interactions" in record:
-            entries = objects_at(record, "interactions") or objects_at(record, "http_interactions")
-            yield from self._entries(entries, exchange_from_interaction)
-        elif events := objects_at(record, "logEvents") or objects_at(record, "events"):
-            yield from self._entries(events, self._cloudwatch_event)
-        elif holds_prompt(record) or "usage" in record:
+        for each in self._formats:
+            if each.recognises(record):
+                return each.read(record, line)
+        if holds_prompt(record) or "usage" in record:
             name = "request" if holds_prompt(record) else "response"
             raise RecordError(f'a bare {name}; log it as {{"{name}": ...}}')
-        else:
-            raise RecordError("the line has neither `request` nor `response`")
-
-    def _entries(
-        self, entries: list[Fields], convert: Callable[[Fields], Exchange | None]
-    ) -> Iterator[Exchange]:
-        for number, entry in enumerate(entries, 1):
-            try:
-                yield from _placed(convert(entry), number)
-            except RecordError as error:
-                self._on_problem(number, str(error))
-
-    def _cloudwatch_event(self, event: Fields) -> Exchange | None:
-        message = event.get("message")
-        # Bedrock also writes a sentence to the log group, to test its permissions.
-        record = parse_json(message) if isinstance(message, str) and message[:1] == "{" else {}
-        return exchange_from_invocation(record, self._find_body) if is_invocation(record) else None
+        raise RecordError("the line has neither `request` nor `response`")
 
 
 def _envelope(data: bytes) -> _Envelope | None:
@@ -177,9 +145,3 @@ def _envelope(data: bytes) -> _Envelope | None:
 def _skip_separators(text: str, position: int) -> int:
     match = _SEPARATORS.match(text, position)
     return match.end() if match else position
-
-
-def _placed(exchange: Exchange | None, line: int) -> Iterator[Exchange]:
-    if exchange is not None:
-        exchange.line = line
-        yield exchange

@@ -4,11 +4,8 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-import orjson
-
-from warmfront.errors import InputError
-
-Fields = dict[str, Any]
+from warmfront.apis.fields import RecordError
+from warmfront.prompt.jsontext import decode
 
 MAX_RECORD_BYTES = 512 * 2**20
 """Of one line, one body, or one file that is a single document."""
@@ -17,18 +14,9 @@ _LAST_TIME_S = 4_102_444_800
 """The year 2100. A larger number counts milliseconds."""
 
 
-class RecordError(InputError):
-    """One line or entry cannot be used. The rest of its file still can."""
-
-
 def parse_json(data: bytes | str) -> Any:
     try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
-    # Clients do log NaN and lone surrogates, which orjson refuses.
-    try:
-        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig"))
+        return decode(data)
     except (ValueError, RecursionError) as error:
         raise RecordError(describe_json_error(error)) from None
 
@@ -84,25 +72,6 @@ def _http_time(text: str) -> datetime:
     from email.utils import parsedate_to_datetime
 
     return parsedate_to_datetime(text)
-
-
-def object_at(fields: Fields, name: str) -> Fields:
-    """The object under a name, or an empty one where there is anything else."""
-    value = fields.get(name)
-    return value if isinstance(value, dict) else {}
-
-
-def objects_at(fields: Fields, name: str) -> list[Fields]:
-    value = fields.get(name)
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
-def text_at(fields: Fields, name: str) -> str:
-    """The string under a name. Ids are often numbers."""
-    value = fields.get(name)
-    if isinstance(value, str):
-        return value
-    return str(value) if isinstance(value, int | float) else ""
 
 
 def header(headers: Any, name: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from warmfront.logs.values import RecordError
+from warmfront.apis.fields import RecordError
 
 MAX_DEPTH = 200
 MAX_ALIASED_CHARACTERS = 50_000_000

@@ -1,28 +1,15 @@
 """Choose among pings, the long lifetime and doing nothing, from past pauses and prices."""
 
 import math
-from hashlib import sha256
 from typing import Any
 
 from warmfront.cache.usage import Usage
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.memory import Memory
-from warmfront.policy.pauses import Kind, Stakes
+from warmfront.policy.pauses import PauseKind, Stakes
 from warmfront.policy.pings import Ping, PingAccount, Watchlist
-from warmfront.prompt.model import Prompt, Tier
 
 _TOOL_STOP_REASONS = ("tool_use", "tool_calls", "pause_turn", None)
-
-
-def opening_digest(prompt: Prompt, workspace: str) -> bytes | None:
-    """A conversation is known by its messages up to the first reply, if it has had one."""
-    digest = sha256(workspace.encode(errors="replace"))
-    for block in prompt.blocks:
-        if block.tier == Tier.MESSAGES:
-            digest.update(block.digest)
-        if block.role == "assistant":
-            return digest.digest()
-    return None
 
 
 class KeepWarm:
@@ -58,7 +45,7 @@ class KeepWarm:
             return rules.short_ttl_s
         # Providers do not say what becomes of an entry whose lifetime is changed, so a
         # conversation keeps its own for as long as it stays warm.
-        entry = None if hit is None else memory.entries.get(arrival.keys[hit])
+        entry = None if hit is None else memory.cache.get(arrival.keys[hit])
         if entry and arrival.familiarity and arrival.familiarity.continues:
             return entry.ttl_s
         ping = rates.read if arrival.pingable else math.inf
@@ -82,7 +69,7 @@ class KeepWarm:
     ) -> None:
         """Start to time the pause after a request, and watch its prefix if it can be pinged."""
         arrival, rates = decision.arrival, decision.arrival.rates
-        tokens = usage.read_tokens + usage.written_tokens
+        tokens = usage.cached_tokens
         if not tokens or not decision.cached.markers or arrival.familiarity is None:
             return
         marker = decision.cached.markers[-1]
@@ -90,18 +77,18 @@ class KeepWarm:
         if memory.used_after(key, arrival.familiarity.visit):
             return
         if arrival.conversation:
-            memory.paused_keys.put([arrival.conversation], key)
+            memory.paused_keys[arrival.conversation] = key
         shared = arrival.familiarity.shared
         seen_tokens = 0 if shared is None else arrival.tokens[min(shared, marker.block)]
         fresh_tokens = round(tokens * (1 - seen_tokens / max(1, arrival.tokens[marker.block])))
-        kind = Kind.TOOL_CALL if stop_reason in _TOOL_STOP_REASONS else Kind.END_OF_TURN
+        kind = PauseKind.TOOL_CALL if stop_reason in _TOOL_STOP_REASONS else PauseKind.END_OF_TURN
         if fresh_tokens and not arrival.familiarity.continues:
-            kind = Kind.OPENING
+            kind = PauseKind.OPENING
         start_s = decision.sent_s
         memory.pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s)
         if rates is None or payload is None or not arrival.pingable:
             return
-        entry, short_ttl_s = memory.entries.get(key), arrival.rules.short_ttl_s
+        entry, short_ttl_s = memory.cache.get(key), arrival.rules.short_ttl_s
         ttl_s = entry.ttl_s if entry else marker.ttl_s
         has_long = decision.cached.markers[0].ttl_s > short_ttl_s
         self.watchlist.watch(
@@ -144,7 +131,7 @@ class KeepWarm:
         self.account.pings += 1
         self.account.spent_usd += spent_usd
         if usage is not None and ping.was_read(usage):
-            memory.entries.renew(ping.key, start_s)
+            memory.cache.renew(ping.key, start_s)
             ping.used_s, ping.sent = start_s, ping.sent + 1
             self.watchlist.schedule(ping, ping.due_s)
         else:

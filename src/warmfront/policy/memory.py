@@ -5,15 +5,15 @@ placed or not, so writing stops on traffic that never repeats and starts again w
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from warmfront.cache.entries import Entries
+from cachetools import LRUCache
+
 from warmfront.cache.lookup import Prefix, Write
+from warmfront.cache.prompt_cache import PromptCache
 from warmfront.policy.pauses import Pauses
-
-_Value = TypeVar("_Value")
 
 _MAX_KEYS = 50_000
 _MAX_FORKS = 2_000
@@ -43,32 +43,6 @@ class News:
     writes: tuple[Write, ...]
     ttl_s: int
     """The provider's short lifetime."""
-
-
-class Recent(Generic[_Value]):
-    """A map that holds at least the last `limit` keys put, and at most about twice as many."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._new: dict[bytes, _Value] = {}
-        self._old: dict[bytes, _Value] = {}
-
-    def __len__(self) -> int:
-        return len(self._new) + len(self._old)
-
-    def get(self, key: bytes) -> _Value | None:
-        return self._new.get(key) or self._old.get(key)
-
-    def put(self, keys: Iterable[bytes], value: _Value) -> None:
-        if len(self._new) >= self._limit:
-            self._old, self._new = self._new, {}
-        self._new.update(dict.fromkeys(keys, value))
-
-    def last_in(self, keys: Sequence[bytes]) -> int | None:
-        new, old = self._new, self._old
-        return next(
-            (i for i in range(len(keys) - 1, -1, -1) if keys[i] in new or keys[i] in old), None
-        )
 
 
 @dataclass(slots=True)
@@ -112,13 +86,13 @@ class Familiarity(NamedTuple):
 
 class Memory:
     def __init__(self) -> None:
-        self.entries = Entries()
+        self.cache = PromptCache()
         self.pauses = Pauses()
-        self.paused_keys: Recent[bytes] = Recent(_MAX_FORKS)
+        self.paused_keys: LRUCache[bytes, bytes] = LRUCache(_MAX_FORKS)
         """By conversation, the prefix that its latest request left in the cache."""
-        self.unmarked_until_s: Recent[float] = Recent(_MAX_MODELS)
-        self._visits: Recent[Visit] = Recent(_MAX_KEYS)
-        self._forks: Recent[Score] = Recent(_MAX_FORKS)
+        self.unmarked_until_s: LRUCache[bytes, float] = LRUCache(_MAX_MODELS)
+        self._visits: LRUCache[bytes, Visit] = LRUCache(_MAX_KEYS)
+        self._forks: LRUCache[bytes, Score] = LRUCache(_MAX_FORKS)
         self._overall = Score()
         self._resumed = Score()
         self._unrelated: defaultdict[int, Score] = defaultdict(Score)
@@ -126,7 +100,7 @@ class Memory:
 
     def __len__(self) -> int:
         return (
-            len(self.entries)
+            len(self.cache)
             + len(self._visits)
             + len(self._forks)
             + len(self.pauses)
@@ -141,12 +115,12 @@ class Memory:
         Where keep-warm `bridges` pauses, a late return counts too. Otherwise conversations that
         always pause would stop being written, and so leave nothing to keep warm.
         """
-        self.entries.expire(now_s, keep=_MAX_ENTRIES)
-        shared = self._visits.last_in(keys)
+        self.cache.expire(now_s, keep=_MAX_ENTRIES)
+        shared = _last_in(self._visits, keys)
         visit = Visit(now_s, keys[-1], 0, tokens[-1], self._unrelated[tokens[-1].bit_length() // 3])
         recent = continues = False
         if shared is not None and (earlier := self._visits.get(key := keys[shared])):
-            recent = now_s - earlier.start_s < ttl_s or self.entries.is_live(key, now_s)
+            recent = now_s - earlier.start_s < ttl_s or self.cache.is_live(key, now_s)
             continues = earlier.tail == key
             if recent:
                 visit.shared_tokens = tokens[shared]
@@ -156,9 +130,8 @@ class Memory:
             if continues:
                 visit.score = None if recent else self._resumed
             else:
-                visit.score = self._forks.get(key) or Score()
-                self._forks.put([key], visit.score)
-        self._visits.put(keys[shared or 0 :][-_MAX_KEYS:], visit)
+                visit.score = self._forks.setdefault(key, Score())
+        self._visits.update(dict.fromkeys(keys[shared or 0 :][-_MAX_KEYS:], visit))
         return Familiarity(shared, recent, continues, visit)
 
     def used_after(self, key: bytes, visit: Visit) -> bool:
@@ -167,7 +140,7 @@ class Memory:
 
     def last_fork(self, keys: Sequence[bytes]) -> int | None:
         """The last block after which earlier requests have gone different ways."""
-        return self._forks.last_in(keys)
+        return _last_in(self._forks, keys)
 
     def chance_of_reuse(self, visit: Visit) -> float:
         """From its own kind of traffic, and while that says little, from all the rest."""
@@ -192,3 +165,7 @@ class Memory:
             earlier.reused = share
             earlier.score.wins += gain
             self._overall.wins += gain
+
+
+def _last_in(known: Container[bytes], keys: Sequence[bytes]) -> int | None:
+    return next((at for at in reversed(range(len(keys))) if keys[at] in known), None)

@@ -22,7 +22,7 @@ _PAUSES_COUNTED_PER_USE = 50
 _PRIOR_PAUSES = 4
 
 
-class Kind(Enum):
+class PauseKind(Enum):
     """What came before a pause. Each kind is learned apart."""
 
     OPENING = auto()
@@ -32,7 +32,7 @@ class Kind(Enum):
 
 
 # Until traffic says otherwise, this share of the pauses past five minutes ends, mostly soon.
-_PRIOR_RETURNS = {Kind.OPENING: 0.1, Kind.TOOL_CALL: 0.5, Kind.END_OF_TURN: 0.5}
+_PRIOR_RETURNS = {PauseKind.OPENING: 0.1, PauseKind.TOOL_CALL: 0.5, PauseKind.END_OF_TURN: 0.5}
 
 
 class Stakes(NamedTuple):
@@ -53,7 +53,7 @@ class Outlook(NamedTuple):
 class Pause:
     start_s: float
     tokens: int
-    kind: Kind
+    kind: PauseKind
     fresh_tokens_before: int
     length_s: float | None = None
     returned: bool = False
@@ -67,7 +67,7 @@ class _Curve(NamedTuple):
 
 
 def ping_interval_s(ttl_s: int) -> int:
-    return ttl_s - PING_MARGIN_S
+    return ttl_s - min(PING_MARGIN_S, ttl_s // 2)
 
 
 class Pauses:
@@ -76,14 +76,14 @@ class Pauses:
         self._open: dict[bytes, Pause] = {}
         self._keys: dict[Pause, bytes] = {}
         self._fresh_tokens = self._forgotten_fresh_tokens = 0
-        self._curves: dict[tuple[Kind, int], _Curve] = {}
+        self._curves: dict[tuple[PauseKind, int], _Curve] = {}
         self._counted_s, self._uses = 0.0, 0
 
     def __len__(self) -> int:
         return len(self._pauses)
 
     def begin(
-        self, key: bytes, tokens: int, fresh_tokens: int, *, kind: Kind, start_s: float
+        self, key: bytes, tokens: int, fresh_tokens: int, *, kind: PauseKind, start_s: float
     ) -> None:
         if key in self._open:
             return
@@ -110,18 +110,18 @@ class Pauses:
                 del self._pauses[pause]
 
     def outlook(
-        self, stakes: Stakes, ttl_s: int, *, kind: Kind, sent: int, now_s: float
+        self, stakes: Stakes, ttl_s: int, *, kind: PauseKind, sent: int, now_s: float
     ) -> Outlook:
         """The best number of further pings, for a pause that has had `sent` of them."""
         return best_pings(self._curve(kind, ttl_s, now_s).hazards[sent:], stakes)
 
     def cost_of_pauses(self, per_token: Stakes, ttl_s: int, now_s: float) -> float:
         """What pauses cost at this lifetime, for each new token that the workspace writes."""
-        curves = [self._curve(kind, ttl_s, now_s) for kind in Kind]
+        curves = [self._curve(kind, ttl_s, now_s) for kind in PauseKind]
         total = sum(curve.tokens * best_pings(curve.hazards, per_token).cost for curve in curves)
         return total / max(1, self._fresh_tokens - self._forgotten_fresh_tokens)
 
-    def _curve(self, kind: Kind, ttl_s: int, now_s: float) -> _Curve:
+    def _curve(self, kind: PauseKind, ttl_s: int, now_s: float) -> _Curve:
         self._uses += 1
         stale = abs(now_s - self._counted_s) >= _RECOUNT_S
         if stale and self._uses * _PAUSES_COUNTED_PER_USE >= len(self._pauses):

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from warmfront.apis.anthropic.prewarm import prewarm_clash
+from warmfront.apis.api import Dialect
+from warmfront.apis.table import APIS
 from warmfront.cache.prices import Rates
 from warmfront.cache.usage import Usage
-from warmfront.cache.validation import prewarm_clash
-from warmfront.policy.pauses import Kind, Stakes, ping_interval_s
-from warmfront.prompt.model import Dialect
+from warmfront.policy.pauses import PauseKind, Stakes, ping_interval_s
 
 MAX_HELD_BYTES = 64_000_000
 _MAX_WATCHED = 10_000
@@ -26,24 +27,21 @@ _STATEFUL_FIELDS = (
 )
 
 
-def can_ping(body: dict[str, Any], dialect: Dialect) -> bool:
+def can_ping(body: dict[str, Any], dialect: str) -> bool:
     """Whether the provider will read this prompt without answering it."""
     if any(body.get(field) for field in _STATEFUL_FIELDS) or _compacts(body):
         return False
-    if dialect is not Dialect.MESSAGES:
-        return dialect is Dialect.OPENAI_RESPONSES
+    if dialect != Dialect.MESSAGES:
+        return APIS[dialect].ping_body is not None
     # `output_format` is the older spelling of `output_config.format`.
     return not (prewarm_clash(ping_body(body, dialect)) or body.get("output_format"))
 
 
-def ping_body(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+def ping_body(body: dict[str, Any], dialect: str) -> dict[str, Any]:
     """The same prompt and settings, asking for no output."""
-    ping = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    if dialect is Dialect.MESSAGES:
-        return {**ping, "max_tokens": 0}
-    options = {**(body.get("prompt_cache_options") or {}), "prewarm": True}
-    # The limit is for a router that drops `prewarm`. It is the least that the API accepts.
-    return {**ping, "prompt_cache_options": options, "store": False, "max_output_tokens": 16}
+    as_ping = APIS[dialect].ping_body
+    assert as_ping is not None, "ask `can_ping` first"
+    return as_ping(body)
 
 
 def _compacts(body: dict[str, Any]) -> bool:
@@ -65,7 +63,7 @@ class Ping:
     """For each token, at this lifetime."""
     reserve_usd: float
     """The most that one ping can cost: a miss, which writes everything again."""
-    kind: Kind
+    kind: PauseKind
     request_s: float
     used_s: float
     """When the request, or the last ping, started."""

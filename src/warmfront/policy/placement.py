@@ -10,14 +10,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from warmfront.apis.api import Markers, Provider
+from warmfront.apis.table import APIS
 from warmfront.cache.lookup import window
 from warmfront.cache.rules import Rules
+from warmfront.cache.validation import rejections
 from warmfront.policy.arrival import Arrival
-from warmfront.policy.marking import MARKER_FIELDS
 from warmfront.policy.memory import Familiarity
-from warmfront.prompt.model import Block, Marker, Prompt, Tier
+from warmfront.prompt.model import Block, Feature, Marker, Prompt, Tier
 
 _tier_of = attrgetter("tier")
+
+
+def is_managed(prompt: Prompt, rules: Rules) -> bool:
+    """Whether the body is the whole prompt, for a cache that markers steer."""
+    whole = bool(prompt.blocks) and Feature.HELD_HISTORY not in prompt.features
+    return whole and rules.takes_markers and APIS[prompt.dialect].markers is not None
+
+
+def may_add_markers(prompt: Prompt, rules: Rules) -> bool:
+    # Behind another maker's wire format, only the router knows which marker a model takes.
+    native = rules.automatic == (APIS[prompt.dialect].provider is Provider.OPENAI)
+    opted_out = Feature.EXPLICIT_ONLY in prompt.features and not prompt.markers
+    return native and not opted_out and not rejections(prompt, rules)
 
 
 def choose_blocks(arrival: Arrival, *, hit: int | None, fork: int | None) -> list[int]:
@@ -72,13 +87,15 @@ def with_lifetimes(
         at_least = [marker.ttl_s for marker in prompt.markers if marker.block > block]
         at_most = [marker.ttl_s for marker in prompt.markers if marker.block < block]
         lifetime_s = min([max([ttl_s, rules.short_ttl_s, *at_least]), *at_most])
-        path = (*prompt.blocks[block].path, MARKER_FIELDS[prompt.dialect])
+        path = (*prompt.blocks[block].path, _markers_of(prompt).field)
         added.append(Marker(block, lifetime_s, path))
     return tuple(added)
 
 
 def as_sent(arrival: Arrival, added: tuple[Marker, ...]) -> tuple[Marker, ...]:
-    """The same markers, numbered by the blocks that were sent rather than by those cached."""
+    """The same markers, with the block numbers and lifetimes of the request as it is sent."""
+    ttls_s, short_ttl_s = _markers_of(arrival.sent).ttls_s, arrival.rules.short_ttl_s
+    added = tuple(marker._replace(ttl_s=ttls_s[marker.ttl_s > short_ttl_s]) for marker in added)
     if len(arrival.sent.blocks) == len(arrival.prompt.blocks):
         return added
     places = {block.path: index for index, block in enumerate(arrival.sent.blocks)}
@@ -90,6 +107,12 @@ def with_markers(prompt: Prompt, added: Sequence[Marker]) -> Prompt:
         return prompt
     markers = sorted([*prompt.markers, *added], key=lambda marker: marker.block)
     return replace(prompt, markers=tuple(markers), marker_slots=prompt.marker_slots + len(added))
+
+
+def _markers_of(prompt: Prompt) -> Markers:
+    markers = APIS[prompt.dialect].markers
+    assert markers is not None, "only a managed prompt gets markers"
+    return markers
 
 
 def _in_easy_reach(arrival: Arrival, block: int, marked: Iterable[int | None]) -> bool:

@@ -5,22 +5,31 @@ A request goes through `arrive` once, `decide` until it has no leader to wait fo
 """
 
 import math
-from collections import OrderedDict
 from typing import Any
 
+from cachetools import Cache, LRUCache
+
 from warmfront.cache.effective import as_cached
-from warmfront.cache.lookup import Plan, find_hit, plan
+from warmfront.cache.lookup import Plan, Query
+from warmfront.cache.names import identity
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
+from warmfront.diagnosis.lineage.content import opening_digest
 from warmfront.policy.arrival import USUAL_RATES, Arrival, Decision
 from warmfront.policy.bursts import Leaders, cold_keys
-from warmfront.policy.keepwarm import KeepWarm, opening_digest
-from warmfront.policy.marking import is_managed, may_add_markers
+from warmfront.policy.keepwarm import KeepWarm
 from warmfront.policy.memory import Familiarity, Memory, News
 from warmfront.policy.pings import Ping, PingAccount
-from warmfront.policy.placement import as_sent, choose_blocks, with_lifetimes, with_markers
-from warmfront.prompt.keys import prefix_keys
+from warmfront.policy.placement import (
+    as_sent,
+    choose_blocks,
+    is_managed,
+    may_add_markers,
+    with_lifetimes,
+    with_markers,
+)
+from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Marker, Prompt, estimate_tokens
 
 MAX_WORKSPACES = 1_000
@@ -31,7 +40,7 @@ _REFUSAL_S = 600
 
 class Policy:
     def __init__(self, *, keep_warm: bool = False) -> None:
-        self._memories: OrderedDict[str, Memory] = OrderedDict()
+        self._memories: LRUCache[str, Memory] = LRUCache(MAX_WORKSPACES)
         self._blocks_since_trim = 0
         self._leaders = Leaders()
         self._keeps_warm = keep_warm
@@ -64,7 +73,8 @@ class Policy:
         arrival = Arrival(prompt, cached, workspace, rules, rates, now_s, pingable)
         if not is_managed(cached, rules):
             return arrival
-        arrival.keys = keys = keys or prefix_keys(cached, workspace=workspace)
+        keys = keys or prefix_keys(cached, key_root("", workspace, identity(cached.model)))
+        arrival.keys = keys
         arrival.tokens = tokens = tokens or estimate_tokens(cached)
         memory = self._memory(workspace, len(keys))
         bridges = self._keeps_warm and rates is not None and (pingable or rules.takes_long_ttl)
@@ -84,12 +94,12 @@ class Policy:
         memory, keys, tokens = self._memory(arrival.workspace), arrival.keys, arrival.tokens
         markers = self._markers(arrival, memory, now_s) if mark else ()
         cached, added = with_markers(arrival.prompt, markers), as_sent(arrival, markers)
-        hit = find_hit(cached, keys, lambda key: memory.entries.is_live(key, now_s), arrival.rules)
-        expected = plan(cached, keys, hit, tokens.__getitem__, tokens[-1], arrival.rules)
+        query = Query(cached, keys, tokens.__getitem__, tokens[-1], arrival.rules)
+        expected = memory.cache.look_up(query, now_s)
         return Decision(
             arrival,
             added,
-            cached if arrival.prompt is arrival.sent else with_markers(arrival.sent, added),
+            with_markers(arrival.sent, added),
             cached,
             expected,
             cold_keys(arrival, expected),
@@ -105,7 +115,7 @@ class Policy:
         arrival, expected = decision.arrival, decision.plan
         decision.answered_s = now_s
         self._leaders.resign(decision)
-        self._memory(arrival.workspace).entries.commit(expected, decision.sent_s, now_s)
+        self._memory(arrival.workspace).cache.commit(expected, decision.sent_s, now_s)
         shared = (arrival.familiarity.shared or 0) if arrival.familiarity else 0
         start = min(shared, expected.hit.block) if expected.hit else shared
         return News(
@@ -126,9 +136,7 @@ class Policy:
     def markers_refused(self, decision: Decision, now_s: float) -> None:
         """The upstream took the original and not ours, so leave this model alone for a while."""
         arrival = decision.arrival
-        self._memory(arrival.workspace).unmarked_until_s.put(
-            [_model_key(arrival)], now_s + _REFUSAL_S
-        )
+        self._memory(arrival.workspace).unmarked_until_s[_model_key(arrival)] = now_s + _REFUSAL_S
 
     def finished(
         self,
@@ -161,7 +169,7 @@ class Policy:
             return
         memory, keys = self._memory(news.workspace, len(news.keys)), list(news.keys)
         memory.observe(keys, news.tokens, news.ttl_s, news.start_s, self._keeps_warm)
-        memory.entries.commit(Plan(news.hit, news.writes, Usage()), news.start_s, news.answered_s)
+        memory.cache.commit(Plan(news.hit, news.writes, Usage()), news.start_s, news.answered_s)
         self._keep_warm.resume(memory, keys, news.conversation, news.start_s)
 
     def due_pings(self, now_s: float) -> list[Ping]:
@@ -178,7 +186,7 @@ class Policy:
         if now_s < paused_until_s or not may_add_markers(arrival.sent, arrival.rules):
             return ()
         keys = arrival.keys
-        entries, leaders = memory.entries, self._leaders
+        entries, leaders = memory.cache, self._leaders
         warm = (
             block
             for block in range(len(keys) - 1, -1, -1)
@@ -196,13 +204,13 @@ class Policy:
         memory = memories.get(workspace)
         if memory is None:
             memory = memories[workspace] = Memory()
-        memories.move_to_end(workspace)
         self._blocks_since_trim += new_blocks
-        if self._blocks_since_trim > _TRIM_EVERY_BLOCKS or len(memories) > MAX_WORKSPACES:
+        if self._blocks_since_trim > _TRIM_EVERY_BLOCKS:
             self._blocks_since_trim = 0
-            digests = sum(map(len, memories.values()))
-            while len(memories) > MAX_WORKSPACES or (digests > _MAX_DIGESTS and len(memories) > 1):
-                digests -= len(memories.popitem(last=False)[1])
+            # Reading each as the LRU map does would count as using it.
+            digests = sum(len(Cache.__getitem__(memories, name)) for name in memories)
+            while digests > _MAX_DIGESTS and len(memories) > 1:
+                digests -= len(memories.popitem()[1])
         return memory
 
 

@@ -1,14 +1,14 @@
 """Restore an earlier order of tools and of their keys, when nothing but the order has changed."""
 
-import json
 from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import Any
 
-from warmfront.policy.memory import Recent
+from cachetools import LRUCache
+
+from warmfront.apis.api import Dialect
 from warmfront.prompt.jsontext import Json, encode
-from warmfront.prompt.model import Dialect
 
 _MAX_ORDERS = 256
 _MAX_TOOLS = 2_000
@@ -22,12 +22,14 @@ class Stabilizer:
     """It keeps the first order seen for each set of tools, as positions, and none of their text."""
 
     def __init__(self) -> None:
-        self._orders: Recent[tuple[bytes, list[tuple[bytes, _Layout]]]] = Recent(_MAX_ORDERS)
-        self._settled: Recent[bytes] = Recent(_MAX_ORDERS)
+        self._orders: LRUCache[bytes, tuple[bytes, list[tuple[bytes, _Layout]]]] = LRUCache(
+            _MAX_ORDERS
+        )
+        self._settled: LRUCache[bytes, bytes] = LRUCache(_MAX_ORDERS)
 
-    def restore(self, body: dict[str, Any], dialect: Dialect, workspace: str) -> dict[str, Any]:
+    def restore(self, body: dict[str, Any], dialect: str, workspace: str) -> dict[str, Any]:
         """`body` itself if its order stands. Markers keep their places in the list."""
-        holder = body.get("toolConfig") if dialect is Dialect.CONVERSE else body
+        holder = body.get("toolConfig") if dialect == Dialect.CONVERSE else body
         listed = holder.get("tools") if isinstance(holder, dict) else None
         if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
             return body
@@ -40,7 +42,7 @@ class Stabilizer:
         ]
         if any(tool.get("defer_loading") and tool.get("cache_control") for tool in restored):
             return body
-        if dialect is Dialect.CONVERSE:
+        if dialect == Dialect.CONVERSE:
             return {**body, "toolConfig": {**body["toolConfig"], "tools": restored}}
         return {**body, "tools": restored}
 
@@ -56,9 +58,9 @@ class Stabilizer:
         if first is None:
             digests = digests or [_digest(tool) for tool in tools]
             first = spelling, [(d, _layout(tool)) for d, tool in zip(digests, tools, strict=True)]
-        self._orders.put([identity], first)
+        self._orders[identity] = first
         if first[0] == spelling:
-            self._settled.put([spelling], identity)
+            self._settled[spelling] = identity
             return None
         by_digest = dict(zip(digests or map(_digest, tools), tools, strict=True))
         return [_arranged(by_digest[digest], iter(layout)) for digest, layout in first[1]]
@@ -73,7 +75,7 @@ def _with_marker_of(old: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any]
 
 
 def _digest(tool: Json) -> bytes:
-    return sha256(json.dumps(tool, sort_keys=True).encode()).digest()
+    return sha256(encode(tool, sort_keys=True)).digest()
 
 
 def _layout(tool: Json) -> _Layout:

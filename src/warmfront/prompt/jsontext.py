@@ -13,12 +13,12 @@ Json = Any
 Fields = dict[str, Any]
 
 
-def encode(value: Json) -> bytes:
-    """Compact JSON, with keys in their given order."""
+def encode(value: Json, *, sort_keys: bool = False) -> bytes:
+    """Compact JSON, with keys in their given order unless they are to be sorted."""
     try:
-        return msgspec.json.encode(value)
+        return msgspec.json.encode(value, order="sorted" if sort_keys else None)
     except UnicodeEncodeError:
-        return json.dumps(value, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
 
 
 def decode(text: bytes | str) -> Json:

@@ -1,4 +1,4 @@
-"""Prefix keys: a SHA-256 chain over blocks, rooted in workspace and model."""
+"""Prefix keys: a SHA-256 chain over blocks, rooted in provider, workspace and model."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -7,13 +7,18 @@ from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Prompt
 
 
-def prefix_keys(
-    prompt: Prompt, *, workspace: str = "", model: str | None = None, known: Sequence[bytes] = ()
-) -> list[bytes]:
+def key_root(provider: str, workspace: str, model_identity: str) -> tuple[str, ...]:
+    """Who shares a cache: requests with equal roots, and no others.
+
+    `provider` is empty where there is only one, or where the workspace's name already covers it.
+    """
+    return (workspace, model_identity, provider) if provider else (workspace, model_identity)
+
+
+def prefix_keys(prompt: Prompt, root: Sequence[str], known: Sequence[bytes] = ()) -> list[bytes]:
     """One key per block, covering everything that must match for that block to be reused.
 
-    `model` stands in for the name in the request, for a server that has only one. `known` are the
-    first keys, where an earlier request with the same start has given them already.
+    `known` are the first keys, where an earlier request with the same start has given them already.
     """
     keys = list(known)
     settings = list(reversed(prompt.settings))
@@ -21,7 +26,6 @@ def prefix_keys(
         key, tier = keys[-1], prompt.blocks[len(keys) - 1].tier
         settings = [setting for setting in settings if setting.tier > tier]
     else:
-        root = [workspace, prompt.model if model is None else model]
         key = sha256(b"warmfront-prefix-v1" + encode(root)).digest()
     for block in prompt.blocks[len(keys) :]:
         while settings and settings[-1].tier <= block.tier:

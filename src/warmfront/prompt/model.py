@@ -1,5 +1,6 @@
 """A prompt as a cache sees it: blocks in order, the markers on them, and settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from hashlib import sha256
@@ -18,17 +19,12 @@ THIRTY_MINUTES_S = 1800
 ONE_HOUR_S = 3600
 TWELVE_HOURS_S = 43_200
 
+BLOCK_OVERHEAD_BYTES = 700
+"""Roughly what Python spends on a block besides its text."""
+
 
 class PromptError(InputError):
     """A request body does not have the shape of its dialect. The message starts with the path."""
-
-
-class Dialect(StrEnum):
-    MESSAGES = "messages"
-    CONVERSE = "converse"
-    OPENAI_CHAT = "openai-chat"
-    OPENAI_RESPONSES = "openai-responses"
-    GEMINI = "gemini"
 
 
 class Tier(IntEnum):
@@ -98,7 +94,8 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    dialect: Dialect
+    dialect: str
+    """The name of its wire format."""
     model: str
     blocks: tuple[Block, ...]
     markers: tuple[Marker, ...]
@@ -127,6 +124,11 @@ def make_block(
 def estimate_tokens(prompt: Prompt) -> list[int]:
     """For each block, the estimated tokens of the prompt up to and including it."""
     return list(accumulate(map(attrgetter("tokens"), prompt.blocks)))
+
+
+def memory_bytes(blocks: Sequence[Block]) -> int:
+    """Roughly what it takes to keep some blocks, and whatever holds them."""
+    return sum(map(attrgetter("size_bytes"), blocks)) + BLOCK_OVERHEAD_BYTES * (len(blocks) + 1)
 
 
 def dotted(path: JsonPath) -> str:

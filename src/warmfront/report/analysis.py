@@ -10,8 +10,8 @@ from warmfront.diagnosis.compare import Comparison, compare
 from warmfront.diagnosis.evidence import prompt_of
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
-from warmfront.logs.exchanges import exchange_from_record
 from warmfront.logs.files import PathName
+from warmfront.logs.formats.native import exchange_from_record
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import Problem, Progress, read_exchanges
 from warmfront.prompt.model import PromptError

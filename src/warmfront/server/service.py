@@ -1,7 +1,6 @@
 """Puts a server together: model, engine, store, scheduler and the thread that runs them."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import Rules
 from warmfront.chat.formats import load_chat_format
@@ -22,7 +21,7 @@ from warmfront.server.http.workspaces import KeyGroups
 from warmfront.server.scheduling.jobs import JobRunner
 from warmfront.server.scheduling.planning import Planner
 from warmfront.server.scheduling.scheduler import Scheduler, pages_at_most
-from warmfront.server.scheduling.worker import Worker
+from warmfront.server.scheduling.worker import EngineThread
 from warmfront.server.store.disk import Disk, delete_abandoned
 from warmfront.server.store.entries import Store
 
@@ -85,7 +84,7 @@ class Service:
     context_tokens: int
     rules: dict[Provider, Rules]
     planner: Planner
-    worker: Worker
+    worker: EngineThread
     store: Store
     engine: Engine
 
@@ -135,7 +134,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
             stack.callback(disk.close)
         store = Store(engine, settings.cache_memory_bytes, disk)
         store.recover(settings.clock())
-        worker = Worker(Scheduler(engine, store, rules[Provider.ANTHROPIC], settings.clock), store)
+        worker = EngineThread(Scheduler(engine, store, settings.clock), store)
         stack.callback(worker.close)
         planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of)
         yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
@@ -144,9 +143,8 @@ def open_service(settings: Settings) -> Iterator[Service]:
 def _rules(min_tokens: int) -> dict[Provider, Rules]:
     marked = Rules(min_tokens=min_tokens)
     automatic = Catalog().rules(Provider.OPENAI, _AUTOMATIC_MODEL)
-    whole_steps = math.ceil(min_tokens / automatic.step_tokens) * automatic.step_tokens
     automatic = replace(
-        automatic, min_tokens=whole_steps, short_ttl_s=marked.short_ttl_s, ttl_known=True
+        automatic, min_tokens=min_tokens, short_ttl_s=marked.short_ttl_s, unread_tail_tokens=0
     )
     return {Provider.ANTHROPIC: marked, Provider.OPENAI: automatic}
 

@@ -1,1 +1,1 @@
-"""Replay a log under each policy, against a model of the provider's cache."""
+"""SimulatedProvider a log under each policy, against a model of the provider's cache."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Cost, Diagnosis
 from warmfront.policy.pings import PingAccount
 from warmfront.simulation.hindsight import Hindsight
-from warmfront.simulation.replays import Gateway, NewestBlock, Replay
-from warmfront.simulation.requests import Call, CallMaker
+from warmfront.simulation.replays import NewestBlock, SimulatedGateway, SimulatedProvider
+from warmfront.simulation.requests import Requests, SimulatedRequest
 
 POLICIES = ("as_sent", "no_cache", "ttl_5m", "ttl_1h", "warmfront", "hindsight")
 LEVERS = ("markers", "hold", "keep_warm", "stabilize")
@@ -20,7 +20,7 @@ _DAY_S = 86_400
 
 
 @dataclass
-class Comparison:
+class PolicyCosts:
     costs_usd: dict[str, float] = field(default_factory=lambda: dict.fromkeys(POLICIES, 0.0))
     savings_usd: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LEVERS, 0.0))
     pings: PingAccount = field(default_factory=PingAccount)
@@ -37,36 +37,37 @@ class Comparison:
     """Requests left out, by model."""
 
 
-def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog) -> Comparison:
+def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog) -> PolicyCosts:
     """Each of `caches` gives the exchanges that shared one cache, in time order."""
-    result = Comparison()
+    result = PolicyCosts()
     for rows in caches:
-        maker, race = CallMaker(catalog), _Race(result)
+        requests, race = Requests(catalog), _Race(result)
         for row in rows:
-            if (row.status or 0) >= 400:
-                continue
-            if isinstance(row, Diagnosis) and row.ping:
-                race.add_logged_ping(row.cost.input_usd if row.cost else 0.0)
-            elif call := maker.make(row):
-                if isinstance(row, Exchange) and call.rules.takes_markers:
-                    result.without_conversation += not (call.has_body or row.conversation)
-                race.feed(call)
-        result.unpriced += maker.unpriced
+            diagnosis, request = requests.diagnose(row)
+            if diagnosis.cost is None:
+                result.unpriced[diagnosis.model] += any(diagnosis.usage)
+            elif diagnosis.ping:
+                race.add_logged_ping(diagnosis.cost.input_usd)
+            elif request:
+                if isinstance(row, Exchange) and request.rules.takes_markers:
+                    result.without_conversation += not (request.has_body or row.conversation)
+                race.feed(request, diagnosis.cost)
+        result.unpriced = +result.unpriced
         race.finish()
     return result
 
 
 class _Race:
-    def __init__(self, result: Comparison) -> None:
+    def __init__(self, result: PolicyCosts) -> None:
         self._result = result
-        self._as_sent = Replay()
-        self._as_sent_usd = self._no_cache_usd = self._baseline_usd = self._unchanged_usd = 0.0
+        self._as_sent = SimulatedProvider()
+        self._as_sent_usd = self._baseline_usd = self._unchanged_usd = 0.0
         self._newest = NewestBlock(long=False), NewestBlock(long=True)
         self._gateways = (
-            Gateway(hold=False, keep_warm=False),
-            Gateway(hold=True, keep_warm=False),
-            Gateway(hold=True, keep_warm=True),
-            Gateway(hold=True, keep_warm=True),
+            SimulatedGateway(hold=False, keep_warm=False),
+            SimulatedGateway(hold=True, keep_warm=False),
+            SimulatedGateway(hold=True, keep_warm=True),
+            SimulatedGateway(hold=True, keep_warm=True),
         )
         self._hindsight = Hindsight()
 
@@ -74,38 +75,32 @@ class _Race:
         self._as_sent_usd += cost_usd
         self._baseline_usd += cost_usd
 
-    def feed(self, call: Call) -> None:
-        result, rates, billed = self._result, call.rates, call.billed
+    def feed(self, request: SimulatedRequest, cost: Cost) -> None:
+        result = self._result
         result.requests += 1
-        result.without_body += not call.has_body
-        result.without_time += not call.timed
-        no_cache_usd = call.prompt_tokens * rates.input
-        billed_usd = None if billed is None else rates.input_usd(billed)
-        if not call.rules.takes_markers:
-            if call.cost:
-                billed_usd, no_cache_usd = call.cost.input_usd, call.cost.no_cache_input_usd
+        result.without_body += not request.has_body
+        result.without_time += request.diagnosis.start_s is None
+        result.costs_usd["no_cache"] += cost.no_cache_input_usd
+        if not request.rules.takes_markers:
             result.without_markers += 1
-            result.costs_usd["no_cache"] += no_cache_usd
-            self._unchanged_usd += no_cache_usd if billed_usd is None else billed_usd
+            self._unchanged_usd += cost.input_usd
             return
+        self._as_sent_usd += cost.input_usd
         # Levers are measured against the rules' view of the log, so that a provider's own
         # misses are not counted as savings.
-        modelled_usd = self._model_as_sent(call) if call.has_body else billed_usd or 0.0
-        self._baseline_usd += modelled_usd
-        self._as_sent_usd += modelled_usd if billed_usd is None else billed_usd
-        self._no_cache_usd += no_cache_usd
+        self._baseline_usd += self._model_as_sent(request) if request.has_body else cost.input_usd
         for replay in (*self._newest, *self._gateways[:-1], self._hindsight):
-            replay.feed(call)
-        self._gateways[-1].feed(call.stabilized or call)
+            replay.feed(request)
+        self._gateways[-1].feed(request.stabilized or request)
 
-    def _model_as_sent(self, call: Call) -> float:
-        usage = self._as_sent.charge(call, call.prompt, call.start_s)
-        if call.billed and call.billed.read_tokens > usage.read_tokens:
-            call.given_tokens = call.billed.read_tokens
-            if call.stabilized:
-                call.stabilized.given_tokens = call.given_tokens
-            usage = call.billed
-        return call.rates.input_usd(usage)
+    def _model_as_sent(self, request: SimulatedRequest) -> float:
+        usage = self._as_sent.charge(request, request.prompt, request.start_s)
+        if (billed := request.diagnosis.billed) and billed.read_tokens > usage.read_tokens:
+            request.given_tokens = billed.read_tokens
+            if request.stabilized:
+                request.stabilized.given_tokens = request.given_tokens
+            usage = billed
+        return request.rates.input_usd(usage)
 
     def finish(self) -> None:
         result, gateway = self._result, self._gateways[2]
@@ -119,12 +114,10 @@ class _Race:
             "ttl_5m": self._newest[0].cost_usd,
             "ttl_1h": self._newest[1].cost_usd,
             "warmfront": gateway.cost_usd,
+            "hindsight": self._hindsight.cost_usd,
         }
-        # Hindsight could also have picked one of the others, which may vary within a conversation.
-        costs["hindsight"] = min(self._hindsight.cost_usd, *costs.values())
         for name, cost_usd in costs.items():
             result.costs_usd[name] += cost_usd + self._unchanged_usd
-        result.costs_usd["no_cache"] += self._no_cache_usd
         account = gateway.policy.ping_account
         result.pings.pings += account.pings
         result.pings.missed += account.missed

@@ -1,4 +1,4 @@
-"""One provider's cache for each policy, fed the same calls."""
+"""One provider's cache for each policy, fed the same requests."""
 
 import heapq
 import math
@@ -7,56 +7,54 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from warmfront.cache.entries import Entries
-from warmfront.cache.lookup import find_hit, plan, split_usage
+from warmfront.cache.lookup import Query
+from warmfront.cache.prompt_cache import PromptCache
 from warmfront.cache.usage import Usage
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 from warmfront.policy.planner import Policy
 from warmfront.prompt.model import Marker, Prompt
-from warmfront.simulation.requests import Call
+from warmfront.simulation.requests import SimulatedRequest
 
 
-class Replay:
+class SimulatedProvider:
     """A provider's cache, and its bill."""
 
     def __init__(self) -> None:
         self.cost_usd = 0.0
-        self._entries = Entries()
+        self._cache = PromptCache()
 
-    def charge(self, call: Call, prompt: Prompt, start_s: float) -> Usage:
-        entries, keys, rules = self._entries, call.keys, call.rules
-        entries.expire(start_s)
-        hit = find_hit(prompt, keys, lambda key: entries.is_live(key, start_s), rules)
-        done = plan(prompt, keys, hit, call.tokens.__getitem__, call.prompt_tokens, rules)
-        entries.commit(done, start_s, start_s + call.answer_delay_s)
+    def charge(self, request: SimulatedRequest, prompt: Prompt, start_s: float) -> Usage:
+        tokens_through, total = request.tokens.__getitem__, request.prompt_tokens
+        query = Query(prompt, request.keys, tokens_through, total, request.rules)
+        self._cache.expire(start_s)
+        done = self._cache.look_up(query, start_s, request.given_tokens if prompt.markers else 0)
+        self._cache.commit(done, start_s, start_s + request.answer_delay_s)
         usage = done.usage
-        if prompt.markers and call.given_tokens > usage.read_tokens:
-            usage = split_usage(call.given_tokens, done.writes, call.prompt_tokens, rules)
-        self.cost_usd += call.rates.input_usd(usage)
+        self.cost_usd += request.rates.input_usd(usage)
         return usage
 
 
-class NewestBlock(Replay):
+class NewestBlock(SimulatedProvider):
     """One marker, on the newest block, in place of the client's."""
 
     def __init__(self, *, long: bool) -> None:
         super().__init__()
         self._long = long
 
-    def feed(self, call: Call) -> None:
-        blocks = call.prompt.blocks
+    def feed(self, request: SimulatedRequest) -> None:
+        blocks = request.prompt.blocks
         ttl_s = (
-            call.rules.long_ttl_s
-            if self._long and call.rules.takes_long_ttl
-            else call.rules.short_ttl_s
+            request.rules.long_ttl_s
+            if self._long and request.rules.takes_long_ttl
+            else request.rules.short_ttl_s
         )
         newest = next((i for i in reversed(range(len(blocks))) if blocks[i].markable), None)
         markers = () if newest is None else (Marker(newest, ttl_s, ()),)
-        self.charge(call, replace(call.prompt, markers=markers), call.start_s)
+        self.charge(request, replace(request.prompt, markers=markers), request.start_s)
 
 
-class Gateway(Replay):
+class SimulatedGateway(SimulatedProvider):
     """The gateway's own policy, with a list of events in place of its timers and sockets."""
 
     def __init__(self, *, hold: bool, keep_warm: bool) -> None:
@@ -69,20 +67,21 @@ class Gateway(Replay):
         self._order = count()
         self._answers_s: dict[Decision, float] = {}
 
-    def feed(self, call: Call) -> None:
-        self.advance(call.start_s)
+    def feed(self, request: SimulatedRequest) -> None:
+        self.advance(request.start_s)
         arrival = self.policy.arrive(
-            call.prompt,
-            workspace=call.workspace,
-            rules=call.rules,
-            rates=call.rates,
-            now_s=call.start_s,
-            pingable=call.pingable,
-            keys=call.keys,
-            tokens=call.tokens,
-            conversation=call.conversation,
+            request.sent,
+            workspace=request.workspace,
+            rules=request.rules,
+            rates=request.rates,
+            now_s=request.start_s,
+            pingable=request.pingable,
+            keys=request.keys,
+            tokens=request.tokens,
+            # With a body, the gateway has only its own way to tell conversations apart.
+            conversation=None if request.has_body else request.conversation,
         )
-        self._try(call, arrival, call.start_s)
+        self._try(request, arrival, request.start_s)
 
     def advance(self, until_s: float) -> None:
         """Run what falls due by then."""
@@ -96,8 +95,8 @@ class Gateway(Replay):
                 heapq.heappop(self._events)[2](now_s)
                 continue
             for ping in self.policy.due_pings(now_s):
-                call, prompt = ping.payload
-                spent_usd = self.policy.pinged(ping, self.charge(call, prompt, now_s), now_s)
+                request, prompt = ping.payload
+                spent_usd = self.policy.pinged(ping, self.charge(request, prompt, now_s), now_s)
                 self.ping_log.append((now_s, spent_usd, ping.reserve_usd))
 
     def finish(self) -> None:
@@ -106,29 +105,32 @@ class Gateway(Replay):
             now_s, _, action = heapq.heappop(self._events)
             action(now_s)
 
-    def _try(self, call: Call, arrival: Arrival, now_s: float) -> None:
+    def _try(self, request: SimulatedRequest, arrival: Arrival, now_s: float) -> None:
         decision = self.policy.decide(arrival, now_s)
         if self._hold and decision.leader:
             released_s = self._answers_s[decision.leader] + SETTLE_S
             self._at(
-                min(released_s, call.start_s + HOLD_DEADLINE_S), partial(self._try, call, arrival)
+                min(released_s, request.start_s + HOLD_DEADLINE_S),
+                partial(self._try, request, arrival),
             )
             return
         self.policy.send(decision, now_s)
-        usage = self.charge(call, decision.cached, now_s)
-        self._answers_s[decision] = now_s + call.answer_delay_s
-        self._at(now_s + call.answer_delay_s, partial(self._answer, call, decision, usage))
+        usage = self.charge(request, decision.cached, now_s)
+        self._answers_s[decision] = now_s + request.answer_delay_s
+        self._at(now_s + request.answer_delay_s, partial(self._answer, request, decision, usage))
 
-    def _answer(self, call: Call, decision: Decision, usage: Usage, now_s: float) -> None:
+    def _answer(
+        self, request: SimulatedRequest, decision: Decision, usage: Usage, now_s: float
+    ) -> None:
         del self._answers_s[decision]
         self.policy.answering(decision, now_s)
         self.policy.finished(
             decision,
             usage,
-            call.stop_reason,
+            request.diagnosis.stop_reason,
             now_s,
-            payload=(call, decision.cached),
-            payload_bytes=sum(block.size_bytes for block in call.prompt.blocks),
+            payload=(request, decision.cached),
+            payload_bytes=sum(block.size_bytes for block in request.prompt.blocks),
         )
 
     def _at(self, when_s: float, action: Callable[[float], None]) -> None:

@@ -4,11 +4,16 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 
-from warmfront.testing.wire import Answer
 
-Application = Callable[[str, str, Mapping[str, str], bytes], Answer]
+class HttpReply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    chunks: list[bytes]
+
+
+Application = Callable[[str, str, Mapping[str, str], bytes], HttpReply]
 
 
 class _Server(ThreadingHTTPServer):

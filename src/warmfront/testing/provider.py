@@ -1,40 +1,48 @@
 """The provider itself: routes, validation, the cache and the bill."""
 
-import json
-import re
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import httpx2
 
-from warmfront.apis.exchange import Exchange, Provider
-from warmfront.apis.table import parse_prompt
+from warmfront.apis.answer import (
+    Answer,
+    BlockStart,
+    BlockStop,
+    Delta,
+    Finished,
+    Started,
+    Stop,
+    Update,
+)
+from warmfront.apis.anthropic.prewarm import check_for_a_stateless_server
+from warmfront.apis.api import Dialect, Provider, Route
+from warmfront.apis.errors import ApiError
+from warmfront.apis.exchange import Exchange, make_exchange
+from warmfront.apis.fields import object_at
+from warmfront.apis.table import APIS, detect_dialect, find_route, model_in, parse_prompt
+from warmfront.cache.bill import Bill
 from warmfront.cache.effective import as_cached
-from warmfront.cache.entries import Entries
-from warmfront.cache.lookup import find_hit, plan
-from warmfront.cache.names import undated
+from warmfront.cache.lookup import Query
+from warmfront.cache.names import identity
+from warmfront.cache.prompt_cache import PromptCache
 from warmfront.cache.rules import RuleBook, Rules
 from warmfront.cache.usage import Usage
-from warmfront.cache.validation import prewarm_clash, rejections
-from warmfront.prompt.keys import prefix_keys
-from warmfront.prompt.model import Dialect, Prompt, PromptError, estimate_tokens
-from warmfront.testing import wire
-from warmfront.testing.loopback import serve
+from warmfront.cache.validation import rejections
+from warmfront.gateway.wire import Request, caller_of
+from warmfront.prompt.jsontext import decode, encode
+from warmfront.prompt.keys import key_root, prefix_keys
+from warmfront.prompt.model import Prompt, PromptError, estimate_tokens
+from warmfront.testing.loopback import HttpReply, serve
 
+_UNSERVED = "invoke-with-response-stream"
 _FRAME_TOKENS = 3
 """Claude bills a few tokens after the last block as plain input."""
-_ROUTES = (
-    (re.compile(r".*/messages(/count_tokens)?"), Provider.ANTHROPIC, Dialect.MESSAGES),
-    (re.compile(r".*/model/(?P<model>.+)/converse(-stream)?"), Provider.BEDROCK, Dialect.CONVERSE),
-    (re.compile(r".*/model/(?P<model>.+)/invoke"), Provider.BEDROCK, Dialect.MESSAGES),
-    (re.compile(r".*/chat/completions"), Provider.OPENAI, Dialect.OPENAI_CHAT),
-    (re.compile(r".*/responses"), Provider.OPENAI, Dialect.OPENAI_RESPONSES),
-)
 
 
 class Clock:
@@ -70,7 +78,7 @@ class Call:
 
 
 class FakeProvider:
-    """Anthropic, Bedrock and OpenAI on one address, with a cache for each API key.
+    """Anthropic, Bedrock, OpenAI and Gemini on one address, with a cache for each API key.
 
     Token counts are estimates. `reply` is the text of every answer, and an entry can be read
     `answer_delay_s` after its writer started.
@@ -91,7 +99,7 @@ class FakeProvider:
         self.calls: list[Call] = []
         self.transport = httpx2.MockTransport(self._handle)
         """For `httpx2.Client` and `httpx2.AsyncClient` alike."""
-        self._entries = Entries()
+        self._cache = PromptCache()
         self._lock = threading.Lock()
 
     def client(self) -> httpx2.Client:
@@ -105,86 +113,77 @@ class FakeProvider:
         """Listen on a free loopback port while in the `with` block, and give the base URL."""
         return serve(self.answer)
 
-    def answer(self, method: str, url: str, headers: Mapping[str, str], raw: bytes) -> wire.Answer:
+    def answer(self, method: str, url: str, headers: Mapping[str, str], raw: bytes) -> HttpReply:
         """Serve one HTTP request."""
         path = unquote(urlsplit(url).path)
         call = Call(url=url, headers={k.lower(): v for k, v in headers.items()}, raw=raw, body={})
+        route = find_route(path.removesuffix("/count_tokens"))
         with self._lock:
             self.calls.append(call)
-            for pattern, provider, dialect in _ROUTES:
-                if method == "POST" and (match := pattern.fullmatch(path)):
-                    try:
-                        return self._serve(call, path, provider, dialect, match.groupdict())
-                    except PromptError as error:
-                        return _refuse(call, provider, 400, str(error))
-        return _refuse(call, Provider.ANTHROPIC, 404, f"{method} {path} is not served")
+            try:
+                if method != "POST" or not route or not route.answers or path.endswith(_UNSERVED):
+                    raise ApiError(404, f"{method} {path} is not served")
+                return self._serve(call, path)
+            except ApiError as error:
+                return _refuse(call, route, error)
+            except PromptError as error:
+                return _refuse(call, route, ApiError(400, str(error)))
 
     def _handle(self, request: httpx2.Request) -> httpx2.Response:
         answer = self.answer(request.method, str(request.url), request.headers, request.content)
         stream = httpx2.ByteStream(b"".join(answer.chunks))
         return httpx2.Response(answer.status, headers=answer.headers, stream=stream)
 
-    def _serve(
-        self, call: Call, path: str, provider: Provider, dialect: Dialect, in_url: dict[str, str]
-    ) -> wire.Answer:
+    def _serve(self, call: Call, path: str) -> HttpReply:
         call.body = body = _json_object(call.raw)
-        prompt = parse_prompt(body, dialect)
-        model = in_url.get("model") or prompt.model
-        if not model:
-            raise PromptError("model: Field required")
-        if body.get("thread"):
-            # On this code the SDK's tool runner goes on with whole conversations.
-            message = "thread: this provider keeps no threads. Send the whole conversation."
-            return _refuse(call, provider, 400, message, "thread_unsupported_request")
-        rules = self.rules.rules_for(provider, model)
-        if refused := rejections(prompt, rules):
-            raise PromptError(refused[0])
-        warms = dialect is Dialect.MESSAGES and body.get("max_tokens") == 0
-        if warms and (clash := prewarm_clash(body)):
-            raise PromptError(f"max_tokens: 0 cannot be used with this request's {clash}")
-        cached = as_cached(replace(prompt, model=undated(model)), rules)
-        if path.endswith("/count_tokens"):
-            return wire.json_answer(200, {"input_tokens": _sizes(cached)[1]})
-        credential = call.headers.get("x-api-key") or call.headers.get("authorization", "")
-        # A signature differs on every request; the access key before it does not.
-        workspace = sha256(credential.partition("/")[0].encode()).hexdigest()[:16]
-        now_s, text = self.clock(), None if _only_warms(body) else self.reply
-        output_tokens = 0 if text is None else max(1, len(text) // 4)
-        call.usage = self._bill(cached, workspace, rules, now_s)._replace(
-            output_tokens=output_tokens
-        )
-        call.exchange = Exchange(
-            provider=provider,
-            model=model,
-            file="calls",
-            line=len(self.calls),
-            start_s=now_s,
-            first_token_s=now_s + self.answer_delay_s,
-            url=call.url,
-            status=200,
-            workspace=workspace,
-            request=body,
-            usage=call.usage,
-        )
-        streamed = bool(body.get("stream")) or path.endswith("-stream")
-        reply = wire.Reply(len(self.calls), model, text, call.usage, int(now_s))
-        return wire.answer(dialect, reply, body, streamed=streamed)
-
-    def _bill(self, prompt: Prompt, workspace: str, rules: Rules, now_s: float) -> Usage:
-        entries, keys = self._entries, prefix_keys(prompt, workspace=workspace)
+        url = call.url.partition("?")[0].removesuffix("/count_tokens")
+        exchange, api = make_exchange(body, url=url, status=200), APIS[detect_dialect(body, url)]
+        rules = self.rules.rules_for(exchange.provider, exchange.model)
+        prompt = as_cached(_checked_prompt(body, url, rules), rules)
         tokens, total = _sizes(prompt)
-        if rules.step_tokens and prompt.markers:
-            # Such a cache reads any shared prefix, as if every block were marked.
-            every = (prompt.markers[-1]._replace(block=block) for block in range(len(keys)))
-            prompt = replace(prompt, markers=tuple(every))
-        entries.expire(now_s)
-        hit = find_hit(prompt, keys, lambda key: entries.is_live(key, now_s), rules)
-        done = plan(prompt, keys, hit, tokens.__getitem__, total, rules)
-        entries.commit(done, now_s, now_s + self.answer_delay_s)
-        if not rules.step_tokens:
-            return done.usage
-        read_tokens = done.usage.read_tokens // rules.step_tokens * rules.step_tokens
-        return Usage(total - read_tokens, read_tokens)
+        if path.endswith("/count_tokens"):
+            return _json_reply(200, {"input_tokens": total})
+        headers = [(name.encode(), value.encode()) for name, value in call.headers.items()]
+        target = "?" + urlsplit(call.url).query
+        key = caller_of(Request("", target, headers, [])).key
+        exchange.workspace = sha256(key.encode()).hexdigest()[:16]
+        keys = prefix_keys(prompt, key_root(*exchange.scope, identity(exchange.model)))
+        now_s = self.clock()
+        self._cache.expire(now_s)
+        done = self._cache.look_up(Query(prompt, keys, tokens.__getitem__, total, rules), now_s)
+        self._cache.commit(done, now_s, now_s + self.answer_delay_s)
+
+        options = object_at(body, "stream_options")
+        answer = Answer(
+            f"fake_{len(self.calls)}", exchange.model, now_s, bool(options.get("include_usage"))
+        )
+        events = []
+        for update in (Started(done.usage, False), *self._updates(body)):
+            answer.add(update)
+            events.append(api.stream(answer, update))
+        call.usage, call.exchange = answer.usage, exchange
+        exchange.file, exchange.line, exchange.bill = "calls", len(self.calls), Bill(answer.usage)
+        exchange.start_s, exchange.first_token_s = now_s, now_s + self.answer_delay_s
+        if body.get("stream") or "stream" in path.rpartition("/")[2].rpartition(":")[2].lower():
+            return HttpReply(200, {"content-type": api.stream_type}, list(filter(None, events)))
+        return _json_reply(200, api.whole(answer))
+
+    def _updates(self, body: dict[str, Any]) -> list[Update]:
+        if body.get("max_tokens") == 0 or object_at(body, "prompt_cache_options").get("prewarm"):
+            return [Finished(Stop("max_tokens"), 0)]
+        end = Finished(Stop("end_turn"), max(1, len(self.reply) // 4))
+        return [BlockStart("text"), Delta(self.reply), BlockStop(), end]
+
+
+def _checked_prompt(body: dict[str, Any], url: str, rules: Rules) -> Prompt:
+    prompt = parse_prompt(body, detect_dialect(body, url))
+    if not prompt.model and not model_in(url):
+        raise PromptError("model: Field required")
+    if refused := rejections(prompt, rules):
+        raise PromptError(refused[0])
+    if prompt.dialect == Dialect.MESSAGES:
+        check_for_a_stateless_server(body)
+    return prompt
 
 
 def _sizes(prompt: Prompt) -> tuple[list[int], int]:
@@ -193,24 +192,23 @@ def _sizes(prompt: Prompt) -> tuple[list[int], int]:
 
 
 def _json_object(raw: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError):
-        body = None
-    if not isinstance(body, dict):
-        raise PromptError("The request body is not a JSON object")
-    return body
+    with suppress(ValueError, RecursionError):
+        if isinstance(body := decode(raw), dict):
+            return body
+    raise PromptError("The request body is not a JSON object")
 
 
-def _only_warms(body: dict[str, Any]) -> bool:
-    options = body.get("prompt_cache_options")
-    return body.get("max_tokens") == 0 or (
-        isinstance(options, dict) and bool(options.get("prewarm"))
-    )
+def _json_reply(status: int, body: dict[str, Any]) -> HttpReply:
+    data = encode(body)
+    headers = {"content-type": "application/json", "content-length": str(len(data))}
+    return HttpReply(status, headers, [data])
 
 
-def _refuse(
-    call: Call, provider: Provider, status: int, message: str, code: str = ""
-) -> wire.Answer:
-    call.status, call.error = status, message
-    return wire.error(provider, status, message, code)
+def _refuse(call: Call, route: Route | None, error: ApiError) -> HttpReply:
+    call.status, call.error = error.status, str(error)
+    provider = route.provider if route else Provider.ANTHROPIC
+    api = next(each for each in APIS.values() if each.provider is provider)
+    reply = _json_reply(error.status, api.error_body(error))
+    if provider is Provider.BEDROCK:
+        reply.headers["x-amzn-errortype"] = "ValidationException"
+    return reply

@@ -4,8 +4,11 @@ import ipaddress
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warmfront.apis.anthropic.response import error_body
+from warmfront.apis.errors import ApiError
+from warmfront.prompt.jsontext import encode
 
 
 def is_loopback(host: str) -> bool:
@@ -31,10 +34,10 @@ class BrowserGuard:
         if reason is None:
             await self._app(scope, receive, send)
             return
-        error = {"type": "error", "error": {"type": "permission_error", "message": reason}}
+        error = error_body(ApiError(403, reason))
         headers = [(b"content-type", b"application/json")]
         await send({"type": "http.response.start", "status": 403, "headers": headers})
-        await send({"type": "http.response.body", "body": orjson.dumps(error)})
+        await send({"type": "http.response.body", "body": encode(error)})
 
     def _refusal(self, scope: Scope) -> str | None:
         host, origin, site, mode = _headers(

@@ -1,11 +1,20 @@
 """The `cache_control` marker, which Claude takes in the Messages dialect and through routers."""
 
-from warmfront.apis.parts import Part
-from warmfront.prompt.jsontext import Json
+from warmfront.apis.parts import Part, with_field
+from warmfront.prompt.jsontext import Fields, Json
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S, JsonPath, Marker, dotted
 
 TTLS_S = {"5m": FIVE_MINUTES_S, "1h": ONE_HOUR_S}
 TTL_NAMES = {seconds: name for name, seconds in TTLS_S.items()}
+
+
+def add_marker(body: Fields, block_path: JsonPath, ttl_s: int) -> Json:
+    return with_field(body, block_path, {"cache_control": spelled("ephemeral", ttl_s)}, "text")
+
+
+def spelled(kind: str, ttl_s: int) -> Fields:
+    """A default lifetime goes unstated, since not every model takes the field."""
+    return {"type": kind, "ttl": "1h"} if ttl_s == ONE_HOUR_S else {"type": kind}
 
 
 def mark_block(part: Part, control: Json, block_path: JsonPath) -> None:

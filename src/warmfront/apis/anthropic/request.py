@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from warmfront.apis.anthropic.markers import mark_block, mark_top_level
+from warmfront.apis.api import Dialect
 from warmfront.apis.parts import (
     Memo,
     Part,
@@ -17,16 +18,7 @@ from warmfront.apis.parts import (
     required_list,
 )
 from warmfront.prompt.jsontext import Json
-from warmfront.prompt.model import (
-    Dialect,
-    Feature,
-    JsonPath,
-    Prompt,
-    PromptError,
-    Setting,
-    Tier,
-    dotted,
-)
+from warmfront.prompt.model import Feature, JsonPath, Prompt, PromptError, Setting, Tier, dotted
 
 ATTRIBUTION_PREFIX = "x-anthropic-billing-header:"
 

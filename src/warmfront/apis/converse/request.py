@@ -3,29 +3,23 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warmfront.apis.anthropic.markers import TTLS_S
+from warmfront.apis.anthropic.markers import TTLS_S, spelled
 from warmfront.apis.anthropic.request import message_settings
+from warmfront.apis.api import Dialect
 from warmfront.apis.parts import (
     Memo,
     Part,
     as_object,
     canonical,
+    edited,
+    first_object,
     join,
     objects,
     read_parts,
     required_list,
 )
-from warmfront.prompt.jsontext import Json
-from warmfront.prompt.model import (
-    Dialect,
-    Feature,
-    JsonPath,
-    Prompt,
-    PromptError,
-    Setting,
-    Tier,
-    dotted,
-)
+from warmfront.prompt.jsontext import Fields, Json
+from warmfront.prompt.model import Feature, JsonPath, Prompt, PromptError, Setting, Tier, dotted
 
 _KINDS = {
     "toolSpec": "tool",
@@ -37,6 +31,18 @@ _KINDS = {
 _FEATURE_OF_KIND = {"image": Feature.IMAGE, "thinking": Feature.THINKING}
 _MARKABLE_KINDS = ("text", "image", "tool", "tool_use", "tool_result")
 _MODEL_FIELDS = "additionalModelRequestFields"
+_OWN_FIELDS = {"toolConfig", "inferenceConfig", "modelId", _MODEL_FIELDS}
+
+
+def recognises(body: Mapping[str, Any]) -> bool:
+    blocks = (first_object(body.get("messages")).get("content"), body.get("system"))
+    untyped = any(block and "type" not in block for block in map(first_object, blocks))
+    return "messages" in body and (untyped or not _OWN_FIELDS.isdisjoint(body))
+
+
+def add_marker(body: Fields, block_path: JsonPath, ttl_s: int) -> Json:
+    point, after = {"cachePoint": spelled("default", ttl_s)}, int(block_path[-1]) + 1
+    return edited(body, block_path[:-1], lambda blocks: [*blocks[:after], point, *blocks[after:]])
 
 
 def parse_converse(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:

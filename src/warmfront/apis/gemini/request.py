@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from warmfront.apis.api import Dialect
 from warmfront.apis.parts import (
     Memo,
     Part,
@@ -14,7 +15,7 @@ from warmfront.apis.parts import (
     read_parts,
 )
 from warmfront.prompt.jsontext import Json
-from warmfront.prompt.model import Dialect, Feature, JsonPath, Prompt, PromptError, Tier
+from warmfront.prompt.model import Feature, JsonPath, Prompt, PromptError, Tier
 
 _KINDS = {
     "text": "text",
@@ -23,7 +24,12 @@ _KINDS = {
     "inlineData": "file",
     "fileData": "file",
 }
+_OWN_FIELDS = {"contents", "systemInstruction", "system_instruction", "cachedContent"}
 _OUTSIDE_THE_PROMPT = ("thought", "thoughtSignature")
+
+
+def recognises(body: Mapping[str, Any]) -> bool:
+    return "messages" not in body and not _OWN_FIELDS.isdisjoint(body)
 
 
 def parse_gemini(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:

@@ -1,1 +1,21 @@
-"""x"""
+"""OpenAI's Chat Completions API, which most routers speak too."""
+
+from functools import partial
+
+from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
+from warmfront.apis.openai_chat import request, response
+from warmfront.apis.openai_chat.blocks import BREAKPOINT, add_marker
+from warmfront.prompt.model import THIRTY_MINUTES_S, TWELVE_HOURS_S
+
+CHAT = Api(
+    dialect=Dialect.OPENAI_CHAT,
+    provider=Provider.OPENAI,
+    routes=(Route("/chat/completions", Provider.OPENAI),),
+    recognises=request.recognises,
+    parse=request.parse_chat,
+    markers=Markers(BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "text")),
+    read_bill=response.read_bill,
+    whole=response.whole,
+    stream=response.stream,
+    error_body=response.error_body,
+)

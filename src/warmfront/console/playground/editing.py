@@ -7,12 +7,12 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from warmfront.apis.anthropic.request import parse_messages
-from warmfront.apis.exchange import Provider
+from warmfront.apis.api import Provider
+from warmfront.apis.table import add_markers
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.effective import as_cached
 from warmfront.cache.rules import Rules
 from warmfront.errors import InputError
-from warmfront.policy.marking import add_markers
 from warmfront.prompt.jsontext import decode
 from warmfront.prompt.model import Marker, Prompt, PromptError
 

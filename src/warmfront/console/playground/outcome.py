@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.api import Provider
+from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_reach
+from warmfront.cache.names import identity
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
 from warmfront.console.playground.editing import TypedRequest, cycle_marker, read_request
@@ -15,7 +17,7 @@ from warmfront.diagnosis.request import common_length
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.diagnosis.totals import Totals
 from warmfront.prompt.jsontext import Fields, encode
-from warmfront.prompt.keys import prefix_keys
+from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Block, Prompt, dotted, estimate_tokens
 from warmfront.report.result import miss_json, usage_json
 
@@ -34,7 +36,8 @@ def play(scenario: Scenario) -> Fields:
         requests[edit.request] = cycle_marker(requests[edit.request], edit.block)
     sends = _send(requests, scenario)
     first, second = (request.cached for request in requests)
-    shared = common_length(prefix_keys(first), prefix_keys(second))
+    keys = (prefix_keys(each, key_root("", "", identity(each.model))) for each in (first, second))
+    shared = common_length(*keys)
     miss = sends[1].miss
     return {
         "model": second.model,

@@ -9,13 +9,14 @@ Most requests append a turn to an earlier one. The others are weighed against a 
 
 from collections.abc import Iterable
 from enum import IntEnum
+from hashlib import sha256
 from itertools import takewhile
 from typing import NamedTuple
 
 from warmfront.diagnosis.lineage.index import Thread
 from warmfront.diagnosis.request import TrackedRequest, common_length, shared_blocks
 from warmfront.diagnosis.texts import likeness, text_of
-from warmfront.prompt.model import Block, Tier
+from warmfront.prompt.model import Block, Prompt, Tier
 
 ALIKE = 0.8
 """From this likeness on, two texts count as versions of one."""
@@ -211,3 +212,17 @@ def _call_id(block: Block) -> object:
 
 def is_distinct(block: Block) -> bool:
     return block.tokens >= _DISTINCT_TOKENS
+
+
+def opening_digest(prompt: Prompt, workspace: str) -> bytes | None:
+    """A conversation is known by its messages up to the first reply, if it has had one.
+
+    This is for a caller that may keep digests only, such as the gateway.
+    """
+    digest = sha256(workspace.encode(errors="replace"))
+    for block in prompt.blocks:
+        if block.tier == Tier.MESSAGES:
+            digest.update(block.digest)
+        if block.role == "assistant":
+            return digest.digest()
+    return None

@@ -1,23 +1,20 @@
 """The latest request of each recent conversation, indexed so that no lookup scans them all."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
-from operator import attrgetter
 
-from warmfront.apis.parts import BLOCK_OVERHEAD_BYTES
+from cachetools import LRUCache
+
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.texts import text_of
-from warmfront.prompt.model import Block, Tier
+from warmfront.prompt.model import BLOCK_OVERHEAD_BYTES, Block, Tier, memory_bytes
 
 _MOST_CANDIDATES = 6
 _MOST_HITS = 48
 _LANDMARK_CHARS = 48
 _LANDMARK_TOKENS = 64
 _LANDMARK_BLOCKS = 4
-
-_size_of = attrgetter("size_bytes")
 
 
 @dataclass(slots=True, eq=False)
@@ -31,14 +28,19 @@ class Thread:
     """The thread that this one is an edit of. The client may yet go back to it."""
 
 
+class _RecentThreads(LRUCache[Thread, Thread]):
+    def popitem(self) -> tuple[Thread, Thread]:
+        thread, _ = super().popitem()
+        thread.last = thread.former = None
+        return thread, thread
+
+
 class Threads:
     """An index entry is only a hint: the thread it names may have moved on, or be forgotten."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes = limit_bytes
-        self._size_bytes = 0
-        self._threads: OrderedDict[Thread, None] = OrderedDict()
-        self._indexes: dict[str, dict[bytes | str, Thread]] = {}
+        self._threads = _RecentThreads(limit_bytes, lambda each: min(each.size_bytes, limit_bytes))
+        self._indexes: dict[tuple[str, str], dict[bytes | str, Thread]] = {}
         self._hints = 0
 
     def by_content(self, request: TrackedRequest) -> Iterator[Thread]:
@@ -72,7 +74,8 @@ class Threads:
         if former is not None and former.former is not None:
             stale, former.former = former.former, None
             if stale.last and former.last and stale.last.start_s <= former.last.start_s:
-                self._forget(stale)
+                del self._threads[stale]
+                stale.last = stale.former = None
         self._store(Thread(None, former=former), request, 0)
 
     def _look_up(self, request: TrackedRequest, hints: Iterable[bytes | str]) -> Iterator[Thread]:
@@ -81,18 +84,14 @@ class Threads:
         return (thread for thread in threads if thread.last is not None)
 
     def _store(self, thread: Thread, request: TrackedRequest, known: int) -> None:
-        added = request.prompt.blocks[known:]
-        added_bytes = sum(map(_size_of, added)) + BLOCK_OVERHEAD_BYTES * (len(added) + (not known))
         thread.last = request
-        thread.size_bytes += added_bytes
-        self._size_bytes += added_bytes
-        self._threads[thread] = None
-        self._threads.move_to_end(thread)
+        thread.size_bytes += memory_bytes(request.prompt.blocks[known:])
+        # Taken out first, so that making room for it cannot forget it.
+        self._threads.pop(thread, None)
+        self._threads[thread] = thread
         self._index(thread, request, known)
-        while self._size_bytes > self._limit_bytes and len(self._threads) > 1:
-            self._forget(next(iter(self._threads)))
         # A live block gives at most a few hints, so past this many, most are dead.
-        if self._hints > 6 * max(self._size_bytes, self._limit_bytes) // BLOCK_OVERHEAD_BYTES:
+        if self._hints > 6 * max(thread.size_bytes, self._threads.maxsize) // BLOCK_OVERHEAD_BYTES:
             self._reindex()
 
     def _index(self, thread: Thread, request: TrackedRequest, known: int) -> None:
@@ -107,14 +106,9 @@ class Threads:
         index.update(zip(hints, repeat(thread)))
         self._hints += len(index)
 
-    def _forget(self, thread: Thread) -> None:
-        del self._threads[thread]
-        self._size_bytes -= thread.size_bytes
-        thread.last = thread.former = None
-
     def _reindex(self) -> None:
         self._indexes, self._hints = {}, 0
-        for thread in self._threads:
+        for thread in sorted(self._threads, key=lambda each: each.last.start_s if each.last else 0):
             if thread.last is not None:
                 self._index(thread, thread.last, 0)
 

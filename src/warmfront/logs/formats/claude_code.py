@@ -5,12 +5,15 @@ the final output count. Lines link to their parent, so a rewind shows as a fork.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from warmfront.apis.exchange import Exchange, Provider
+from warmfront.apis.api import Provider
+from warmfront.apis.exchange import Exchange, make_exchange
+from warmfront.apis.fields import object_at, text_at
 from warmfront.apis.reader import read_response
-from warmfront.logs.exchanges import make_exchange
-from warmfront.logs.values import Fields, object_at, parse_time_s, text_at
+from warmfront.logs.formats.base import LogFormat
+from warmfront.logs.values import parse_time_s
+from warmfront.prompt.jsontext import Fields
 
 _OWN_FIELDS = ("sessionId", "session_id", "uuid", "leafUuid", "messageId")
 
@@ -25,17 +28,18 @@ class _Place(NamedTuple):
     """When the latest input since that response was written: the next request starts then."""
 
 
-class Transcript:
-    """Collects one file's messages."""
+class Transcript(LogFormat):
+    name = "a Claude Code transcript"
 
-    def __init__(self) -> None:
+    def __init__(self, *context: Any) -> None:
+        super().__init__(*context)
         self._messages: dict[tuple[str, str], Exchange] = {}
         self._places: dict[str, _Place] = {}
         self._latest: dict[str, _Place] = {}
         self._heads: dict[str, str] = {}
         self._threads: dict[str, int] = {}
 
-    def accepts(self, record: Fields) -> bool:
+    def recognises(self, record: Fields) -> bool:
         """Each release adds kinds of line, so within a transcript any kind is taken."""
         return isinstance(record.get("type"), str) and (
             bool(self._latest)
@@ -43,7 +47,7 @@ class Transcript:
             or any(name in record for name in _OWN_FIELDS)
         )
 
-    def add(self, record: Fields, line: int) -> None:
+    def read(self, record: Fields, line: int) -> Iterable[Exchange]:
         agent = _agent(record)
         time_s = parse_time_s(record.get("timestamp"))
         place = self._parent(record, agent)
@@ -54,8 +58,9 @@ class Transcript:
         self._latest[agent] = place
         if uuid := text_at(record, "uuid"):
             self._places[uuid] = place
+        return ()
 
-    def exchanges(self) -> Iterable[Exchange]:
+    def finish(self) -> Iterable[Exchange]:
         return self._messages.values()
 
     def _parent(self, record: Fields, agent: str) -> _Place:
@@ -82,7 +87,7 @@ class Transcript:
         key = message_id, text_at(record, "requestId")
         exchange = self._messages.get(key)
         if exchange is None:
-            exchange = make_exchange(request=None, reply=reply, provider=Provider.ANTHROPIC)
+            exchange = make_exchange(None, reply, provider=Provider.ANTHROPIC)
             exchange.line = line
             exchange.start_s = time_s and min(time_s, place.input_s or time_s)
             exchange.first_token_s = time_s if place.input_s else None
@@ -91,7 +96,7 @@ class Transcript:
             self._heads[exchange.conversation] = message_id
             self._messages[key] = exchange
         elif exchange.usage and reply.usage.output_tokens >= exchange.usage.output_tokens:
-            exchange.response, exchange.usage = reply.fields, reply.usage
+            exchange.bill = reply.bill
             exchange.stop_reason = reply.stop_reason or exchange.stop_reason
         return _Place(exchange.conversation or "", message_id, None)
 

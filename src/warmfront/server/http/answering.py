@@ -11,15 +11,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.answer import Answer, Failed, Started, Update
+from warmfront.apis.anthropic.response import content
+from warmfront.apis.api import Api, Provider
+from warmfront.apis.errors import ApiError
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
-from warmfront.server.http.dialect import Answer, Ask, Dialect
-from warmfront.server.http.errors import ApiError
-from warmfront.server.http.explaining import Explainer, Visit, miss_headers
-from warmfront.server.http.messages_api import MESSAGES
+from warmfront.server.http import messages_requests
+from warmfront.server.http.ask import Ask, Endpoint
+from warmfront.server.http.explaining import Explainer, Received, miss_headers
 from warmfront.server.http.wire import (
     api_key,
     error_response,
@@ -29,7 +31,6 @@ from warmfront.server.http.wire import (
     read_body,
 )
 from warmfront.server.http.workspaces import Workspaces
-from warmfront.server.scheduling.jobs import Failed, Started, Update
 from warmfront.server.service import Backend
 
 PING_S = 10.0
@@ -43,9 +44,9 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class _Call:
-    dialect: Dialect
-    visit: Visit
+class _InFlight:
+    api: Api
+    received: Received
     answer: Answer
     inbox: asyncio.Queue[Sequence[Update] | None]
     """The job's updates, and None when the client has left."""
@@ -73,24 +74,24 @@ class Answerer:
 
         def count(raw: bytes) -> int:
             body = parse_body(raw, self._service.context_tokens) | {"max_tokens": 1}
-            ask = MESSAGES.read(body, self._service.rules[Provider.ANTHROPIC])
+            ask = messages_requests.read(body, self._service.rules[Provider.ANTHROPIC])
             return self._service.planner.count_tokens(ask)
 
         with self._place_in_queue():
             tokens = await _compute(partial(count, await read_body(request)), slow=True)
         return json_response({"input_tokens": tokens})
 
-    async def answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             start_s, workspace = self._service.settings.clock(), self.workspace_of(request)
             with self._place_in_queue():
-                call = await self._prepare(dialect, await read_body(request), workspace, start_s)
+                call = await self._prepare(endpoint, await read_body(request), workspace, start_s)
                 with self._running(call, receive):
                     await self._relay(call, scope, receive, send)
                 await self._draft_next_turn(call)
         except ApiError as error:
-            await error_response(dialect, error)(scope, receive, send)
+            await error_response(endpoint.api, error)(scope, receive, send)
         except ClientDisconnect:
             pass
 
@@ -104,11 +105,13 @@ class Answerer:
         finally:
             self._in_flight -= 1
 
-    async def _prepare(self, dialect: Dialect, raw: bytes, workspace: str, start_s: float) -> _Call:
+    async def _prepare(
+        self, endpoint: Endpoint, raw: bytes, workspace: str, start_s: float
+    ) -> _InFlight:
         service, large = self._service, len(raw) > _INLINE_BYTES
         body = await _compute(partial(parse_body, raw, service.context_tokens), slow=large)
         ask = await _compute(
-            partial(dialect.read, body, service.rules[dialect.provider]), slow=large
+            partial(endpoint.read, body, service.rules[endpoint.api.provider]), slow=large
         )
         decision = self._place_markers(ask, workspace, start_s)
         if decision:
@@ -124,9 +127,9 @@ class Answerer:
         plan = partial(service.planner.job, ask, workspace, notify)
         job = await _compute(plan, slow=large or bool(constrained))
         on_trial = decision is not None and decision.marks_on_trial
-        visit = Visit(dialect.provider, start_s, body, ask, job, on_trial)
-        answer = Answer(new_id(dialect.id_prefix), body["model"], start_s)
-        return _Call(dialect, visit, answer, inbox, large, decision)
+        received = Received(endpoint.api.provider, start_s, body, ask, job, on_trial)
+        answer = Answer(new_id(endpoint.id_prefix), body["model"], start_s, ask.reports_usage)
+        return _InFlight(endpoint.api, received, answer, inbox, large, decision)
 
     def _place_markers(self, ask: Ask, workspace: str, now_s: float) -> Decision | None:
         if self._policy is None or ask.automatic_key is not None or ask.prompt.marker_slots:
@@ -139,32 +142,34 @@ class Answerer:
         return self._policy.decide(arrival, now_s)
 
     @contextmanager
-    def _running(self, call: _Call, receive: Receive) -> Iterator[None]:
+    def _running(self, call: _InFlight, receive: Receive) -> Iterator[None]:
         """Run the job while the client listens, and put it on record however it ends."""
         worker = self._service.worker
-        worker.submit(call.visit.job)
+        worker.submit(call.received.job)
         watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
         if self._policy and call.decision:
-            self._policy.send(call.decision, call.visit.start_s)
+            self._policy.send(call.decision, call.received.start_s)
         try:
             yield
         finally:
             watcher.cancel()
             if call.answer.stop is None:
-                worker.cancel(call.visit.job)
+                worker.cancel(call.received.job)
             if self._policy and call.decision:
                 self._policy.failed(call.decision)
-            self._explainer.record(call.visit, call.answer, call.diagnosis)
+            self._explainer.record(call.received, call.answer, call.diagnosis)
 
-    async def _relay(self, call: _Call, scope: Scope, receive: Receive, send: Send) -> None:
-        ask, answer, dialect = call.visit.ask, call.answer, call.dialect
+    async def _relay(self, call: _InFlight, scope: Scope, receive: Receive, send: Send) -> None:
+        ask, answer, api = call.received.ask, call.answer, call.api
         while answer.stop is None and not answer.failed:
             streaming = ask.stream and answer.started_s is not None
             try:
                 async with asyncio.timeout(PING_S if streaming else None):
                     updates = await call.inbox.get()
             except TimeoutError:
-                await send({"type": "http.response.body", "body": dialect.ping, "more_body": True})
+                await send(
+                    {"type": "http.response.body", "body": api.keep_alive, "more_body": True}
+                )
                 continue
             except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
                 if not streaming:
@@ -177,34 +182,34 @@ class Answerer:
             events = b""
             for update in updates:
                 answer.add(update)
-                events += dialect.stream(ask, answer, update) if ask.stream else b""
+                events += api.stream(answer, update) if ask.stream else b""
             if ask.stream and answer.started_s:
                 more = answer.stop is None and not answer.failed
                 await send({"type": "http.response.body", "body": events, "more_body": more})
             elif answer.failed:
                 raise ApiError(500, "The model failed on this request.")
         if not ask.stream:
-            response = json_response(dialect.whole(answer), headers=miss_headers(call.diagnosis))
+            response = json_response(api.whole(answer), headers=miss_headers(call.diagnosis))
             await response(scope, receive, send)
 
-    async def _begin(self, call: _Call, started: Started, send: Send) -> None:
+    async def _begin(self, call: _InFlight, started: Started, send: Send) -> None:
         """The headers wait until now, because a write is reported only once it is stored."""
         call.answer.started_s = now_s = self._service.settings.clock()
-        explain = partial(self._explainer.explain, call.visit, call.answer, started)
+        explain = partial(self._explainer.explain, call.received, call.answer, started)
         call.diagnosis = await _compute(explain, slow=call.large)
         if self._policy and call.decision:
             self._policy.answering(call.decision, now_s)
-        if call.visit.ask.stream:
+        if call.received.ask.stream:
             headers = {"request-id": new_id("req_"), **_STREAM_HEADERS}
             headers |= miss_headers(call.diagnosis)
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def _draft_next_turn(self, call: _Call) -> None:
-        ask, job, worker = call.visit.ask, call.visit.job, self._service.worker
+    async def _draft_next_turn(self, call: _InFlight) -> None:
+        ask, job, worker = call.received.ask, call.received.job, self._service.worker
         if call.answer.stop is None:
             return
-        draft = partial(self._service.planner.next_turn, ask, job, call.answer.content())
+        draft = partial(self._service.planner.next_turn, ask, job, content(call.answer))
         # A reply that cannot be sent back as history, such as one too deeply nested, has no draft.
         with suppress(ApiError):
             if tokens := await _compute(draft, slow=call.large):

@@ -11,20 +11,24 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from warmfront.apis.anthropic import MESSAGES
+from warmfront.apis.errors import ApiError
+from warmfront.apis.openai_chat import CHAT
 from warmfront.console.routes import routes as monitor_routes
 from warmfront.monitor import Monitor
+from warmfront.server.http import messages_requests, openai_requests
 from warmfront.server.http.answering import Answerer
-from warmfront.server.http.dialect import Dialect
-from warmfront.server.http.errors import ApiError
+from warmfront.server.http.ask import Endpoint
 from warmfront.server.http.explaining import Explainer
-from warmfront.server.http.messages_api import MESSAGES
-from warmfront.server.http.openai_api import CHAT_COMPLETIONS
 from warmfront.server.http.wire import error_response, json_response
 from warmfront.server.http.workspaces import Workspaces
 from warmfront.server.service import Backend
 from warmfront.web.guard import BrowserGuard
 
-_CHAT_PATH = "/v1/chat/completions"
+_ENDPOINTS = {
+    "/v1/messages": Endpoint(MESSAGES, "msg_", messages_requests.read),
+    "/v1/chat/completions": Endpoint(CHAT, "chatcmpl-", openai_requests.read),
+}
 
 
 @dataclass(eq=False)
@@ -32,10 +36,10 @@ class _Generation:
     """A plain ASGI endpoint, since it must hear of a disconnect before it has a response."""
 
     answerer: Answerer
-    dialect: Dialect
+    endpoint: Endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.answerer.answer(self.dialect, scope, receive, send)
+        await self.answerer.answer(self.endpoint, scope, receive, send)
 
 
 def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
@@ -80,8 +84,10 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
 
     workspace_of = None if settings.keys is None else workspaces.of
     routes = [
-        Route("/v1/messages", _Generation(answerer, MESSAGES), methods=["POST"]),
-        Route(_CHAT_PATH, _Generation(answerer, CHAT_COMPLETIONS), methods=["POST"]),
+        *(
+            Route(path, _Generation(answerer, each), methods=["POST"])
+            for path, each in _ENDPOINTS.items()
+        ),
         Route("/v1/messages/count_tokens", answerer.count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
@@ -100,4 +106,5 @@ async def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, error.detail)
     if not isinstance(error, ApiError):
         error = ApiError(500, "Internal server error")
-    return error_response(CHAT_COMPLETIONS if request.url.path == _CHAT_PATH else MESSAGES, error)
+    endpoint = _ENDPOINTS.get(request.url.path)
+    return error_response(endpoint.api if endpoint else MESSAGES, error)

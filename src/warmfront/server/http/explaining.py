@@ -6,17 +6,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from warmfront.apis.exchange import Exchange, Provider
+from cachetools import FIFOCache
+
+from warmfront.apis.answer import Answer, Started
+from warmfront.apis.api import Dialect, Provider
+from warmfront.apis.exchange import Exchange
 from warmfront.apis.table import parse_prompt
+from warmfront.cache.bill import Bill
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.change import content_change
 from warmfront.diagnosis.pricing import cost_of
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.monitor import Monitor
-from warmfront.prompt.model import Dialect, Prompt
-from warmfront.server.http.dialect import Answer, Ask
-from warmfront.server.scheduling.jobs import Job, Started
+from warmfront.prompt.model import Prompt, memory_bytes
+from warmfront.server.http.ask import Ask
+from warmfront.server.scheduling.jobs import Job
 from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)
@@ -25,10 +30,9 @@ MISS_HEADER = "warmfront-cache-miss"
 
 _MAX_PATH_CHARS = 300
 _REMEMBERED_BYTES = 64 * 2**20
-_BLOCK_OVERHEAD_BYTES = 500
 
 
-class Visit(NamedTuple):
+class Received(NamedTuple):
     """A request as it arrived, and as the server understood it."""
 
     provider: Provider
@@ -42,7 +46,6 @@ class Visit(NamedTuple):
 class _Earlier(NamedTuple):
     prompt: Prompt
     block_ends: list[int]
-    size_bytes: int
 
 
 class Explainer:
@@ -58,29 +61,31 @@ class Explainer:
             )
             for provider, rules in service.rules.items()
         }
-        self._earlier: dict[tuple[str, str], _Earlier] = {}
-        self._earlier_bytes = 0
+        self._earlier: FIFOCache[tuple[str, str], _Earlier] = FIFOCache(
+            _REMEMBERED_BYTES, lambda each: min(_REMEMBERED_BYTES, memory_bytes(each.prompt.blocks))
+        )
         self._lock = threading.Lock()
 
-    def explain(self, visit: Visit, answer: Answer, started: Started) -> Diagnosis | None:
+    def explain(self, received: Received, answer: Answer, started: Started) -> Diagnosis | None:
         """Diagnose a request whose prompt is done. A fault here must not cost it its answer."""
         try:
             # With no time of first token, its entries count as visible from its start. That is
             # true here, where readers wait for a writer.
-            exchange = self._exchange(visit, 200)
-            exchange.request, exchange.prompt = visit.body, self._prompt(visit)
-            exchange.usage, exchange.evicted = started.usage, started.evicted
-            exchange.marked_on_trial = visit.marked_on_trial
+            exchange = self._exchange(received, 200)
+            exchange.request, exchange.prompt = received.body, self._prompt(received)
+            exchange.bill, exchange.evicted = Bill(started.usage), started.evicted
+            exchange.marked_on_trial = received.marked_on_trial
             with self._lock:
-                if visit.ask.wants_diagnostics:
-                    answer.diagnostics = self._since_previous(visit)
-                    self._remember(visit, answer.id)
-                return self._analysers[visit.provider].observe(exchange)
+                if received.ask.wants_diagnostics:
+                    answer.diagnostics = self._since_previous(received)
+                    earlier = _Earlier(received.ask.prompt, received.job.tokens.cuts.tolist())
+                    self._earlier[received.job.workspace, answer.id] = earlier
+                return self._analysers[received.provider].observe(exchange)
         except Exception as error:
             logger.error("A request could not be diagnosed: %s", type(error).__name__)
             return None
 
-    def record(self, visit: Visit, answer: Answer, diagnosis: Diagnosis | None) -> None:
+    def record(self, received: Received, answer: Answer, diagnosis: Diagnosis | None) -> None:
         """Put a request on record, however it ended."""
         facts: dict[str, Any] = {
             "first_token_s": answer.started_s,
@@ -88,36 +93,36 @@ class Explainer:
         }
         if diagnosis:
             # It was diagnosed before it had any output.
-            rates = self._monitor.catalog.rates(visit.provider, self._model)
+            rates = self._monitor.catalog.rates(received.provider, self._model)
             cost = cost_of(answer.usage, rates) if rates else None
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
         status = 200 if answer.started_s else 500 if answer.failed else 499
-        usage = answer.usage if answer.started_s else None
-        self._monitor.observe(replace(self._exchange(visit, status), usage=usage, **facts))
+        bill = Bill(answer.usage) if answer.started_s else None
+        self._monitor.observe(replace(self._exchange(received, status), bill=bill, **facts))
 
-    def _exchange(self, visit: Visit, status: int) -> Exchange:
+    def _exchange(self, received: Received, status: int) -> Exchange:
         return Exchange(
-            provider=visit.provider,
+            provider=received.provider,
             model=self._model,
-            start_s=visit.start_s,
+            start_s=received.start_s,
             status=status,
-            workspace=visit.job.workspace,
+            workspace=received.job.workspace,
         )
 
-    def _prompt(self, visit: Visit) -> Prompt:
-        prompt = visit.ask.prompt
-        if visit.provider is Provider.OPENAI:
-            prompt = parse_prompt(visit.body, Dialect.OPENAI_CHAT)
+    def _prompt(self, received: Received) -> Prompt:
+        prompt = received.ask.prompt
+        if received.provider is Provider.OPENAI:
+            prompt = parse_prompt(received.body, Dialect.OPENAI_CHAT)
         return replace(prompt, model=self._model)
 
-    def _since_previous(self, visit: Visit) -> dict[str, Any] | None:
-        if visit.ask.previous_id is None:
+    def _since_previous(self, received: Received) -> dict[str, Any] | None:
+        if received.ask.previous_id is None:
             return None
-        earlier = self._earlier.get((visit.job.workspace, visit.ask.previous_id))
+        earlier = self._earlier.get((received.job.workspace, received.ask.previous_id))
         if earlier is None:
             return {"cache_miss_reason": {"type": "previous_message_not_found"}}
-        change = content_change(earlier.prompt, visit.ask.prompt)
+        change = content_change(earlier.prompt, received.ask.prompt)
         if change is None:
             return None
         if change.cause is Cause.SETTINGS_CHANGED:
@@ -126,15 +131,6 @@ class Explainer:
         missed_tokens = earlier.block_ends[-1] - kept_tokens
         reason = {"type": change.cause, "cache_missed_input_tokens": missed_tokens}
         return {"cache_miss_reason": reason}
-
-    def _remember(self, visit: Visit, message_id: str) -> None:
-        prompt = visit.ask.prompt
-        size_bytes = sum(block.size_bytes + _BLOCK_OVERHEAD_BYTES for block in prompt.blocks)
-        earlier = _Earlier(prompt, visit.job.tokens.cuts.tolist(), size_bytes)
-        self._earlier[visit.job.workspace, message_id] = earlier
-        self._earlier_bytes += size_bytes
-        while self._earlier_bytes > _REMEMBERED_BYTES:
-            self._earlier_bytes -= self._earlier.pop(next(iter(self._earlier))).size_bytes
 
 
 def miss_headers(diagnosis: Diagnosis | None) -> dict[str, str]:

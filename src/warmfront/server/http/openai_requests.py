@@ -2,14 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-import orjson
+import msgspec
 from pydantic import BaseModel, BeforeValidator, Field
 
 from warmfront.apis.anthropic.request import parse_messages
+from warmfront.apis.errors import ApiError
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ReplyOptions
-from warmfront.server.http.dialect import MAX_MESSAGES, MAX_MODEL_CHARS, MAX_STOP_SEQUENCES, Ask
-from warmfront.server.http.errors import ApiError, validated
+from warmfront.server.http.ask import MAX_MESSAGES, MAX_MODEL_CHARS, MAX_STOP_SEQUENCES, Ask
+from warmfront.server.http.validation import validated
 
 Json = dict[str, Any]
 
@@ -26,7 +27,7 @@ def _string_as_mode(value: object) -> object:
     return {"type": value} if isinstance(value, str) else value
 
 
-class _Part(BaseModel):
+class _ContentPart(BaseModel):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -40,16 +41,16 @@ class _Function(BaseModel):
     arguments: str | None = None
 
 
-class _Call(BaseModel):
+class _ToolCall(BaseModel):
     id: str
     function: _Function
 
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Part], BeforeValidator(_text_as_parts)] = []
+    content: Annotated[list[_ContentPart], BeforeValidator(_text_as_parts)] = []
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
 
@@ -58,7 +59,7 @@ class _Tool(BaseModel):
     function: _Function
 
 
-class _ToolChoice(BaseModel):
+class _ChatToolChoice(BaseModel):
     type: Literal["auto", "none", "required", "function"] = "auto"
     function: _Function | None = None
 
@@ -76,13 +77,13 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _Request(BaseModel):
+class _ChatRequest(BaseModel):
     """Fields that are not named here are accepted and ignored."""
 
     model: str = Field(max_length=MAX_MODEL_CHARS)
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[_Tool] = []
-    tool_choice: Annotated[_ToolChoice, BeforeValidator(_string_as_mode)] = _ToolChoice()
+    tool_choice: Annotated[_ChatToolChoice, BeforeValidator(_string_as_mode)] = _ChatToolChoice()
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -101,7 +102,7 @@ class _Request(BaseModel):
 
 
 def read(body: Json, rules: Rules) -> Ask:
-    request = validated(_Request, body)
+    request = validated(_ChatRequest, body)
     if request.n != 1:
         raise ApiError(400, "n: this server makes one choice for each request")
     for name in ("logprobs", "logit_bias", "audio", "functions", "web_search_options"):
@@ -121,7 +122,7 @@ def read(body: Json, rules: Rules) -> Ask:
     )
 
 
-def _translate(request: _Request) -> Json:
+def _translate(request: _ChatRequest) -> Json:
     system: list[Json] = []
     messages: list[Json] = []
     for index, message in enumerate(request.messages):
@@ -167,15 +168,15 @@ def _blocks(message: _Message, path: str) -> list[Json]:
 
 def _arguments(function: _Function, path: str) -> Json:
     try:
-        arguments = orjson.loads(function.arguments or "{}")
-    except orjson.JSONDecodeError:
+        arguments = msgspec.json.decode(function.arguments or "{}")
+    except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
         raise ApiError(400, f"{path}: Input should be a JSON object")
     return arguments
 
 
-def _options(request: _Request) -> ReplyOptions:
+def _options(request: _ChatRequest) -> ReplyOptions:
     choice, output = request.tool_choice, request.response_format
     if choice.type == "function" and choice.function is None:
         raise ApiError(400, "tool_choice.function: Field required")

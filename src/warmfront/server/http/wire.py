@@ -4,13 +4,14 @@ import logging
 import secrets
 from typing import Any
 
-import orjson
+import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from warmfront.server.http.dialect import Dialect
-from warmfront.server.http.errors import ApiError
+from warmfront.apis.api import Api
+from warmfront.apis.errors import ApiError
+from warmfront.prompt.jsontext import encode
 
 logger = logging.getLogger("warmfront.requests")
 
@@ -44,8 +45,8 @@ def parse_body(raw: bytes, context_tokens: int) -> dict[str, Any]:
         message = f"prompt is too long: the request has more than {most} opening brackets"
         raise ApiError(400, message, code="context_length_exceeded")
     try:
-        body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
+        body = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The request body must be a JSON object.")
@@ -58,13 +59,14 @@ def new_id(prefix: str) -> str:
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     headers = {"request-id": new_id("req_"), **(headers or {})}
-    return Response(orjson.dumps(value), status, headers, "application/json")
+    return Response(encode(value), status, headers, "application/json")
 
 
-def error_response(dialect: Dialect, error: ApiError) -> Response:
+def error_response(api: Api, error: ApiError) -> Response:
     # The message may quote the request, so it stays out of the log.
     logger.info("refused status=%d type=%s", error.status, error.type)
     headers = {"request-id": new_id("req_")}
     if error.status == 529:
         headers["retry-after"] = "1"
-    return json_response(dialect.error(error, headers["request-id"]), error.status, headers)
+    body = api.error_body(error) | {"request_id": headers["request-id"]}
+    return json_response(body, error.status, headers)

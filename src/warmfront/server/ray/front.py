@@ -9,13 +9,14 @@ from itertools import count
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.answer import Failed, Finished, Started, Update
+from warmfront.apis.api import Provider
 from warmfront.cache.rules import Rules
 from warmfront.monitor import CacheView
-from warmfront.server.http.dialect import Ask
+from warmfront.server.http.ask import Ask
 from warmfront.server.ray.placement import CachedPrefix, Route
 from warmfront.server.ray.replica import pack
-from warmfront.server.scheduling.jobs import Failed, Finished, Job, Started, Tokens, Update
+from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.scheduling.planning import Planner
 from warmfront.server.service import Settings
 

@@ -13,15 +13,16 @@ import ray
 from ray import serve
 from ray.serve._private import replica as ray_replica
 
-from warmfront.apis.exchange import Provider
+from warmfront.apis.answer import Failed, Finished, Update
+from warmfront.apis.api import Provider
 from warmfront.cache.rules import Rules
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
-from warmfront.server.http.dialect import Ask
+from warmfront.server.http.ask import Ask
 from warmfront.server.ray.placement import Route
 from warmfront.server.ray.resources import pin_to_cores
-from warmfront.server.scheduling.jobs import Failed, Finished, Job, Tokens, Update
+from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
 

@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfront.apis.answer import Update
 from warmfront.cache.lookup import Prefix, Write
-from warmfront.cache.usage import Usage
-from warmfront.chat.base import BlockStart, BlockStop, Delta, Reply, Stop
+from warmfront.cache.rules import Rules
+from warmfront.chat.base import Reply
 
 
 class Tokens(NamedTuple):
@@ -22,26 +23,6 @@ class Tokens(NamedTuple):
         return Tokens(self.ids[: prefix.tokens].copy(), self.cuts[: prefix.block + 1].copy())
 
 
-class Started(NamedTuple):
-    """The prompt is done, so its usage is final. Always the first update of a job."""
-
-    usage: Usage
-    evicted: bool
-    """A longer entry would have been read, had the server been able to keep it."""
-
-
-class Finished(NamedTuple):
-    stop: Stop
-    output_tokens: int
-
-
-class Failed(NamedTuple):
-    pass
-
-
-Update = Started | BlockStart | Delta | BlockStop | Finished | Failed
-
-
 @dataclass(eq=False, kw_only=True)
 class Job:
     workspace: str
@@ -49,6 +30,7 @@ class Job:
     candidates: Sequence[Prefix]
     """The prefixes that it may read, longest first."""
     writes: Sequence[Write]
+    rules: Rules
     aliases: Sequence[bytes] = ()
     """Keys of shorter prefixes that its entry also answers for, under automatic caching."""
     reply: Reply

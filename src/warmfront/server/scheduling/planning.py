@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfront.apis.answer import Update
 from warmfront.apis.anthropic.request import parse_messages
-from warmfront.apis.exchange import Provider
-from warmfront.cache.lookup import Prefix, Write, find_hit, in_reach, plan
+from warmfront.apis.api import Provider
+from warmfront.apis.errors import ApiError
+from warmfront.cache.lookup import Prefix, Query, Write, find_hit, in_reach, step_ends
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ChatFormat, Rendering
 from warmfront.prompt.jsontext import encode
-from warmfront.prompt.keys import prefix_keys
-from warmfront.server.http.dialect import Ask
-from warmfront.server.http.errors import ApiError
-from warmfront.server.scheduling.jobs import Job, Tokens, Update
+from warmfront.prompt.keys import key_root, prefix_keys
+from warmfront.server.http.ask import Ask
+from warmfront.server.scheduling.jobs import Job, Tokens
 
 _NO_TOKENS = Tokens(np.zeros(0, np.int32), np.zeros(0, np.int32))
 
@@ -26,6 +27,7 @@ class _Caching(NamedTuple):
     tokens: Tokens
     candidates: Sequence[Prefix]
     writes: Sequence[Write]
+    rules: Rules
     aliases: Sequence[bytes] = ()
 
 
@@ -99,23 +101,21 @@ class Planner:
         prompt, rules = ask.prompt, self._rules
         # A template may put later blocks before earlier ones. The rendered text is part of the
         # key, so that a hit always means equal tokens.
-        block_keys = prefix_keys(prompt, workspace=workspace, model=self._model)
+        block_keys = prefix_keys(prompt, key_root("", workspace, self._model))
         keys = [sha256(a + b).digest() for a, b in zip(block_keys, rendering.digests, strict=True)]
         known = find_hit(prompt, keys, lambda key: self._tokens_of(key) is not None, rules)
         start = self._tokens_of(keys[known]) if known is not None else None
         tokens = _tokenize(rendering, start or _NO_TOKENS)
-        ends = tokens.cuts.tolist()
-        return _Caching(
-            tokens,
-            [Prefix(block, keys[block], ends[block]) for block in in_reach(prompt, rules)],
-            plan(prompt, keys, None, ends.__getitem__, len(tokens.ids), rules).writes,
-        )
+        query = Query(prompt, keys, tokens.cuts.tolist().__getitem__, len(tokens.ids), rules)
+        candidates = list(map(query.prefix, in_reach(prompt, rules)))
+        return _Caching(tokens, candidates, query.plan(None).writes, rules)
 
     def _automatically(self, cache_key: str, workspace: str, rendering: Rendering) -> _Caching:
         """One entry at the last whole step, which also answers for every earlier step."""
         ids = _tokenize(rendering, _NO_TOKENS).ids
         steps = self._steps(len(ids))
-        running = sha256(b"warmfront-steps-v1" + encode([workspace, self._model, cache_key]))
+        root = [*key_root("", workspace, self._model), cache_key]
+        running = sha256(b"warmfront-steps-v1" + encode(root))
         prefixes: list[Prefix] = []
         for index, stop in enumerate(steps.tolist()):
             running.update(ids[prefixes[-1].tokens if prefixes else 0 : stop].tobytes())
@@ -124,12 +124,12 @@ class Planner:
             Tokens(ids, steps),
             prefixes[::-1],
             [Write(prefix, self._automatic_rules.short_ttl_s) for prefix in prefixes[-1:]],
+            self._automatic_rules,
             [prefix.key for prefix in prefixes[:-1]],
         )
 
     def _steps(self, tokens: int) -> NDArray[np.int32]:
-        rules = self._automatic_rules
-        return np.arange(rules.min_tokens, tokens + 1, rules.step_tokens, dtype=np.int32)
+        return np.array(step_ends(tokens, self._automatic_rules), np.int32)
 
     def _too_long(self, tokens: str) -> ApiError:
         message = f"prompt is too long: {tokens} tokens > {self._context_tokens} maximum"

@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from warmfront.apis.answer import Failed, Finished, Started, Stop, Update
 from warmfront.cache.lookup import Prefix, Write, split_usage
-from warmfront.cache.rules import Rules
-from warmfront.chat.base import Stop
 from warmfront.engine.base import Engine, EngineInfo, Feed, Logits, OutOfPagesError, State
 from warmfront.server.scheduling.batching import SHORT_TOKENS, Batcher, feed_size
 from warmfront.server.scheduling.drafts import Drafts
-from warmfront.server.scheduling.jobs import Failed, Finished, Job, Started, Update
+from warmfront.server.scheduling.jobs import Job
 from warmfront.server.store.disk import SEGMENT_TOKENS, Segment
 from warmfront.server.store.entries import Store
 
@@ -63,11 +62,10 @@ class _Task:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, store: Store, rules: Rules, clock: Callable[[], float]):
+    def __init__(self, engine: Engine, store: Store, clock: Callable[[], float]) -> None:
         self.drafts = Drafts(engine, store)
         self._engine = engine
         self._store = store
-        self._rules = rules
         self._clock = clock
         self._batcher = Batcher(engine.info.chunk_tokens)
         self._max_running = engine.info.max_running
@@ -258,7 +256,7 @@ class Scheduler:
             return
         updates: list[Update] = []
         if task.next_token is None:
-            usage = split_usage(task.read_tokens, task.written, len(job.tokens.ids), self._rules)
+            usage = split_usage(task.read_tokens, task.written, len(job.tokens.ids), job.rules)
             updates.append(Started(usage, task.evicted))
         if logits is None:
             updates.append(Finished(Stop("max_tokens"), 0))

@@ -22,7 +22,7 @@ _BUSY_SAVE_S = 0.05
 _FLUSH_S = 0.0015
 
 
-class Worker:
+class EngineThread:
     def __init__(self, scheduler: Scheduler, store: Store) -> None:
         self.scheduler = scheduler
         self._store = store

@@ -8,8 +8,8 @@ workspace needs. When there is no room by those means, the new write is declined
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from warmfront.cache.entries import Entries, Entry
 from warmfront.cache.lookup import Prefix, Write
+from warmfront.cache.prompt_cache import Entry, PromptCache
 from warmfront.engine.base import Engine, State
 from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.store.disk import Disk, Segment
@@ -24,8 +24,8 @@ class Store:
     """Only the scheduler's thread may change it. `tokens_of` and `listing` are safe from any."""
 
     def __init__(self, engine: Engine, memory_bytes: int, disk: Disk | None = None) -> None:
-        self._lifetimes = Entries()
-        self._lost = Entries()
+        self._lifetimes = PromptCache()
+        self._lost = PromptCache()
         # The least recently used comes first.
         self._stored: dict[bytes, Stored] = {}
         self._aliases: dict[bytes, Stored] = {}
@@ -64,7 +64,7 @@ class Store:
         kept = []
         for record in self._disk.disk.recover():
             length = record.segments[-1].stop
-            entry = Entry(length, record.ttl_s, record.used_s, _ALWAYS)
+            entry = Entry(record.ttl_s, record.used_s, _ALWAYS)
             stored = Stored(record.key, record.aliases, record.workspace, length, None)
             if now_s < entry.expires_s and self._disk.hold(stored, record.segments):
                 self._lifetimes.put(record.key, entry)

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from warmfront.cache.entries import Entries
+from warmfront.cache.prompt_cache import PromptCache
 from warmfront.engine.base import Engine, State
 from warmfront.server.scheduling.jobs import Tokens
 from warmfront.server.store.disk import Disk, Record, Segment
@@ -57,7 +57,7 @@ class MemoryTier:
 class DiskTier:
     """Copies of entries, written a piece at a time so that requests can run in between."""
 
-    def __init__(self, engine: Engine, disk: Disk, lifetimes: Entries) -> None:
+    def __init__(self, engine: Engine, disk: Disk, lifetimes: PromptCache) -> None:
         self.disk = disk
         self._engine = engine
         self._lifetimes = lifetimes

@@ -1,6 +1,6 @@
 """One request's way through the pipeline. The proxy and both transports drive it alike:
 
-    with Call(pipeline, request, sender) as call:
+    with Passage(pipeline, request, sender) as call:
         call.get_ready()
         send call.outgoing, and once more if call.falls_back(status)
         call.began(status, headers), then call.feed(chunk) for each chunk
@@ -18,21 +18,22 @@ from typing import Self
 
 import anyio
 
-from warmfront.apis.exchange import Exchange, Provider
-from warmfront.apis.table import detect_dialect, parse_prompt
-from warmfront.cache.prices import billing_terms
+from warmfront.apis.api import Dialect, Provider
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.reader import ResponseReader
+from warmfront.apis.table import add_markers, detect_dialect, find_route, model_in
+from warmfront.diagnosis.pricing import rates_of
 from warmfront.gateway.credits import redeems_credit
 from warmfront.gateway.hold import Hold
 from warmfront.gateway.pinger import Payload
 from warmfront.gateway.pipeline import Pipeline
-from warmfront.gateway.reading import Body, ResponseReader, exchange_of, read_body
+from warmfront.gateway.reading import Body, exchange_of, read_body
 from warmfront.gateway.splice import RepeatedKeyError, splice
-from warmfront.gateway.wire import Headers, Request, Sender, caller_of
+from warmfront.gateway.wire import Headers, Request, Sender, caller_of, header
 from warmfront.monitor.worker import log_fault
 from warmfront.policy.arrival import Arrival
-from warmfront.policy.marking import add_markers
 from warmfront.policy.pings import can_ping
-from warmfront.prompt.model import Dialect, Marker, PromptError
+from warmfront.prompt.model import Marker, PromptError
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +42,13 @@ _REJECTIONS = (400, 403, 413, 422)
 _CLIENT_LEFT, _UPSTREAM_FAILED = 499, 502
 _INLINE_BYTES = 2**20
 """A larger body is read on a thread, so that other streams keep flowing."""
-_OBSERVED_ENDINGS = ("/compact", "/cachedContents", "/interactions")
-_CONVERSE_ENDINGS = ("/converse", "/converse-stream")
 
 
-class Call:
+class Passage:
     def __init__(self, pipeline: Pipeline, request: Request, sender: Sender) -> None:
         self.outgoing = request
         self._pipeline, self._original, self._sender = pipeline, request, sender
-        self._caller = caller_of(request)
+        self._caller, self._route = caller_of(request), find_route(request.url)
         self._hold: Hold | None = None
         self._added: tuple[Marker, ...] = ()
         self._reader: ResponseReader | None = None
@@ -85,11 +84,11 @@ class Call:
     def began(self, status: int, headers: Headers) -> None:
         self._status = status
         with self._guard("Reading a response"):
-            self._reader = ResponseReader(headers)
+            self._reader = ResponseReader(header(headers, b"content-encoding"))
             if self._hold and status >= 300:
                 self._hold.give_up()
             elif self._hold and self._fell_back:
-                self._hold.note_refusal()
+                self._pipeline.policy.markers_refused(self._hold.decision, self._pipeline.clock())
                 logger.warning("The upstream rejected added markers, so the original was sent.")
 
     def feed(self, chunk: bytes) -> None:
@@ -142,7 +141,7 @@ class Call:
         # No parsed body outlives this call: it is twice the size of its text, and quick to redo.
         bodies = None
         if self._hold is None:
-            if self._original.url.endswith(_OBSERVED_ENDINGS) or not (bodies := self._read()):
+            if not (self._route and self._route.answers) or not (bodies := self._read()):
                 return 0.0
             arrival = self._arrive(bodies[1])
             self._hold = Hold(self._pipeline, arrival, mark=self._may_mark(bodies[0], arrival))
@@ -153,8 +152,7 @@ class Call:
             decision = self._hold.decision
             self._added = decision.added
             if redeems_credit(body):
-                with self._pipeline.lock:
-                    self._added = self._pipeline.refusals.markers_for(self._caller.scope, body)
+                self._added = self._pipeline.policy.markers_of_refused(self._caller.scope, body)
             changed = add_markers(stable, decision.prompt, self._added)
             if changed is not body:
                 self.outgoing = self._original.with_body(splice(self._original.body, body, changed))
@@ -163,8 +161,9 @@ class Call:
 
     def _may_mark(self, body: Body, arrival: Arrival) -> bool:
         # Nova's own format looks like Converse, but puts its markers elsewhere.
-        is_converse = self._original.url.endswith(_CONVERSE_ENDINGS)
-        lookalike = arrival.sent.dialect is Dialect.CONVERSE and not is_converse
+        lookalike = (
+            arrival.sent.dialect == Dialect.CONVERSE and self._route and self._route.any_dialect
+        )
         return not (self._caller.sealed or lookalike or redeems_credit(body))
 
     def _read(self) -> tuple[Body, Body] | None:
@@ -172,11 +171,10 @@ class Call:
         body, pipeline = read_body(self._original), self._pipeline
         if body is None:
             return None
-        if pipeline.stabilizer is None or self._caller.sealed:
+        if not pipeline.stabilizes or self._caller.sealed:
             return body, body
         dialect = detect_dialect(body, self._original.url)
-        with pipeline.lock:
-            return body, pipeline.stabilizer.restore(body, dialect, self._caller.scope)
+        return body, pipeline.policy.restore_tools(body, dialect, self._caller.scope)
 
     def _arrive(self, body: Body) -> Arrival:
         pipeline, about = self._pipeline, exchange_of(self._original, body)
@@ -188,17 +186,16 @@ class Call:
             and about.provider is not Provider.BEDROCK
             and can_ping(body, dialect)
         )
-        with pipeline.lock:
-            prompt = parse_prompt(body, dialect, pipeline.memo)
-            return pipeline.policy.arrive(
-                # Bedrock and Google name the model in the URL.
-                prompt if prompt.model else replace(prompt, model=about.model),
-                workspace=self._caller.scope,
-                rules=pipeline.catalog.rules(about.provider, about.model),
-                rates=rates,
-                now_s=now_s,
-                pingable=pingable,
-            )
+        prompt = pipeline.policy.parse(body, dialect)
+        return pipeline.policy.arrive(
+            # Bedrock and Google name the model in the URL.
+            prompt if prompt.model else replace(prompt, model=about.model),
+            workspace=self._caller.scope,
+            rules=pipeline.catalog.rules(about.provider, about.model),
+            rates=rates,
+            now_s=now_s,
+            pingable=pingable,
+        )
 
     def _send_original(self) -> None:
         self.outgoing, self._added = self._original, ()
@@ -219,16 +216,15 @@ class Call:
         if reply and reply.usage:
             self.answering()
         status: int | None = self._status or unanswered_status
-        if status == 200 and reply and reply.usage is None and reply.fields.get("error"):
+        if status == 200 and reply and reply.failed:
             status = _UPSTREAM_FAILED
         # Where the reply says enough, the request is parsed later, on the monitor's thread.
-        told = reply is not None and reply.usage and (reply.model or "/model/" in sent.url)
+        told = reply is not None and reply.usage and (reply.model or model_in(sent.url))
         exchange = exchange_of(sent, None if told else read_body(sent), reply, status)
         if exchange.request is None and exchange.usage is None:
             return
         if exchange.stop_reason == "refusal" and (body := read_body(self._original)):
-            with pipeline.lock:
-                pipeline.refusals.note(self._caller.scope, body, self._added)
+            pipeline.policy.note_refused(self._caller.scope, body, self._added)
         exchange.start_s, exchange.first_token_s = self._sent_s, self._first_token_s
         exchange.workspace = pipeline.monitor.workspace_id(self._caller.key)
         exchange.marked_on_trial = self._hold is not None and self._hold.decision.marks_on_trial
@@ -249,21 +245,13 @@ class Call:
         decision, payload, now_s = self._hold.decision, None, pipeline.clock()
         if pipeline.pinger and decision.arrival.pingable:
             # A ping is billed as its request was: a long prompt or fast mode multiplies prices.
-            terms = billing_terms(exchange.response)
-            decision.arrival.rates = pipeline.catalog.rates(
-                exchange.provider, exchange.model, now_s, usage.prompt_tokens, terms
-            )
+            decision.arrival.rates = rates_of(exchange, usage, pipeline.catalog)
             payload = Payload(self.outgoing, self._sender, exchange.workspace)
             pipeline.pinger.start()
-        with pipeline.lock:
-            return pipeline.policy.finished(
-                decision,
-                usage,
-                exchange.stop_reason,
-                now_s,
-                payload=payload,
-                payload_bytes=self.outgoing.size_bytes,
-            )
+        size_bytes = self.outgoing.size_bytes
+        return pipeline.policy.finished(
+            decision, usage, exchange.stop_reason, now_s, payload=payload, payload_bytes=size_bytes
+        )
 
     @contextmanager
     def _guard(self, task: str) -> Iterator[None]:

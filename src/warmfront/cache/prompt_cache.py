@@ -1,15 +1,17 @@
-"""The entries of a cache and their lifetimes."""
+"""A prompt cache: look up, commit, expire. It keeps lifetimes, and its owner keeps the rest."""
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress, count, groupby
 from typing import NamedTuple
 
-from warmfront.cache.lookup import Plan, Write
+from warmfront.cache.lookup import Plan, Query, Write, find_hit
+from warmfront.cache.rules import Rules
+from warmfront.prompt.model import Prompt
 
 
 class Entry(NamedTuple):
-    tokens: int
     ttl_s: int
     used_s: float
     """When the last request that wrote or read it started."""
@@ -20,9 +22,12 @@ class Entry(NamedTuple):
     def expires_s(self) -> float:
         return self.used_s + self.ttl_s
 
+    def is_live(self, now_s: float) -> bool:
+        return self.visible_s <= now_s < self.used_s + self.ttl_s
 
-class Entries:
-    """Entries by prefix key. An expired one stays, unreadable, until `expire` drops it."""
+
+class PromptCache:
+    """PromptCache by prefix key. An expired one stays, unreadable, until `expire` drops it."""
 
     def __init__(self) -> None:
         self._entries: dict[bytes, Entry] = {}
@@ -41,7 +46,20 @@ class Entries:
 
     def is_live(self, key: bytes, now_s: float) -> bool:
         entry = self._entries.get(key)
-        return entry is not None and entry.visible_s <= now_s < entry.expires_s
+        return entry is not None and entry.is_live(now_s)
+
+    def find(self, prompt: Prompt, keys: Sequence[bytes], rules: Rules, now_s: float) -> int | None:
+        """The last block of the longest prefix that a request can read."""
+        return find_hit(prompt, keys, lambda key: self.is_live(key, now_s), rules)
+
+    def look_up(self, query: Query, now_s: float, known_tokens: int = 0) -> Plan:
+        """What a request would read and write. It changes nothing."""
+        return query.plan(self.find(query.prompt, query.keys, query.rules, now_s), known_tokens)
+
+    def last_in(self, keys: Sequence[bytes]) -> int:
+        """The place of the last key that has an entry, live or not. -1 if none has."""
+        found = map(self._entries.__contains__, reversed(keys))
+        return next(compress(count(len(keys) - 1, -1), found), -1)
 
     def put(self, key: bytes, entry: Entry) -> None:
         self._entries[key] = entry
@@ -55,12 +73,8 @@ class Entries:
 
     def write(self, write: Write, start_s: float, visible_s: float, *, paid: bool = True) -> None:
         """Store an entry. A live one keeps its lifetime unless a longer one was `paid` for."""
-        prefix, old = write.prefix, self._entries.get(write.prefix.key)
-        new = Entry(prefix.tokens, write.ttl_s, start_s, visible_s)
-        if old is not None and start_s < old.expires_s:
-            ttl_s = max(old.ttl_s, new.ttl_s) if paid else old.ttl_s
-            new = Entry(new.tokens, ttl_s, max(old.used_s, start_s), min(old.visible_s, visible_s))
-        self.put(prefix.key, new)
+        key, new = write.prefix.key, Entry(write.ttl_s, start_s, visible_s)
+        self.put(key, _rewritten(self._entries.get(key), new, paid))
 
     def commit(self, plan: Plan, start_s: float, visible_s: float) -> None:
         """Carry out a plan. Lifetimes run from the request's start."""
@@ -69,6 +83,8 @@ class Entries:
         for write in plan.writes:
             paid = plan.hit is None or write.prefix.block > plan.hit.block
             self.write(write, start_s, visible_s, paid=paid)
+        if plan.covered:
+            self._cover(plan.covered, Entry(plan.writes[-1].ttl_s, start_s, visible_s))
 
     def remove(self, key: bytes) -> None:
         self._entries.pop(key, None)
@@ -93,6 +109,26 @@ class Entries:
                 dropped.append(key)
         return dropped
 
+    def _cover(self, keys: Sequence[bytes], new: Entry) -> None:
+        """Write many keys. Neighbours mostly have equal entries, so each run is worked out once."""
+        for old, run in groupby(keys, self._entries.get):
+            entry = _rewritten(old, new, paid=True)
+            if entry.visible_s <= new.used_s and entry is not new:
+                # Kept, the time when each turn became readable would make a run of each.
+                entry = entry._replace(visible_s=-math.inf)
+            if old is None or entry.expires_s < old.expires_s:
+                for key in run:
+                    self.put(key, entry)
+            else:
+                self._entries.update(dict.fromkeys(run, entry))
+
     def _queue(self, key: bytes, expires_s: float) -> None:
         self._queued[key] = expires_s
         heapq.heappush(self._expiries, (expires_s, key))
+
+
+def _rewritten(old: Entry | None, new: Entry, paid: bool) -> Entry:
+    if old is None or new.used_s >= old.expires_s:
+        return new
+    ttl_s = max(old.ttl_s, new.ttl_s) if paid else old.ttl_s
+    return Entry(ttl_s, max(old.used_s, new.used_s), min(old.visible_s, new.visible_s))

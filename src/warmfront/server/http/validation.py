@@ -1,32 +1,14 @@
-"""The API's errors."""
+"""Checks a request's fields."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from warmfront.apis.errors import ApiError
 from warmfront.prompt.model import dotted
 
-_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    404: "not_found_error",
-    405: "invalid_request_error",
-    413: "request_too_large",
-    500: "api_error",
-    529: "overloaded_error",
-}
-
 Fields = TypeVar("Fields", bound=BaseModel)
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, *, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.type = _TYPES[status]
-        self.code = code
-        """A finer name for the error, where an SDK acts on one."""
 
 
 def validated(fields: type[Fields], body: Mapping[str, Any]) -> Fields:
