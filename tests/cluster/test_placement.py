@@ -14,8 +14,8 @@ from warmfront.server.ray.placement import (
     LOAD_FACTOR,
     LOAD_SLACK,
     CachedPrefix,
+    JobRoute,
     Placement,
-    Route,
 )
 from warmfront.server.ray.resources import ReplicaResources, cpus_of, resources_per_replica
 
@@ -24,7 +24,7 @@ def route(*blocks):
     """A request of 1,000 tokens a block, marked on its first block and its last."""
     keys = ["/".join(map(str, blocks[: end + 1])).encode() for end in range(len(blocks))]
     reads = [Prefix(block, key, 1000 * (block + 1)) for block, key in enumerate(keys)]
-    return Route(
+    return JobRoute(
         reads[::-1], [CachedPrefix(key, 300) for key in dict.fromkeys([keys[0], keys[-1]])]
     )
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.monitor.traffic import diagnosis
-from warmfront.console.sources import LedgerConsole, Query
+from warmfront.console.sources import ConsoleQuery, LedgerConsole
 from warmfront.ledger import read_ledger
 
 STORED = Path(__file__).with_name("stored")
@@ -38,9 +38,9 @@ def ledger(tmp_path, monkeypatch):
 
 def shown(file):
     console = LedgerConsole(file)
-    found = console.overview(Query())
+    found = console.overview(ConsoleQuery())
     found["series"] = [each for each in found["series"] if each["requests"] or each["cost_usd"]]
-    return rounded(json.dumps(found | console.misses(Query(), found["findings"][0]["id"])))
+    return rounded(json.dumps(found | console.misses(ConsoleQuery(), found["findings"][0]["id"])))
 
 
 def test_the_console_shows_its_rows_rollups_and_alerts_as_that_release_did(ledger):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from tests.monitor.traffic import diagnosis, miss
-from warmfront.console.sources import LedgerConsole, LogConsole, Query
+from warmfront.console.sources import ConsoleQuery, LedgerConsole, LogConsole
 from warmfront.diagnosis.totals import Totals, totals_by
 from warmfront.monitor import Monitor
 from warmfront.report.analysis import analyze
@@ -76,14 +76,14 @@ def in_html(monitor):
 
 
 def in_console(monitor):
-    overview = LedgerConsole(monitor.ledger).overview(Query())
+    overview = LedgerConsole(monitor.ledger).overview(ConsoleQuery())
     assert sum(each["requests"] for each in overview["findings"]) == EXPECTED["misses"]
     assert (overview["keep_warm"]["pings"], overview["keep_warm"]["missed_pings"]) == (2, 1)
     return overview["totals"]
 
 
 def in_console_over_logs(monitor):
-    return LogConsole(traffic()).overview(Query())["totals"]
+    return LogConsole(traffic()).overview(ConsoleQuery())["totals"]
 
 
 def in_metrics(monitor):

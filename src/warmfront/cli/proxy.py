@@ -2,10 +2,10 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir
+from warmfront.cli.reading import add_models
 from warmfront.errors import InputError
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
@@ -42,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="share what is warm, cold bursts, the cap and the ledger with other replicas",
     )
-    parser.add_argument(
-        "--models", type=Path, metavar="FILE", help="prices and rules for your own models, in TOML"
-    )
+    add_models(parser)
     monitoring.add_arguments(parser)
 
 

@@ -4,13 +4,13 @@ import argparse
 import math
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from warmfront.cli.reading import add_logs
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
@@ -36,14 +36,8 @@ _WORTHWHILE_SHARE = 0.005
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a log, a folder of logs, a state folder or -"
-    )
+    add_logs(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
-    parser.add_argument(
-        "--models", type=Path, metavar="FILE", help="a TOML file of your own prices and rules"
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:

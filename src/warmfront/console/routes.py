@@ -13,11 +13,13 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from warmfront.apis.anthropic.response import error_body
+from warmfront.apis.errors import ApiError
 from warmfront.console.access import Access, Viewer
 from warmfront.console.playground.outcome import play
 from warmfront.console.playground.presets import presets
 from warmfront.console.playground.scenario import MAX_SCENARIO_BYTES, read_scenario
-from warmfront.console.sources import Console, LiveConsole, Query
+from warmfront.console.sources import Console, ConsoleQuery, LiveConsole
 from warmfront.errors import InputError
 from warmfront.monitor import keys
 from warmfront.monitor.recorder import Monitor
@@ -35,13 +37,6 @@ _PRIVATE = {
     "x-frame-options": "DENY",
 }
 _CHALLENGE = {"www-authenticate": 'Bearer realm="warmfront"'}
-_ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    503: "api_error",
-}
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 _Handler = Callable[[Request, Viewer], Awaitable[Response]]
@@ -179,11 +174,11 @@ async def _not_found(request: Request, viewer: Viewer) -> Response:
     return _error(404, "The console has no such route.")
 
 
-def _query(request: Request, viewer: Viewer) -> Query:
+def _query(request: Request, viewer: Viewer) -> ConsoleQuery:
     window, model, workspace = (
         request.query_params.get(name) or None for name in ("window", "model", "workspace")
     )
-    return Query(window, model, workspace, viewer.only_workspace)
+    return ConsoleQuery(window, model, workspace, viewer.only_workspace)
 
 
 def _refusal() -> Response:
@@ -197,8 +192,7 @@ def _refusal() -> Response:
 
 
 def _error(status: int, message: str) -> Response:
-    error = {"type": _ERROR_TYPES[status], "message": message}
-    return _json({"type": "error", "error": error}, status)
+    return _json(error_body(ApiError(status, message)), status)
 
 
 def _json(value: Any, status: int = 200) -> Response:

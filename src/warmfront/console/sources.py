@@ -32,7 +32,7 @@ MAX_ENTRIES = 200
 _ROWS_AT_ONCE = 10_000
 
 
-class Query(NamedTuple):
+class ConsoleQuery(NamedTuple):
     window: str | None = None
     model: str | None = None
     workspace: str | None = None
@@ -46,7 +46,7 @@ class Console(ABC):
     windows: Mapping[str, Window] = WINDOWS
     timed = True
 
-    def overview(self, query: Query) -> Fields:
+    def overview(self, query: ConsoleQuery) -> Fields:
         with self._connect() as db:
             newest_s = queries.newest_s(db, query.only_workspace)
             window = query.window or self._default_window(newest_s)
@@ -72,7 +72,7 @@ class Console(ABC):
                 **self._state(selection),
             }
 
-    def misses(self, query: Query, finding: str) -> Fields:
+    def misses(self, query: ConsoleQuery, finding: str) -> Fields:
         selection = self._select(query, query.window or list(self.windows)[-1])
         with self._connect() as db:
             found = queries.misses(db, selection, finding)
@@ -82,7 +82,7 @@ class Console(ABC):
         """Every request by conversation, as JSON. Only logs have it."""
         return None
 
-    def _select(self, query: Query, window: str) -> Selection:
+    def _select(self, query: ConsoleQuery, window: str) -> Selection:
         if window not in self.windows:
             raise InputError(f"window must be one of: {', '.join(self.windows)}.")
         workspace = query.workspace if query.only_workspace is None else query.only_workspace

@@ -2,11 +2,11 @@
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
@@ -51,45 +51,28 @@ class Settings:
     clock: Callable[[], float] = time.time
 
 
-class Backend(Protocol):
+@dataclass(frozen=True)
+class Backend(ABC):
     """What the HTTP side needs: a `Service` in this process, or replicas elsewhere."""
 
-    @property
-    def settings(self) -> Settings: ...
-
-    @property
-    def model_name(self) -> str: ...
-
-    @property
-    def context_tokens(self) -> int: ...
-
-    @property
-    def rules(self) -> dict[Provider, Rules]: ...
-
-    @property
-    def planner(self) -> Planner: ...
-
-    @property
-    def worker(self) -> JobRunner: ...
-
-    def cache_view(self) -> CacheView: ...
-
-    async def is_ready(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Service:
     settings: Settings
     model_name: str
     context_tokens: int
     rules: dict[Provider, Rules]
     planner: Planner
-    worker: EngineThread
-    store: Store
-    engine: Engine
+    worker: JobRunner
+
+    @abstractmethod
+    def cache_view(self) -> CacheView: ...
 
     async def is_ready(self) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Service(Backend):
+    store: Store
+    engine: Engine
 
     def cache_view(self) -> CacheView:
         info = self.engine.info

@@ -10,15 +10,13 @@ from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
 from warmfront.apis.answer import Failed, Finished, Started, Update
-from warmfront.apis.api import Provider
-from warmfront.cache.rules import Rules
 from warmfront.monitor import CacheView
 from warmfront.server.http.ask import Ask
-from warmfront.server.ray.placement import CachedPrefix, Route
+from warmfront.server.ray.placement import CachedPrefix, JobRoute
 from warmfront.server.ray.replica import pack
 from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.scheduling.planning import Planner
-from warmfront.server.service import Settings
+from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -88,22 +86,14 @@ class RemoteJobs:
                 route.finished = True
 
 
-def _route_of(job: Job) -> Route:
+def _route_of(job: Job) -> JobRoute:
     writes = [CachedPrefix(write.prefix.key, write.ttl_s) for write in job.writes]
     aliases = [CachedPrefix(key, writes[-1].ttl_s) for key in job.aliases]
-    return Route(job.candidates, aliases + writes)
+    return JobRoute(job.candidates, aliases + writes)
 
 
 @dataclass(frozen=True)
-class Front:
-    """What `create_app` takes in place of a `Service`."""
-
-    settings: Settings
-    model_name: str
-    context_tokens: int
-    rules: dict[Provider, Rules]
-    planner: Planner
-    worker: RemoteJobs
+class Front(Backend):
     handle: DeploymentHandle
 
     def cache_view(self) -> CacheView:

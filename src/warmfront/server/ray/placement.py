@@ -34,7 +34,7 @@ class CachedPrefix(NamedTuple):
 
 
 @dataclass(eq=False)
-class Route:
+class JobRoute:
     """What a request reads and writes."""
 
     reads: Sequence[Prefix]
@@ -66,7 +66,7 @@ class _RunningRequest(NamedTuple):
 class Placement:
     def __init__(self, max_keys: int = MAX_KEYS) -> None:
         self._copies: FIFOCache[bytes, _PrefixCopies] = FIFOCache(max_keys)
-        self._requests: dict[Route, _RunningRequest] = {}
+        self._requests: dict[JobRoute, _RunningRequest] = {}
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
 
@@ -85,7 +85,7 @@ class Placement:
         copies = self._copies.get(key)
         return copies.holders(now_s) if copies else []
 
-    def place(self, route: Route, replicas: Sequence[str], now_s: float) -> str:
+    def place(self, route: JobRoute, replicas: Sequence[str], now_s: float) -> str:
         """Choose one of the live replicas. Placing a route again takes back the earlier choice."""
         self._requests.pop(route, None)
         running = self._running(replicas)
@@ -115,12 +115,12 @@ class Placement:
                 running[request.replica].append(request)
         return running
 
-    def _is_crowded(self, prefix: Prefix, route: Route, now_s: float) -> bool:
+    def _is_crowded(self, prefix: Prefix, route: JobRoute, now_s: float) -> bool:
         copies = self._copies[prefix.key]
         enough = BRANCHES_PER_COPY * len(copies.holders(now_s))
         return _extends(route, prefix) and copies.branches >= enough
 
-    def _send(self, route: Route, replica: str, read: Prefix | None, now_s: float) -> None:
+    def _send(self, route: JobRoute, replica: str, read: Prefix | None, now_s: float) -> None:
         ttls_s = dict(route.writes)
         if read:
             copies = self._copies[read.key]
@@ -133,7 +133,7 @@ class Placement:
         self.learn(replica, ttls_s.items(), now_s)
 
 
-def _extends(route: Route, prefix: Prefix) -> bool:
+def _extends(route: JobRoute, prefix: Prefix) -> bool:
     return bool(route.writes) and route.writes[-1].key != prefix.key
 
 

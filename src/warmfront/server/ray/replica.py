@@ -20,7 +20,7 @@ from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
 from warmfront.server.http.ask import Ask
-from warmfront.server.ray.placement import Route
+from warmfront.server.ray.placement import JobRoute
 from warmfront.server.ray.resources import pin_to_cores
 from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.service import Settings, open_service
@@ -77,7 +77,7 @@ class Replica:
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()
 
-    async def run(self, route: Route, packed: bytes) -> AsyncIterator[list[Update]]:
+    async def run(self, route: JobRoute, packed: bytes) -> AsyncIterator[list[Update]]:
         """Yield a job's updates, all that have gathered at a time. Cancelling frees the job."""
         parts, prompt, options = pickle.loads(packed)
         inbox: asyncio.Queue[Sequence[Update]] = asyncio.Queue()

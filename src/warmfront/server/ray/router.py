@@ -6,13 +6,13 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from warmfront.server.ray.placement import Placement, Route
+from warmfront.server.ray.placement import JobRoute, Placement
 
 logger = logging.getLogger(__name__)
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """A call's first argument is a job's `Route`, or the key of the entry that it concerns."""
+    """A call's first argument is a job's `JobRoute`, or the key of the entry that it concerns."""
 
     def initialize_state(self, **kwargs: Any) -> None:
         self._placement = Placement()
@@ -37,7 +37,7 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
         """One replica only: given a second, Serve would take it whenever the first is slow."""
         pending_request.routing_context.should_backoff = True
         named, subject = _by_name(candidate_replicas), pending_request.args[0]
-        if isinstance(subject, Route):
+        if isinstance(subject, JobRoute):
             return [[named[self._placement.place(subject, list(named), time.monotonic())]]]
         holders = self._placement.holders(subject, time.monotonic())
         return [[named[name] for name in holders if name in named][-1:] or candidate_replicas]
