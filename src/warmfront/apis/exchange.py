@@ -98,7 +98,9 @@ def _body_provider(request: Fields | None, response: Response) -> Provider:
 
 
 def _model(provider: Provider, request: Fields | None, response: Response, url: str | None) -> str:
-    asked = model_in(url) or text_at(request or {}, "model") or text_at(request or {}, "modelId")
+    asked = model_in(url)
+    if request and not asked:
+        asked = text_at(request, "model") or text_at(request, "modelId")
     # Bedrock's id tells regional from global prices, unless it is a profile that names no model.
     if provider is Provider.BEDROCK and "." in asked:
         return asked

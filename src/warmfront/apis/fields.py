@@ -24,8 +24,8 @@ def objects_at(fields: Fields, name: str) -> list[Fields]:
 def text_at(fields: Fields, name: str) -> str:
     """The string under a name. Ids are often numbers."""
     value = fields.get(name)
-    if isinstance(value, str):
-        return value
+    if value is None or isinstance(value, str):
+        return value or ""
     return str(value) if isinstance(value, int | float) else ""
 
 

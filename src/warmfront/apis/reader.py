@@ -5,10 +5,10 @@ from base64 import b64decode
 from typing import Any, NamedTuple
 
 from warmfront.apis.anthropic import MESSAGES
-from warmfront.apis.anthropic.response import merge_message_delta
+from warmfront.apis.anthropic.bill import merge_message_delta
 from warmfront.apis.api import Provider
 from warmfront.apis.codings import Decoder
-from warmfront.apis.fields import RecordError, object_at, text_at
+from warmfront.apis.fields import RecordError, text_at
 from warmfront.apis.frames import Framing, WholeBody, framing_for
 from warmfront.apis.parts import first_object
 from warmfront.apis.table import APIS
@@ -170,7 +170,7 @@ def _merge_event(fields: Fields, event: Any) -> None:
 
 
 def _with_stop_reason(body: Fields) -> Fields:
-    reason = _listed_stop_reason(body)
+    reason = ("choices" in body or "candidates" in body) and _listed_stop_reason(body)
     return {**body, "stop_reason": reason} if reason else body
 
 
@@ -207,7 +207,8 @@ def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:
         if bill := api.read_bill(usage):
             # Everyone's shortest usage object looks like Anthropic's.
             unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
-            if first := api.read_bill(object_at(fields, "usage_at_message_start")):
+            at_start = fields.get("usage_at_message_start")
+            if isinstance(at_start, dict) and (first := api.read_bill(at_start)):
                 bill = bill._replace(first_call=first.usage)
             terms = _terms(usage, fields)
             bill = bill if terms is STANDARD else bill._replace(terms=terms)

@@ -36,7 +36,7 @@ def counts_tokens(url: str) -> bool:
 
 def model_in(url: str | None) -> str:
     """Bedrock and Google name the model in the URL."""
-    match = _URL_MODEL.search(url or "")
+    match = url and _URL_MODEL.search(url)
     return unquote(match[1] or match[2]) if match else ""
 
 

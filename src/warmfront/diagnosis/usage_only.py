@@ -20,12 +20,13 @@ from warmfront.diagnosis.results import Cause
 
 def expected_read(recent: list[BilledRequest], model: str, start_s: float, rules: Rules) -> int:
     """What the next request reads if it extends the conversation's last."""
-    last = next((each for each in recent if each.model == model), None)
-    if last is None:
-        return 0
-    if last.entry.is_live(start_s):
-        return in_steps(last.cached_tokens, rules)
-    return last.long_tokens if last.entry._replace(ttl_s=rules.long_ttl_s).is_live(start_s) else 0
+    for last in recent:
+        if last.model != model:
+            continue
+        if last.entry.is_live(start_s):
+            return in_steps(last.cached_tokens, rules)
+        return last.long_tokens * last.entry._replace(ttl_s=rules.long_ttl_s).is_live(start_s)
+    return 0
 
 
 def record(

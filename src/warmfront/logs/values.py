@@ -76,6 +76,8 @@ def _http_time(text: str) -> datetime:
 
 def header(headers: Any, name: str) -> str:
     """A header's values, from a mapping of strings or of lists, or from a list of pairs."""
+    if not headers:
+        return ""
     if isinstance(headers, dict):
         pairs = list(headers.items())
     elif isinstance(headers, list):

@@ -2,7 +2,6 @@
 
 import heapq
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from warmfront.apis.anthropic.prewarm import prewarm_clash
@@ -107,7 +106,7 @@ class Watchlist:
         # By key rather than by object, so that a payload is let go with its watch.
         self._schedule: list[tuple[float, int, bytes]] = []
         self._tickets: dict[bytes, int] = {}
-        self._order = count()
+        self._last_ticket = 0
 
     @property
     def next_due_s(self) -> float | None:
@@ -123,7 +122,7 @@ class Watchlist:
 
     def schedule(self, ping: Ping, due_s: float) -> None:
         if self.holds(ping):
-            self._tickets[ping.key] = ticket = next(self._order)
+            self._tickets[ping.key] = self._last_ticket = ticket = self._last_ticket + 1
             heapq.heappush(self._schedule, (due_s, ticket, ping.key))
         if len(self._schedule) > 2 * _MAX_WATCHED:
             self._schedule = sorted(i for i in self._schedule if self._tickets.get(i[2]) == i[1])

@@ -110,6 +110,9 @@ class Prompt:
     deferred_tools: tuple[dict[str, Any], ...] = ()
     """Definitions that stay out of the prefix until the history refers to them."""
 
+    def __deepcopy__(self, memo: object) -> "Prompt":
+        return self
+
 
 def make_block(
     tier: Tier, role: str, kind: str, path: JsonPath, content: dict[str, Any], *, markable: bool

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from warmfront.apis.exchange import Exchange
@@ -63,12 +64,13 @@ class _Race:
         self._as_sent = SimulatedProvider()
         self._as_sent_usd = self._baseline_usd = self._unchanged_usd = 0.0
         self._newest = NewestBlock(long=False), NewestBlock(long=True)
-        self._gateways = (
+        self._gateways = [
             SimulatedGateway(hold=False, keep_warm=False),
             SimulatedGateway(hold=True, keep_warm=False),
             SimulatedGateway(hold=True, keep_warm=True),
-            SimulatedGateway(hold=True, keep_warm=True),
-        )
+        ]
+        self._stabilizing: SimulatedGateway | None = None
+        """It is the last of those until a request's tools are out of order."""
         self._hindsight = Hindsight()
 
     def add_logged_ping(self, cost_usd: float) -> None:
@@ -89,9 +91,15 @@ class _Race:
         # Levers are measured against the rules' view of the log, so that a provider's own
         # misses are not counted as savings.
         self._baseline_usd += self._model_as_sent(request) if request.has_body else cost.input_usd
-        for replay in (*self._newest, *self._gateways[:-1], self._hindsight):
-            replay.feed(request)
-        self._gateways[-1].feed(request.stabilized or request)
+        if request.stabilized and self._stabilizing is None:
+            self._stabilizing = deepcopy(self._gateways[-1])
+        self._hindsight.feed(request)
+        for newest in self._newest:
+            newest.feed(request)
+        for gateway in self._gateways:
+            gateway.feed(request)
+        if self._stabilizing:
+            self._stabilizing.feed(request.stabilized or request)
 
     def _model_as_sent(self, request: SimulatedRequest) -> float:
         usage = self._as_sent.charge(request, request.prompt, request.start_s)
@@ -105,7 +113,9 @@ class _Race:
     def finish(self) -> None:
         result, gateway = self._result, self._gateways[2]
         before_usd = self._baseline_usd
-        for lever, replay in zip(LEVERS, self._gateways, strict=True):
+        for lever, replay in zip(
+            LEVERS, [*self._gateways, self._stabilizing or gateway], strict=True
+        ):
             replay.finish()
             result.savings_usd[lever] += before_usd - replay.cost_usd
             before_usd = replay.cost_usd

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import count
 
 from warmfront.cache.lookup import Query
 from warmfront.cache.prompt_cache import PromptCache
@@ -64,7 +63,7 @@ class SimulatedGateway(SimulatedProvider):
         """When each was sent, what it cost and what had to be reserved for it."""
         self._hold = hold
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
-        self._order = count()
+        self._scheduled = 0
         self._answers_s: dict[Decision, float] = {}
 
     def feed(self, request: SimulatedRequest) -> None:
@@ -134,4 +133,5 @@ class SimulatedGateway(SimulatedProvider):
         )
 
     def _at(self, when_s: float, action: Callable[[float], None]) -> None:
-        heapq.heappush(self._events, (when_s, next(self._order), action))
+        self._scheduled += 1
+        heapq.heappush(self._events, (when_s, self._scheduled, action))

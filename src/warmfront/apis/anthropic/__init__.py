@@ -1,6 +1,6 @@
 """Anthropic's Messages API, which Vertex and Bedrock's InvokeModel also speak."""
 
-from warmfront.apis.anthropic import markers, prewarm, request, response
+from warmfront.apis.anthropic import bill, markers, prewarm, request, response
 from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
 from warmfront.apis.frames import sse
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S
@@ -17,7 +17,7 @@ MESSAGES = Api(
     parse=request.parse_messages,
     markers=Markers("cache_control", (FIVE_MINUTES_S, ONE_HOUR_S), markers.add_marker),
     ping_body=prewarm.ping_body,
-    read_bill=response.read_bill,
+    read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,
     keep_alive=sse({"type": "ping"}, "ping"),

@@ -13,9 +13,7 @@ from warmfront.apis.answer import (
     Update,
 )
 from warmfront.apis.errors import ApiError
-from warmfront.apis.fields import object_at, objects_at, token_count
 from warmfront.apis.frames import sse
-from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields, decode
 
@@ -27,46 +25,6 @@ _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
-
-
-def read_bill(usage: Fields) -> Bill | None:
-    """`input_tokens` leaves out reads and writes."""
-    if "input_tokens" not in usage and "cache_read_input_tokens" not in usage:
-        return None
-    # Compaction is billed, yet appears only in this list, which also holds the message itself.
-    calls = [_counts(each) for each in objects_at(usage, "iterations")]
-    return Bill(
-        Usage(*map(sum, zip(*calls, strict=True))) if calls else _counts(usage),
-        splits_lifetimes=bool(usage.get("cache_creation")),
-        sums_calls=len(calls) > 1 or any(object_at(usage, "server_tool_use").values()),
-        first_call=next(iter(calls), None),
-    )
-
-
-def merge_message_delta(fields: Fields, event: Fields) -> None:
-    """Its counts are cumulative, and may leave out those that have not changed."""
-    reason = object_at(event, "delta").get("stop_reason")
-    fields["stop_reason"] = reason or fields.get("stop_reason")
-    first, delta = object_at(fields, "usage"), object_at(event, "usage")
-    # Servers that imitate the API send zeros here for what they counted at the start.
-    fields["usage"] = {**delta, **first, **{name: n for name, n in delta.items() if n}}
-    if first and delta.get("server_tool_use"):
-        # The totals now cover the tools' internal calls too. The first count is the prompt's own.
-        fields.setdefault("usage_at_message_start", first)
-
-
-def _counts(usage: Fields) -> Usage:
-    split = object_at(usage, "cache_creation")
-    long = token_count(split, "ephemeral_1h_input_tokens")
-    written = token_count(usage, "cache_creation_input_tokens")
-    written = written or long + token_count(split, "ephemeral_5m_input_tokens")
-    return Usage(
-        token_count(usage, "input_tokens"),
-        token_count(usage, "cache_read_input_tokens"),
-        max(written - long, 0),
-        min(long, written),
-        token_count(usage, "output_tokens"),
-    )
 
 
 def error_body(error: ApiError) -> Fields:

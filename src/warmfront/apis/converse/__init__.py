@@ -1,7 +1,7 @@
 """Bedrock's Converse API."""
 
 from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
-from warmfront.apis.converse import request, response
+from warmfront.apis.converse import bill, request, response
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S
 
 CONVERSE = Api(
@@ -11,7 +11,7 @@ CONVERSE = Api(
     recognises=request.recognises,
     parse=request.parse_converse,
     markers=Markers("cachePoint", (FIVE_MINUTES_S, ONE_HOUR_S), request.add_marker),
-    read_bill=response.read_bill,
+    read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,
     stream_type="application/vnd.amazon.eventstream",

@@ -9,25 +9,9 @@ from warmfront.apis.answer import (
     Update,
 )
 from warmfront.apis.errors import ApiError
-from warmfront.apis.fields import objects_at, token_count
 from warmfront.apis.frames import aws_frame
-from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields
-
-
-def read_bill(usage: Fields) -> Bill | None:
-    """`inputTokens` leaves out reads and writes. Nova and invocation logs say `TokenCount`."""
-    if "inputTokens" not in usage and "inputTokenCount" not in usage:
-        return None
-
-    def count(name: str) -> int:
-        return token_count(usage, f"{name}Tokens") or token_count(usage, f"{name}TokenCount")
-
-    written, details = count("cacheWriteInput"), objects_at(usage, "cacheDetails")
-    long = min(written, sum(token_count(d, "inputTokens") for d in details if d.get("ttl") == "1h"))
-    counts = Usage(count("input"), count("cacheReadInput"), written - long, long, count("output"))
-    return Bill(counts, splits_lifetimes=bool(details))
 
 
 def error_body(error: ApiError) -> Fields:

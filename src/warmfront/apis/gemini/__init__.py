@@ -1,7 +1,7 @@
 """Gemini's generateContent API, and its explicit caches."""
 
 from warmfront.apis.api import Api, Dialect, Provider, Route
-from warmfront.apis.gemini import request, response
+from warmfront.apis.gemini import bill, request, response
 
 GEMINI = Api(
     dialect=Dialect.GEMINI,
@@ -13,7 +13,7 @@ GEMINI = Api(
     ),
     recognises=request.recognises,
     parse=request.parse_gemini,
-    read_bill=response.read_bill,
+    read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,
     error_body=response.error_body,

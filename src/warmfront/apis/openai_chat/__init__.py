@@ -3,8 +3,9 @@
 from functools import partial
 
 from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
-from warmfront.apis.openai_chat import request, response
-from warmfront.apis.openai_chat.blocks import BREAKPOINT, add_marker
+from warmfront.apis.openai_chat import bill, request, response
+from warmfront.apis.openai_chat.blocks import BREAKPOINT
+from warmfront.apis.openai_chat.markers import add_marker
 from warmfront.prompt.model import THIRTY_MINUTES_S, TWELVE_HOURS_S
 
 CHAT = Api(
@@ -14,7 +15,7 @@ CHAT = Api(
     recognises=request.recognises,
     parse=request.parse_chat,
     markers=Markers(BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "text")),
-    read_bill=response.read_bill,
+    read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,
     error_body=response.error_body,

@@ -18,9 +18,8 @@ from warmfront.apis.parts import (
     join,
     objects,
     read_parts,
-    with_field,
 )
-from warmfront.prompt.jsontext import Fields, Json
+from warmfront.prompt.jsontext import Json
 from warmfront.prompt.model import (
     THIRTY_MINUTES_S,
     TWELVE_HOURS_S,
@@ -62,14 +61,6 @@ _SETTINGS = (
     "reasoning_effort",
     "reasoning.effort",
 )
-
-
-def add_marker(text_kind: str, body: Fields, block_path: JsonPath, ttl_s: int) -> Json:
-    """A lifetime that the marker would inherit goes unstated, since not every model takes one."""
-    inherited = _field(body, "prompt_cache_options.ttl") or "30m"
-    name = next(name for name, seconds in TTLS_S.items() if seconds == ttl_s)
-    point = {"mode": "explicit"} if name == inherited else {"mode": "explicit", "ttl": name}
-    return with_field(body, block_path, {BREAKPOINT: point}, text_kind)
 
 
 def read_turns(items: Sequence[Json], memo: Memo | None, system: Read, other: Read) -> list[Part]:

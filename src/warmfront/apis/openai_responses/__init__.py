@@ -3,9 +3,10 @@
 from functools import partial
 
 from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
-from warmfront.apis.openai_chat.blocks import BREAKPOINT, add_marker
+from warmfront.apis.openai_chat.blocks import BREAKPOINT
+from warmfront.apis.openai_chat.markers import add_marker
 from warmfront.apis.openai_chat.response import error_body
-from warmfront.apis.openai_responses import request, response
+from warmfront.apis.openai_responses import bill, request, response
 from warmfront.prompt.model import THIRTY_MINUTES_S, TWELVE_HOURS_S
 
 RESPONSES = Api(
@@ -21,7 +22,7 @@ RESPONSES = Api(
         BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "input_text")
     ),
     ping_body=request.ping_body,
-    read_bill=response.read_bill,
+    read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,
     error_body=error_body,

@@ -12,15 +12,8 @@ from warmfront.apis.answer import (
     Update,
 )
 from warmfront.apis.frames import sse
-from warmfront.apis.openai_chat.response import cache_details, count_usage
-from warmfront.cache.bill import Bill
+from warmfront.apis.openai_chat.response import cache_details
 from warmfront.prompt.jsontext import Fields
-
-
-def read_bill(usage: Fields) -> Bill | None:
-    if usage.get("input_tokens_details") is None:
-        return None
-    return Bill(count_usage(usage, "input_tokens", "output_tokens"), splits_lifetimes=False)
 
 
 def whole(answer: Answer) -> Fields:

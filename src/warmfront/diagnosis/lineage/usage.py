@@ -45,7 +45,10 @@ class UsageLineage:
 
     def recent(self, scope: tuple[str, str], conversation: str) -> list[BilledRequest]:
         """A conversation's last few bills, latest first. The list is the stored one."""
-        return self._recent.setdefault((scope, conversation), [])
+        try:
+            return self._recent[scope, conversation]
+        except KeyError:
+            return self._recent.setdefault((scope, conversation), [])
 
     def link(self, root: tuple[str, ...], usage: Usage, rules: Rules, new_name: str) -> str:
         """The conversation of a bill that names none: `new_name` if it continues none.
@@ -86,7 +89,10 @@ def parent_among(recent: list[BilledRequest], model: str, usage: Usage) -> Bille
 def remember(
     recent: list[BilledRequest], new: BilledRequest, instead_of: BilledRequest | None
 ) -> None:
-    recent[:] = [new, *(each for each in recent if each is not instead_of)][:_MOST_RECENT]
+    if instead_of is not None:
+        recent.remove(instead_of)
+    recent.insert(0, new)
+    del recent[_MOST_RECENT:]
 
 
 def cached_tokens(usage: Usage, rules: Rules) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from warmfront.apis.converse.response import read_bill
+from warmfront.apis.converse.bill import read_bill
 from warmfront.apis.exchange import Exchange, make_exchange
 from warmfront.apis.fields import object_at, objects_at, text_at
 from warmfront.apis.reader import Response, read_response

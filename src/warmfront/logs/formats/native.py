@@ -74,6 +74,8 @@ def request_body(value: Any) -> Fields | None:
 
 
 def _status(value: Any) -> int | None:
+    if value is None:
+        return None
     try:
         # Browsers record 0 for a request that got no answer.
         return int(value) or _FAILED
