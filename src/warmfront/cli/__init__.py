@@ -11,9 +11,13 @@ from warmfront.errors import InputError
 COMMANDS = {
     "demo": "Start the server and watch a prompt be cached, read and missed",
     "serve": "Serve the Messages API on an open model, with a real prompt cache",
+    "models": "List or remove converted models",
     "proxy": "Make any client hit a hosted provider's cache",
+    "run": "Run a command with its requests going through the proxy",
     "report": "Explain and price every cache miss in logs",
     "diff": "Show where two requests part and what is lost",
+    "check": "Show one request's blocks and markers, and what would keep it from caching",
+    "estimate": "Price a workload under each caching policy, without a log",
     "simulate": "Replay logs under other caching policies, in dollars",
     "console": "Open the console and the playground, without a model or an upstream",
 }
