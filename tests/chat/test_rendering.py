@@ -1,5 +1,6 @@
 import json
 import random
+from datetime import date
 from itertools import chain
 
 import pytest
@@ -20,6 +21,8 @@ from tests.chat.support import (
     with_tags,
 )
 from tests.engine.tiny import tiny_tokenizer
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.chat.base import ReplyOptions
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 
@@ -269,11 +272,15 @@ def test_a_template_without_control_tokens_is_cut_between_words():
     assert flat_ids(model, body) == own
 
 
-def test_the_date_is_the_same_after_a_restart():
-    first, second = (Chat(templates.PRINTS_DATE, BYTE_LEVEL).text(ask("Hi")) for _ in range(2))
+def test_a_template_is_told_the_day_that_is_asked_for_or_else_today():
+    model, prompt = chat(templates.PRINTS_DATE), parse_messages(ask("Hi"))
 
-    assert first == second
-    assert first.startswith("Today is 01 Jan 2026")
+    ids = model.format.render(prompt, ReplyOptions(), day=date(2031, 3, 4)).tokenize()[0]
+
+    assert model.tokenizer.decode(ids).startswith("Today is 04 Mar 2031, 00:00:00")
+    assert model.text(ask("Hi")).startswith(f"Today is {date.today():%d %b %Y}")
+    assert model.format.prints_date
+    assert not chat(templates.NO_TOOLS).format.prints_date
 
 
 def test_system_text_that_the_template_would_move_stays_in_the_first_turn():

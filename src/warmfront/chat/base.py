@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Literal, Protocol
 
 from warmfront.apis.answer import Event
@@ -66,8 +67,17 @@ class Rendering(Protocol):
 class ChatFormat(Protocol):
     """One model's template, tokenizer and reply syntax. Safe to call from several threads."""
 
-    def render(self, prompt: Prompt, options: ReplyOptions) -> Rendering:
-        """Lay out a prompt of the Messages dialect, or raise `UnsupportedError`."""
+    @property
+    def prints_date(self) -> bool:
+        """Whether some prompts depend on the day."""
+
+    def render(
+        self, prompt: Prompt, options: ReplyOptions, *, day: date | None = None
+    ) -> Rendering:
+        """Lay out a prompt of the Messages dialect, or raise `UnsupportedError`.
+
+        `day` is the template's "today", and by default the real one.
+        """
 
     def reply(self, prompt: Prompt, options: ReplyOptions) -> Reply:
         """Prepare to answer, or raise `UnsupportedError`."""

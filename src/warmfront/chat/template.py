@@ -6,7 +6,7 @@ No user's text ever reaches the template, so none can be taken for the marks use
 import json
 import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -17,9 +17,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from warmfront.errors import InputError
 from warmfront.prompt.jsontext import Json
 
-TEMPLATE_DATE = datetime(2026, 1, 1)
-"""A template's "today". A real date would void every entry at midnight, on disk too."""
-
 PROBE_TOOL = "Zq_tool"
 _CALL_ID = "Zq0000000"  # Mistral's templates insist on nine characters.
 _ROLES = {"S": "system", "M": "system", "U": "user", "A": "assistant"}
@@ -29,12 +26,12 @@ class Template:
     """A conversation's *shape* has a letter for each message: System, User, Assistant, an
     assistant's Call, a tool's Result, or a system message in Mid-conversation."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str], day: date) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise, "strftime_now": TEMPLATE_DATE.strftime}
+        helpers = {"raise_exception": _raise, "strftime_now": day.strftime}
         try:
             self._template = environment.from_string(source, globals={**tokens, **helpers})
         except TemplateError as error:
