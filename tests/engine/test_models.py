@@ -45,6 +45,20 @@ def test_a_folder_and_its_gguf_describe_the_same_model(tmp_path):
     assert len({tuple(compiled(model.tokenizer_json).encode(TEXT).ids) for model in models}) == 1
 
 
+def test_stated_sampling_defaults_are_read_and_leave_the_fingerprint_alone(tmp_path):
+    folder = write_tiny_model(tmp_path / "tiny")
+    silent = load_model(str(folder))
+    stated = {"temperature": 0.5, "top_k": 20, "top_p": None, "min_p": "low", "max_length": 9}
+    (folder / "generation_config.json").write_text(json.dumps(stated))
+    metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
+    gguf = folder_to_gguf(folder, tmp_path / "tiny.gguf", metadata)
+
+    assert silent.sampling == {}
+    assert load_model(str(folder)).fingerprint == silent.fingerprint
+    for path in (folder, gguf):
+        assert load_model(str(path)).sampling == {"temperature": 0.5, "top_k": 20}
+
+
 def test_a_real_tokenizer_rebuilt_from_gguf_gives_the_same_ids():
     original = load_model("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer_json
     rebuilt = compiled(tokenizer_json(tokenizer_metadata(json.loads(original), pre="smollm")))

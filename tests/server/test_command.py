@@ -90,11 +90,14 @@ def test_a_disk_that_takes_no_more_fails_no_request(tiny, tmp_path):
     assert "the disk tier cannot be written" in served.log.read_text()
 
 
-def test_nothing_is_kept_on_disk_unless_asked(tiny, tmp_path):
-    ask_once(tmp_path, tiny)
+def test_a_start_without_the_disk_tier_neither_reads_nor_writes_nor_deletes_it(tiny, tmp_path):
+    with server(tmp_path, tiny) as served:
+        ask(served)
+    assert not (tmp_path / "kv").exists()
+    _, cold = ask_once(tmp_path, tiny)
     with server(tmp_path, tiny) as served:
         assert ask(served)[0] is False
-    assert list(tmp_path.rglob("*.kv")) == []
+    assert ask_once(tmp_path, tiny) == (True, cold)
 
 
 def test_price_as_puts_dollars_on_the_traffic(tiny, tmp_path, capsys):

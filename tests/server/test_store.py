@@ -2,12 +2,13 @@
 
 import errno
 import os
+import shutil
 import stat
 
 import pytest
 
 from tests.server.fakes import PAGE_BYTES, Rig
-from warmfront.server.store.disk import delete_abandoned
+from warmfront.server.store.disk import delete_expired
 
 WROTE, READ, DECLINED = (0, 1024), (1024, 0), (0, 0)
 
@@ -137,14 +138,43 @@ def test_damaged_state_is_a_miss(tmp_path, pattern, damage):
     assert [rig.ask(doc(name)).split for name in "ab"] == [READ, READ]
 
 
-def test_state_of_another_model_is_deleted(tmp_path):
-    rig = Rig(disk=1000, folder=tmp_path)
-    rig.ask(doc("a"))
+def run_once(folder, *blocks, **settings):
+    rig = Rig(disk=1000, folder=folder, **settings)
+    splits = [rig.ask(block).split for block in blocks]
     rig.rest()
     rig.kill()
-    rig = Rig(disk=1000, folder=tmp_path, fingerprint="other")
-    assert list((tmp_path / "0").iterdir()) == []
-    assert rig.ask(doc("a")).split == WROTE
+    return splits
+
+
+def test_models_that_take_turns_each_keep_their_own_entries(tmp_path):
+    splits = [run_once(tmp_path, doc("a"), fingerprint=model) for model in "xyyx"]
+    assert splits == [[WROTE], [WROTE], [READ], [READ]]
+
+
+def test_a_start_deletes_the_expired_entries_of_any_model_and_no_live_one(tmp_path):
+    run_once(tmp_path, doc("a"), doc("b", "**"))
+    counts = []
+    for now_s in (299, 300, 3599, 3600):
+        delete_expired(tmp_path, now_s)
+        counts.append(len(list(tmp_path.glob("0/*"))))
+    assert counts == [6, 3, 3, 0]
+
+
+def test_files_that_others_made_are_never_deleted(tmp_path):
+    run_once(tmp_path, doc("a"))
+    shutil.copytree(tmp_path / "0", tmp_path / "0.backup")
+    theirs = [tmp_path / name for name in ("0/my.kv", "0/a.entry", "1/notes", "2026-tax/a", "2")]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+
+    assert run_once(tmp_path, doc("a")) == [READ]
+    assert run_once(tmp_path, doc("a"), fingerprint="other") == [WROTE]
+    delete_expired(tmp_path, float("inf"))
+
+    left = {path for path in tmp_path.glob("*/*") if path.parent.name != "0.backup"}
+    assert left == set(theirs[:-1])
+    assert len(list(tmp_path.glob("0.backup/*"))) == 3
 
 
 def test_a_full_disk_declines_writes_until_it_has_room_again(tmp_path, monkeypatch):
@@ -176,7 +206,7 @@ def test_stored_state_is_private_and_servers_do_not_share_a_folder(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
 
     second.kill()
-    delete_abandoned(tmp_path / "kv", used_before_s=float("inf"))
+    delete_expired(tmp_path / "kv", now_s=float("inf"))
     assert [path.parent.name for path in tmp_path.rglob("*.entry")] == ["0"]
 
 

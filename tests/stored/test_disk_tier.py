@@ -10,8 +10,6 @@ from tests.stored.serving import BY_ALIAS, REQUESTS, WRITTEN_S, ask, serving
 @pytest.fixture
 def hits(stored):
     """What each request read from the old server's cache, and the answer it got."""
-    # The server deletes a folder that nobody has written to for an hour.
-    (stored / "state/kv/0").touch()
     return json.loads((stored / "hits.json").read_text())
 
 

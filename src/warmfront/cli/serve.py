@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import socket
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
@@ -37,6 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="allow only these API keys: one a line, as KEY or KEY WORKSPACE",
     )
     parser.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages from this origin call the API (repeatable)",
+    )
+    parser.add_argument(
         "--engine",
         choices=get_args(EngineKind),
         default=_DEFAULTS.engine,
@@ -63,6 +72,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_cache_arguments(parser)
     _add_replica_arguments(parser)
     monitoring.add_arguments(parser)
+
+
+def _origin(text: str) -> str:
+    """An origin as a browser spells it: in lower case, with no path and no default port."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an origin such as http://localhost:3000")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,6 +133,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         engine=arguments.engine,
         host=arguments.host,
         keys=read_keys(arguments.keys) if arguments.keys else None,
+        allow_origins=tuple(arguments.allow_origin),
         context_tokens=arguments.context,
         min_tokens=arguments.min_tokens,
         cache_memory_bytes=arguments.cache_memory,

@@ -1,5 +1,6 @@
 """Find a model by name, and read all that the server needs to talk to it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,14 @@ _TEMPLATE_TOKENS = {
     "eos_token": "eos",
     "pad_token": "padding",
     "unk_token": "unknown",
+}
+# Each setting of generation_config.json, and its name among GGUF's `general.sampling` fields.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 # A GGUF file often declares one stop token where the model's generation settings had several.
 _TURN_ENDS = {
@@ -77,9 +86,10 @@ def _from_folder(name: str, folder: Path) -> Model:
     tokenizer_text = read_text(folder / "tokenizer.json")
     tokenizer = _parse_tokenizer(tokenizer_text, folder / "tokenizer.json")
     template_tokens = _template_tokens(folder)
+    generation = read_settings(folder / "generation_config.json")
     stops = _token_ids(
         settings.get("eos_token_id"),
-        read_settings(folder / "generation_config.json").get("eos_token_id"),
+        generation.get("eos_token_id"),
         tokenizer.token_to_id(template_tokens.get("eos_token", "")),
     )
     digest = digest_of(settings, tokenizer_text, template, template_tokens, sorted(stops))
@@ -93,6 +103,7 @@ def _from_folder(name: str, folder: Path) -> Model:
         template_tokens=template_tokens,
         stop_token_ids=stops,
         fingerprint=digest_of(digest, _weights_digest(weight_files(folder))),
+        sampling=_sampling(generation),
     )
 
 
@@ -143,12 +154,22 @@ def _from_gguf(path: Path) -> Model:
             },
             stop_token_ids=_gguf_stop_ids(metadata),
             fingerprint=digest_of(tokenizer_text, _weights_digest(gguf_parts(path))),
+            sampling=_sampling(
+                {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+            ),
         )
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is not a whole chat model: its metadata fails at {error}. If the model is "
             "split, name its first part."
         ) from error
+
+
+def _sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+    stated = {
+        name: settings[name] for name in _SAMPLING if type(settings.get(name)) in (int, float)
+    }
+    return {name: value for name, value in stated.items() if 0 <= value < math.inf}
 
 
 def _gguf_stop_ids(metadata: Mapping[str, Any]) -> frozenset[int]:

@@ -1,7 +1,7 @@
 """A model on disk."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -22,3 +22,5 @@ class Model:
     stop_token_ids: frozenset[int]
     fingerprint: str
     """Changes whenever the weights, the configuration, the tokenizer or the template do."""
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """Those of temperature, top_p, top_k, min_p and repetition_penalty that its makers state."""

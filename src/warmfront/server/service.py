@@ -22,7 +22,7 @@ from warmfront.server.scheduling.jobs import JobRunner
 from warmfront.server.scheduling.planning import Planner
 from warmfront.server.scheduling.scheduler import Scheduler, pages_at_most
 from warmfront.server.scheduling.worker import EngineThread
-from warmfront.server.store.disk import Disk, delete_abandoned
+from warmfront.server.store.disk import Disk, delete_expired
 from warmfront.server.store.entries import Store
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Settings:
     engine: EngineKind = "openvino"
     host: str = "127.0.0.1"
     keys: KeyGroups | None = None
+    allow_origins: tuple[str, ...] = ()
     context_tokens: int | None = None
     min_tokens: int = Rules().min_tokens
     cache_memory_bytes: int = 2 * 2**30
@@ -110,9 +111,8 @@ def open_service(settings: Settings) -> Iterator[Service]:
     rules = _rules(settings.min_tokens)
     with ExitStack() as stack:
         folder, disk = settings.state_dir / "kv", None
-        delete_abandoned(folder, used_before_s=time.time() - Rules().long_ttl_s)
-        # With the tier switched off, opening it with no room deletes what an earlier run left.
-        if settings.cache_disk_bytes or folder.is_dir():
+        delete_expired(folder, settings.clock())
+        if settings.cache_disk_bytes:
             disk = Disk(folder, settings.cache_disk_bytes, engine.info)
             stack.callback(disk.close)
         store = Store(engine, settings.cache_memory_bytes, disk)

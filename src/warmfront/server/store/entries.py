@@ -64,10 +64,9 @@ class Store:
         kept = []
         for record in self._disk.disk.recover():
             length = record.segments[-1].stop
-            entry = Entry(record.ttl_s, record.used_s, _ALWAYS)
             stored = Stored(record.key, record.aliases, record.workspace, length, None)
-            if now_s < entry.expires_s and self._disk.hold(stored, record.segments):
-                self._lifetimes.put(record.key, entry)
+            if now_s < record.entry.expires_s and self._disk.hold(stored, record.segments):
+                self._lifetimes.put(record.key, record.entry)
                 kept.append((record, stored))
         for _, stored in reversed(kept):
             self._touch(stored)
