@@ -56,7 +56,7 @@ def test_three_calls_save_51_percent(run):
 
     assert (status, err) == (0, "")
     assert "caching saves 51%" in out
-    assert "read ratio 99.0%, write amortisation 2.00 (break-even 0.28)" in out
+    assert "66.2% of prompt tokens read, write amortisation 2.00 (break-even 0.28)" in out
     assert "the billed read of 3 of 3 requests" in out
     assert "No misses" in out
 

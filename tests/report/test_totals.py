@@ -126,7 +126,7 @@ def test_the_terminal_has_them_too(monitor, capsys):
         "$0.0069 lost to misses",
         "No cache $0.0241",
         "4,000 read, 4,500 written, 50 uncached, 400 output ($0.0045)",
-        "read ratio 98.8%, write amortisation 0.89 (break-even 0.28)",
+        "46.8% of prompt tokens read, write amortisation 0.89 (break-even 0.28)",
         "2 pings cost $0.0112 and saved $0.0069",
         "leave out 1 request to unpriced models: local",
         "2 requests failed",

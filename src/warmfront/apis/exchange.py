@@ -17,6 +17,12 @@ _PLATFORMS = re.compile(
     r"(?P<vertex>aiplatform\.googleapis\.com|/publishers/\w+/models/)"
     r"|(?P<azure>\.azure\.com[:/])|(?P<openrouter>//openrouter\.ai[:/])"
 )
+_PROVIDER_NAMES = {
+    **{provider.value: provider for provider in Provider},
+    **dict.fromkeys(("aws", "aws.bedrock", "amazon-bedrock", "bedrock_converse"), Provider.BEDROCK),
+    **dict.fromkeys(("google", "gcp.gemini", "gcp.gen_ai"), Provider.GEMINI),
+}
+_BEDROCK_MODEL = re.compile(r"(?:^|[./])(?:anthropic|amazon)\.")
 _FAILED = 500
 
 
@@ -39,6 +45,10 @@ class Exchange:
     status: int | None = None
     workspace: str = ""
     conversation: str | None = None
+    project: str = ""
+    """What its owner knows the work by: a folder, a team or a service."""
+    client: str = ""
+    """The program that made the log, where a fix can name one of its settings."""
     request: dict[str, Any] | None = None
     response_id: str = ""
     bill: Bill | None = None
@@ -85,6 +95,20 @@ def make_exchange(
         bill=response.bill,
         stop_reason=response.stop_reason,
     )
+
+
+def named_provider(name: str) -> Provider | None:
+    return _PROVIDER_NAMES.get(name)
+
+
+def provider_of(model: str) -> Provider:
+    """Whose rules a model follows, by its name alone. Most other makers' caches are as OpenAI's."""
+    name = model.lower()
+    if _BEDROCK_MODEL.search(name):
+        return Provider.BEDROCK
+    if "claude" in name:
+        return Provider.ANTHROPIC
+    return Provider.GEMINI if "gemini" in name else Provider.OPENAI
 
 
 def _body_provider(request: Fields | None, response: Response) -> Provider:

@@ -3,12 +3,8 @@
 import argparse
 from typing import Any
 
-from warmfront.apis.fields import RecordError
-from warmfront.cli.reading import add_models
+from warmfront.cli.reading import add_models, add_no_excerpts, load_request
 from warmfront.diagnosis.compare import Comparison
-from warmfront.errors import InputError
-from warmfront.logs.files import read_file
-from warmfront.logs.values import parse_json
 from warmfront.report.analysis import diff
 from warmfront.report.result import miss_json, usage_json
 from warmfront.report.terminal.diff import print_comparison
@@ -20,27 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("second", metavar="B.json", help="the request that follows it")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_models(parser)
+    add_no_excerpts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    comparison = diff(_load(arguments.first), _load(arguments.second), models=arguments.models)
+    first, second = load_request(arguments.first), load_request(arguments.second)
+    comparison = diff(first, second, models=arguments.models, excerpts=arguments.excerpts)
     if arguments.json:
         print(json_text(_as_json(comparison), indent=True))
     else:
         print_comparison(comparison)
     broken = comparison.miss or comparison.first_rejections or comparison.second_rejections
     return 1 if broken else 0
-
-
-def _load(name: str) -> dict[str, Any]:
-    data = read_file(name)
-    try:
-        value = parse_json(data)
-    except RecordError as error:
-        raise InputError(f"{name}: {error}. Give a file that holds one request.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{name}: not a JSON object. Give a file that holds one request.")
-    return value
 
 
 def _as_json(comparison: Comparison) -> dict[str, Any]:

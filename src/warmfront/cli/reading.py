@@ -2,7 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
+from warmfront.apis.fields import RecordError
+from warmfront.errors import InputError
+from warmfront.logs.files import read_file
+from warmfront.logs.values import parse_json
 from warmfront.report.analysis import analyze
 from warmfront.report.result import Report
 from warmfront.report.terminal.progress import print_problems, progress_bar
@@ -22,10 +27,29 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def analyze_logs(arguments: argparse.Namespace, *, every_problem: bool = False) -> Report:
+def add_no_excerpts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-excerpts", action="store_false", dest="excerpts", help="quote no prompt text"
+    )
+
+
+def analyze_logs(
+    arguments: argparse.Namespace, *, every_problem: bool = False, **options: Any
+) -> Report:
+    """`options` are those of `analyze`."""
     with progress_bar() as progress:
-        report = analyze(
-            arguments.paths, separate=arguments.separate, models=arguments.models, progress=progress
-        )
+        options |= {"separate": arguments.separate, "models": arguments.models}
+        report = analyze(arguments.paths, progress=progress, **options)
     print_problems(report.problems, everything=every_problem)
     return report
+
+
+def load_request(name: str) -> dict[str, Any]:
+    data = read_file(name)
+    try:
+        value = parse_json(data)
+    except RecordError as error:
+        raise InputError(f"{name}: {error}. Give a file that holds one request.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{name}: not a JSON object. Give a file that holds one request.")
+    return value

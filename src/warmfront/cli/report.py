@@ -4,15 +4,25 @@ import argparse
 import atexit
 import gc
 import math
+import re
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-from warmfront.cli.reading import add_logs, analyze_logs
+from warmfront.cli.reading import add_logs, add_no_excerpts, analyze_logs
 from warmfront.errors import InputError
+from warmfront.logs.values import parse_duration_s, parse_time_s
+from warmfront.report.groups import GROUPINGS
 from warmfront.report.result import Report
+from warmfront.report.spreadsheet import write_csv
 from warmfront.report.terminal.text import json_text
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
+_DATE = re.compile(r"\d{4}-?\d\d-?\d\d")
+_DAY_S = 86_400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--html", type=Path, metavar="FILE", help="also write a page, which quotes prompt excerpts"
     )
+    parser.add_argument(
+        "--csv", type=Path, metavar="FILE", help="also write a row for each request, or each group"
+    )
+    parser.add_argument(
+        "--by", choices=GROUPINGS, metavar="KEY", help=f"add up by {', '.join(GROUPINGS)}"
+    )
+    parser.add_argument(
+        "--since", type=_when_s, metavar="WHEN", help="a date or time in UTC, or an age such as 7d"
+    )
+    parser.add_argument(
+        "--until", type=_until_s, metavar="WHEN", help="the same; a date includes its whole day"
+    )
+    add_no_excerpts(parser)
     parser.add_argument(
         "--max-lost",
         type=_percent,
@@ -32,14 +55,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
-        _check_page_path(arguments.html)
+        _check_output(arguments.html, (".html", ".htm"), arguments.paths)
+    if arguments.csv:
+        _check_output(arguments.csv, (".csv",), arguments.paths)
     # Results pile up and hold no cycles. At its usual rate, and once more at exit, the collector
     # would take a seventh of the time to find that out.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
-    report = analyze_logs(arguments, every_problem=arguments.all)
+    report = analyze_logs(
+        arguments,
+        every_problem=arguments.all,
+        by=arguments.by,
+        since_s=arguments.since,
+        until_s=arguments.until,
+        excerpts=arguments.excerpts,
+    )
     if arguments.html:
-        _write_page(report, arguments.html)
+        from warmfront.report.html.report import render_report
+
+        page = render_report(report)
+        with _writing(arguments.html) as file:
+            file.write(page)
+    if arguments.csv:
+        with _writing(arguments.csv) as file:
+            write_csv(report, file)
     if arguments.json:
         _print_json(report)
     else:
@@ -67,20 +106,36 @@ def _percent(text: str) -> float:
     return percent
 
 
-def _check_page_path(path: Path) -> None:
+def _when_s(text: str) -> float:
+    if (age_s := parse_duration_s(text)) is not None:
+        return time.time() - age_s
+    with suppress(InputError):
+        if (time_s := parse_time_s(text)) is not None:
+            return time_s
+    raise argparse.ArgumentTypeError(f"{text!r} is not such as 2026-03-01, 2026-03-01T09:30 or 7d")
+
+
+def _until_s(text: str) -> float:
+    return _when_s(text) + (_DAY_S if _DATE.fullmatch(text) else 0)
+
+
+def _check_output(path: Path, suffixes: tuple[str, ...], logs: list[str]) -> None:
     """`report --html *.jsonl` would otherwise put the page in place of the first log."""
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {path.parent}")
-    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
-        raise InputError(f"{path} exists and is not an .html file. Give the page another name.")
+    if not (path.is_file() and path.stat().st_size):
+        return
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} exists and is not an {suffixes[0]} file. Give another name.")
+    if path.resolve() in (Path(log).resolve() for log in logs):
+        raise InputError(f"{path} is one of the logs. Give another name.")
 
 
-def _write_page(report: Report, path: Path) -> None:
-    from warmfront.report.html.report import render_report
-
-    page = render_report(report)
+@contextmanager
+def _writing(path: Path) -> Iterator[TextIO]:
     try:
-        path.write_text(page, encoding="utf-8", errors="replace")
+        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 

@@ -84,6 +84,8 @@ class Analyser:
             estimated=False,
             cost=None,
             miss=None,
+            project=exchange.project,
+            client=exchange.client,
         )
         if prompt is not None and diagnosis.billed is None:
             diagnosis.rejection = next(iter(rejections(prompt, rules)), None)

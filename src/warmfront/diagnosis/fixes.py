@@ -46,10 +46,10 @@ def for_change(change: Change, rules: Rules) -> str:
 
 def for_expiry(idle_s: float, ttl_s: int, rules: Rules) -> str:
     if rules.takes_long_ttl and ttl_s < rules.long_ttl_s and idle_s < rules.long_ttl_s:
-        return f"Use the {_duration(rules.long_ttl_s)} lifetime, or keep the entry warm with pings."
-    return (
-        f"The pause outlasted the {_duration(ttl_s)} lifetime: group such requests closer in time."
-    )
+        longer = lifetime_words(rules.long_ttl_s)
+        return f"Use the {longer} lifetime, or keep the entry warm with pings."
+    lifetime = lifetime_words(ttl_s)
+    return f"The pause outlasted the {lifetime} lifetime: group such requests closer in time."
 
 
 def for_lookback(rules: Rules) -> str:
@@ -60,5 +60,5 @@ def for_minimum(rules: Rules) -> str:
     return f"This model caches nothing under {rules.min_tokens:,} tokens: mark a longer prefix."
 
 
-def _duration(seconds: int) -> str:
+def lifetime_words(seconds: int) -> str:
     return f"{seconds // 3600}-hour" if seconds % 3600 == 0 else f"{seconds / 60:g}-minute"

@@ -34,6 +34,18 @@ class Pattern(StrEnum):
     MOVED_SYSTEM_MESSAGE = "moved_system_message"
 
 
+class Unjudged(StrEnum):
+    """Why a log cannot tell whether a request missed."""
+
+    NO_USAGE = "no_usage"
+    NO_CACHE_COUNTS = "no_cache_counts"
+    NO_CONVERSATION = "no_conversation"
+    NO_REQUEST = "no_request"
+    SEVERAL_CALLS = "several_calls"
+    BATCH = "batch"
+    SUM = "sum"
+
+
 class Stretch(NamedTuple):
     """One block of a prompt, or a run of blocks where nothing of note happens. It holds no text."""
 
@@ -113,6 +125,13 @@ class Diagnosis:
     """warmfront sent it, to keep an entry warm."""
     ping_saved_usd: float = 0.0
     """What this request would have lost had no ping kept its entry."""
+    project: str = ""
+    client: str = ""
+    requests: int | None = 1
+    """A row of a usage export sums many, and may not say how many."""
+    unjudged: Unjudged | None = None
+    dropped_system: bool = False
+    """Its system prompt shared a block with a billing header, and the provider dropped both."""
 
     @property
     def usage(self) -> Usage:

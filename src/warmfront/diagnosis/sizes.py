@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right, insort
 
 from warmfront.prompt.model import Prompt, estimate_tokens
 
-_CLOSING_TOKENS = 3
+CLOSING_TOKENS = 3
 """What follows the last block: the start of the reply's turn."""
 _RATIO_LIMITS = (0.5, 2.0)
 
@@ -19,7 +19,7 @@ class Sizes:
         self._estimates = estimates = estimate_tokens(prompt)
         self.end = len(estimates)
         # Index -1 of the list then serves the empty prefix.
-        estimates += ((estimates[-1] if estimates else 0) + _CLOSING_TOKENS, 0)
+        estimates += ((estimates[-1] if estimates else 0) + CLOSING_TOKENS, 0)
         self._tokens = {-1: 0}
         self._pinned = [-1]
         self.ratio = ratio

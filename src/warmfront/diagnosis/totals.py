@@ -50,6 +50,9 @@ class Totals:
     missed_pings: int = 0
     ping_cost_usd: float = 0.0
     ping_saved_usd: float = 0.0
+    unjudged_requests: int = 0
+    uncounted_rows: int = 0
+    """Sums that do not say how many requests they cover."""
 
     @classmethod
     def of(cls, diagnoses: Iterable[Diagnosis]) -> Self:
@@ -73,7 +76,12 @@ class Totals:
             self.ping_cost_usd += cost_usd
             self.input_usd += cost_usd
             return
-        self.requests += 1
+        requests = diagnosis.requests
+        if requests is None:
+            self.uncounted_rows += 1
+        else:
+            self.requests += requests
+            self.unjudged_requests += requests if diagnosis.unjudged else 0
         if diagnosis.billed is None:
             failed = diagnosis.rejection is not None or (diagnosis.status or 0) >= 400
             self.failed_requests += failed
@@ -95,7 +103,7 @@ class Totals:
                 self.priced_written_tokens += written
                 self.break_even_tokens += cost.break_even_tokens
         elif any(usage):
-            self.unpriced_requests += 1
+            self.unpriced_requests += requests or 1
             self.unpriced_prompt_tokens += usage.prompt_tokens
             self.unpriced_lost_tokens += miss.lost_tokens if miss else 0
         if (wait_s := first_token_wait_s(diagnosis)) is None:
@@ -138,6 +146,11 @@ class Totals:
         """
         of_tokens = _ratio(self.unpriced_lost_tokens, self.unpriced_prompt_tokens)
         return 100 * max(_ratio(self.lost_usd, self.input_usd) or 0.0, of_tokens or 0.0)
+
+    @property
+    def read_share(self) -> float | None:
+        """Of all prompt tokens. The read ratio leaves writes out, so misses barely move it."""
+        return _ratio(self.read_tokens, self.prompt_tokens)
 
     @property
     def read_ratio(self) -> float | None:

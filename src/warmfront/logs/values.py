@@ -1,6 +1,7 @@
 """JSON values and times, as logs really spell them."""
 
 import json
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,8 @@ MAX_RECORD_BYTES = 512 * 2**20
 
 _LAST_TIME_S = 4_102_444_800
 """The year 2100. A larger number counts milliseconds."""
+_UNITS_S = {"ms": 0.001, "s": 1, "min": 60, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_DURATION = re.compile(rf"(\d*\.?\d+)({'|'.join(_UNITS_S)})")
 
 
 def parse_json(data: bytes | str) -> Any:
@@ -51,6 +54,14 @@ def parse_time_s(value: Any) -> float | None:
     if time_s is None or not 0 <= time_s < _LAST_TIME_S:
         raise RecordError(f"the time {value!r:.40} is not ISO 8601, such as 2026-03-01T09:30:00Z")
     return time_s
+
+
+def parse_duration_s(text: str) -> float | None:
+    """Read `250ms`, `90s`, `10m`, `1h30m`, `7d` or `2w`."""
+    text = text.lower().replace(" ", "")
+    if not text or _DURATION.sub("", text):
+        return None
+    return sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION.findall(text))
 
 
 def _text_time_s(text: str) -> float | None:

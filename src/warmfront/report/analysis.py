@@ -1,22 +1,32 @@
 """The analysis behind `report` and `diff`, for Python callers."""
 
+import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from warmfront.apis.exchange import Exchange
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.compare import Comparison, compare
 from warmfront.diagnosis.evidence import prompt_of
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Diagnosis, Miss
 from warmfront.errors import InputError
 from warmfront.logs.files import PathName
 from warmfront.logs.formats.native import exchange_from_record
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import Problem, Progress, read_exchanges
 from warmfront.prompt.model import PromptError
+from warmfront.report.groups import group_by
 from warmfront.report.result import Report
 from warmfront.report.summary import summarize
+
+_USERS_KEYS = re.compile(
+    r"(\.(?:input_?schema|parameters|input|args|arguments|response|json|schema))\..*",
+    re.IGNORECASE | re.DOTALL,
+)
+"""Below these, a path's steps are the prompt's own words."""
 
 
 def analyze(
@@ -25,10 +35,15 @@ def analyze(
     separate: bool = False,
     models: PathName | None = None,
     progress: Progress | None = None,
+    by: str | None = None,
+    since_s: float | None = None,
+    until_s: float | None = None,
+    excerpts: bool = True,
 ) -> Report:
     """Explain and price every request in logs, folders of logs or state folders.
 
     `separate` gives each file a cache of its own. `models` names a file of prices and rules.
+    Requests before `since_s` are left out, yet explain those after it.
     Raises InputError where `warmfront report` would exit with 2.
     """
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
@@ -47,7 +62,14 @@ def analyze(
     if not diagnoses:
         cause = problems[0] if problems else f"{', '.join(map(str, paths))}: it holds no requests"
         raise InputError(f"nothing usable in {cause}")
+    if since_s is not None or until_s is not None:
+        diagnoses = _within(diagnoses, since_s or 0.0, math.inf if until_s is None else until_s)
+    if not excerpts:
+        for each in diagnoses:
+            each.miss = each.miss and _unquoted(each.miss)
     return Report(
+        by=by,
+        groups=group_by(diagnoses, by) if by else [],
         diagnoses=diagnoses,
         summary=summarize(diagnoses, catalog),
         problems=problems,
@@ -56,13 +78,37 @@ def analyze(
 
 
 def diff(
-    first: Mapping[str, Any], second: Mapping[str, Any], *, models: PathName | None = None
+    first: Mapping[str, Any],
+    second: Mapping[str, Any],
+    *,
+    models: PathName | None = None,
+    excerpts: bool = True,
 ) -> Comparison:
     """Where two requests part, and what the second loses if it is sent right after the first.
 
     Each is a request's body, or a line of the log format, whose usage corrects the estimates.
     """
-    return compare(_exchange(first, "first"), _exchange(second, "second"), load_models(models))
+    exchanges = as_exchange(first, "the first request"), as_exchange(second, "the second request")
+    found = compare(*exchanges, load_models(models))
+    if excerpts:
+        return found
+    change = found.change and found.change._replace(
+        before="", after="", path=_USERS_KEYS.sub(r"\1", found.change.path)
+    )
+    return replace(found, change=change, miss=found.miss and _unquoted(found.miss))
+
+
+def _unquoted(miss: Miss) -> Miss:
+    path = miss.path and _USERS_KEYS.sub(r"\1", miss.path)
+    return replace(miss, before=None, after=None, path=path)
+
+
+def _within(diagnoses: list[Diagnosis], since_s: float, until_s: float) -> list[Diagnosis]:
+    kept = [d for d in diagnoses if d.start_s is not None and since_s <= d.start_s < until_s]
+    if not kept:
+        timed = any(each.start_s is not None for each in diagnoses)
+        raise InputError("no request began in that period" if timed else "the logs have no times")
+    return kept
 
 
 def _observe(
@@ -90,14 +136,14 @@ def _prompt_fault(exchange: Exchange) -> str | None:
     return None
 
 
-def _exchange(value: Mapping[str, Any], which: str) -> Exchange:
+def as_exchange(value: Mapping[str, Any], which: str) -> Exchange:
     record = dict(value) if "request" in value else {"request": dict(value)}
     try:
         # A request to count tokens is left out of logs, but it can be compared.
         exchange = exchange_from_record(record) or exchange_from_record({**record, "url": None})
         prompt = exchange and prompt_of(exchange)
     except InputError as error:
-        raise InputError(f"the {which} request cannot be read: {error}") from None
+        raise InputError(f"{which} cannot be read: {error}") from None
     if exchange is None or prompt is None:
-        raise InputError(f"the {which} request has no body")
+        raise InputError(f"{which} has no body")
     return exchange

@@ -1,7 +1,7 @@
 """What analysing logs gives, and its form as JSON."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from warmfront.cache.usage import Usage
@@ -9,6 +9,7 @@ from warmfront.diagnosis.results import Diagnosis, Miss
 from warmfront.diagnosis.totals import Totals
 from warmfront.logs.reader import Problem
 from warmfront.prompt.jsontext import Fields
+from warmfront.report.groups import Group
 from warmfront.report.summary import Finding, Summary
 
 
@@ -21,6 +22,8 @@ class Report:
     """Lines and files that could not be used."""
     files: list[str]
     """Those that gave a request."""
+    by: str | None = None
+    groups: list[Group] = field(default_factory=list)
 
     @property
     def lost_percent(self) -> float:
@@ -44,6 +47,7 @@ class Report:
             "agreement": {"compared": agreement.compared, **asdict(agreement)},
             "unpriced": summary.unpriced,
             "problems": [problem._asdict() for problem in self.problems],
+            **({"by": self.by, "groups": list(map(group_json, self.groups))} if self.by else {}),
         }
 
     def requests_json(self) -> Iterator[Fields]:
@@ -59,15 +63,22 @@ def totals_json(totals: Totals, *, priced: bool) -> Fields:
         "cost_usd": _usd(totals.cost_usd) if priced else None,
         "uncached_cost_usd": _usd(totals.uncached_cost_usd) if priced else None,
         "lost_usd": _usd(totals.lost_usd) if priced else None,
+        "read_share": totals.read_share,
         "read_ratio": totals.read_ratio,
         "write_amortization": totals.write_amortization,
         "break_even": totals.break_even,
     }
 
 
+def group_json(group: Group) -> Fields:
+    return {"key": group.key, "label": group.label, **_report_totals_json(group.totals)}
+
+
 def _report_totals_json(totals: Totals) -> Fields:
     priced = totals.priced
     return totals_json(totals, priced=priced) | {
+        "requests": totals.requests or (None if totals.uncounted_rows else 0),
+        "unjudged_requests": totals.unjudged_requests,
         "missed_requests": totals.misses,
         "failed_requests": totals.failed_requests,
         "unbilled_requests": totals.unbilled_requests,
@@ -121,6 +132,8 @@ def _request_json(diagnosis: Diagnosis) -> Fields:
         "time": None if start_s is None else datetime.fromtimestamp(start_s, UTC).isoformat(),
         "provider": diagnosis.provider,
         "model": diagnosis.model,
+        "workspace": diagnosis.workspace,
+        "project": diagnosis.project,
         "conversation": diagnosis.conversation,
         "billed": diagnosis.billed and usage_json(diagnosis.billed),
         "predicted": {
@@ -130,6 +143,7 @@ def _request_json(diagnosis: Diagnosis) -> Fields:
         "cost_usd": cost and _usd(cost.input_usd + cost.output_usd),
         "miss": diagnosis.miss and miss_json(diagnosis.miss),
         "rejection": diagnosis.rejection,
+        "unjudged": diagnosis.unjudged,
     }
 
 

@@ -2,8 +2,10 @@
 
 import io
 import sys
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from warmfront.diagnosis.results import Cause, Pattern
@@ -20,6 +22,19 @@ def open_console() -> Console:
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
     return console
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """A heading that starts with `>` is of a column of figures, which never wraps."""
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        if heading.startswith(">"):
+            grid.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(plain(cell)) for cell in row))
+    return grid
 
 
 def cause_text(cause: Cause, pattern: Pattern | None, path: str | None) -> Text:

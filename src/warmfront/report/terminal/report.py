@@ -9,13 +9,14 @@ from rich.text import Text
 from warmfront.diagnosis.totals import Totals
 from warmfront.report.result import Report
 from warmfront.report.summary import Finding
-from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console
+from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
 from warmfront.report.terminal.text import counted, dollars, plain, tokens
 
 _FEWEST_ROWS = 24
 _PIPED_ROWS = 40
 _HEADLINES = 8
 _NOTES = 3
+_GROUPS = 31
 _UNPRICED_MODELS = 3
 _BAR_CELLS = 30
 _GUTTER = 11
@@ -26,10 +27,35 @@ def print_report(report: Report, *, everything: bool = False) -> None:
     console = open_console()
     top = [_title(report), Text(), *_figures(console, report), Text()]
     notes = _notes(console, report, everything=everything)
+    if report.by:
+        console.print(Text("\n").join(top), soft_wrap=True)
+        _print_groups(console, report, everything=everything)
+        top = [Text()]
     rows = max(console.height, _FEWEST_ROWS) - 1 if console.is_terminal else _PIPED_ROWS
     room = None if everything else rows - _rows(console, top + notes)
     lines = [*top, *_findings(console, report.summary.findings, room), *notes]
     console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _print_groups(console: Console, report: Report, *, everything: bool) -> None:
+    groups = report.groups
+    shown = groups if everything else groups[-_GROUPS:] if report.by == "day" else groups[:_GROUPS]
+    rows = [
+        (
+            label,
+            "" if totals.uncounted_rows else f"{totals.requests:,}",
+            tokens(totals.prompt_tokens),
+            "" if totals.read_share is None else f"{totals.read_share:.0%}",
+            f"{totals.misses:,}",
+            dollars(totals.cost_usd if totals.priced else None),
+            dollars(totals.lost_usd) if totals.priced else "",
+        )
+        for _, label, totals in shown
+    ]
+    headings = (">Requests", ">Prompt tokens", ">Read", ">Misses", ">Cost", ">Lost")
+    console.print(table((str(report.by).capitalize(), *headings), rows))
+    if hidden := len(groups) - len(shown):
+        console.print(Text(f"--all shows {hidden:,} more.", "dim"))
 
 
 def _title(report: Report) -> Text:
@@ -99,8 +125,8 @@ def _cost_bars(console: Console, totals: Totals) -> list[Text]:
 
 def _reuse(totals: Totals) -> str:
     parts = []
-    if totals.read_ratio is not None:
-        parts.append(f"read ratio {totals.read_ratio:.1%}")
+    if totals.read_share is not None:
+        parts.append(f"{totals.read_share:.1%} of prompt tokens read")
     if totals.write_amortization is not None:
         even = f" (break-even {totals.break_even:.2f})" if totals.break_even else ""
         parts.append(f"write amortisation {totals.write_amortization:.2f}{even}")
