@@ -18,6 +18,7 @@ from warmfront.cache.catalog import Catalog
 from warmfront.cache.effective import as_cached
 from warmfront.chat.base import ReplyOptions
 from warmfront.server.http.ask import Ask
+from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.planning import Planner
 from warmfront.simulation.replays import SimulatedProvider
 from warmfront.simulation.requests import Requests
@@ -30,8 +31,9 @@ class EstimatedFormat:
     """A chat format whose blocks have just as many tokens as the others estimate."""
 
     min_tokens = 0
+    prints_date = False
 
-    def render(self, prompt, options):
+    def render(self, prompt, options, day=None):
         self.spans = [[zlib.crc32(b.digest) >> 1] * b.tokens for b in prompt.blocks]
         digests = (block.digest for block in prompt.blocks)
         self.digests = list(accumulate(digests, lambda a, b: sha256(a + b).digest()))
@@ -50,7 +52,8 @@ class Server:
     def __init__(self, rules):
         self.rules, self.rig = rules, Rig(memory=20_000, working=1000)
         books = dict.fromkeys(Provider, rules)
-        self.planner = Planner(EstimatedFormat(), "m", 10**6, books, self.rig.store.tokens_of)
+        days = CachedDays(lambda: self.rig.now_s)
+        self.planner = Planner(EstimatedFormat(), "m", 10**6, books, self.rig.store.tokens_of, days)
 
     def send(self, now_s, workspace, prompt):
         ask = Ask(

@@ -1,15 +1,22 @@
 """Drive an engine as the scheduler does."""
 
+import os
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from warmfront.engine.base import Feed
+from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.loader import load_engine
 from warmfront.models.loading import load_model
 
 LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
+
+
+def hardware(kind):
+    """TEST_GPU_LAYERS sets llama.cpp's `--gpu-layers`. Above 0, a build without a GPU fails."""
+    layers = os.environ.get("TEST_GPU_LAYERS")
+    return Hardware(gpu_layers=int(layers) if layers and kind == "llama-cpp" else None)
 
 
 def start(path, kind, pool_bytes=32 << 20):
@@ -21,7 +28,7 @@ def start(path, kind, pool_bytes=32 << 20):
         if kind == "openvino-f32":
             patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
         kind = kind.removesuffix("-f32").removesuffix("-cut")
-        return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048)
+        return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048, hardware(kind))
 
 
 def random_tokens(count, seed=0):

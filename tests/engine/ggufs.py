@@ -58,6 +58,7 @@ def write_random_gguf(path, architecture, settings, shapes):
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         values = random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)
+        values = -np.abs(values) if name.endswith("ssm_a") else values  # The state must decay.
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -104,3 +105,21 @@ def write_recurrent_model(path):
     }
     shapes = {f"blk.0.{name}": shape for name, shape in layer.items()}
     return write_random_gguf(path, "mamba", _COMMON | settings, _ENDS | shapes)
+
+
+def write_convolution_model(path, window=0):
+    """LFM2: a short convolution, then attention."""
+    settings = {"block_count": 2, "feed_forward_length": 64, "shortconv.l_cache": 3}
+    settings |= {"attention.head_count": 2, "attention.head_count_kv": [0, 1]}
+    settings |= {"attention.sliding_window": window}
+    common = dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"], (64, 64))
+    common |= dict.fromkeys(["attn_norm", "ffn_norm"], (64,))
+    layers = [
+        {"shortconv.conv": (64, 3), "shortconv.in_proj": (192, 64), "shortconv.out_proj": (64, 64)},
+        {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+        | dict.fromkeys(["attn_q_norm", "attn_k_norm"], (32,)),
+    ]
+    shapes = {"token_embd.weight": (VOCABULARY_SIZE, 64), "token_embd_norm.weight": (64,)}
+    for at, layer in enumerate(layers):
+        shapes |= {f"blk.{at}.{name}.weight": shape for name, shape in (common | layer).items()}
+    return write_random_gguf(path, "lfm2", _COMMON | settings, shapes)

@@ -9,7 +9,6 @@ from tests.engine.driving import LLAMA_CPP, answer, random_tokens, relative_erro
 from tests.engine.ggufs import (
     folder_to_gguf,
     write_quantised_model,
-    write_recurrent_model,
     write_sliding_window_model,
 )
 from tests.engine.reference import reference_logits
@@ -170,12 +169,6 @@ def test_a_truncated_download_is_reported(tmp_path, kind, kept):
 
         with pytest.raises(InputError, match=path.name):
             start(model, kind)
-
-
-@pytest.mark.extras
-def test_a_recurrent_model_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match=r"a recurrent model \(mamba\)"):
-        start(write_recurrent_model(tmp_path / "model.gguf"), "llama-cpp")
 
 
 @pytest.mark.extras

@@ -13,7 +13,7 @@ import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer
 
-from tests.engine.ggufs import folder_to_gguf, tokenizer_metadata
+from tests.engine.ggufs import folder_to_gguf, tokenizer_metadata, write_sliding_window_model
 from tests.engine.tiny import CHATML, write_tiny_model
 from warmfront.errors import InputError
 from warmfront.models.gguf_tokenizer import tokenizer_json
@@ -236,36 +236,91 @@ for name in sys.argv[1:]:
 """
 
 
-def test_the_hub_is_asked_once_and_only_for_what_can_be_served(tmp_path):
-    root = tmp_path / "hub"
-    folder_to_gguf(write_tiny_model(root / "good", "qwen3", shards=2), root / "good" / "q.gguf")
-    (root / "good" / "s-00001-of-00002.gguf").write_bytes((root / "good" / "q.gguf").read_bytes())
-    (root / "good" / "s-00002-of-00002.gguf").write_bytes(b"GGUF\3" + bytes(27))
-    write_tiny_model(root / "odd", model_type="gemma3")
+@pytest.fixture
+def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.requests = root, []
+        server.root, server.requests = tmp_path / "hub", []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         environment = {key: value for key, value in os.environ.items() if key[:3] != "HF_"}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         environment |= {"HF_HOME": str(tmp_path / "home")}
 
-        def load(*names):
-            command = [sys.executable, "-c", LOAD_EACH, *(f"acme/{name}" for name in names)]
+        def load(*names, script=LOAD_EACH):
+            command = [sys.executable, "-c", script, *(f"acme/{name}" for name in names)]
             return subprocess.check_output(command, env=environment, text=True).splitlines()
 
-        good = ["good", "good/q.gguf", "good/s-00001-of-00002.gguf"]
-        first = load(*good, "odd", "absent", "good/absent.gguf")
-        asked = [*server.requests]
-        second = load(*good)
+        server.load = load
+        yield server
         server.shutdown()
 
+
+def test_the_hub_is_asked_once_and_only_for_what_can_be_served(hub):
+    root = hub.root
+    folder_to_gguf(write_tiny_model(root / "good", "qwen3", shards=2), root / "good" / "q.gguf")
+    (root / "good" / "s-00001-of-00002.gguf").write_bytes((root / "good" / "q.gguf").read_bytes())
+    (root / "good" / "s-00002-of-00002.gguf").write_bytes(b"GGUF\3" + bytes(27))
+    write_tiny_model(root / "odd", model_type="gemma3")
+
+    good = ["good", "good/q.gguf", "good/s-00001-of-00002.gguf"]
+    first = hub.load(*good, "odd", "absent", "good/absent.gguf")
+    asked = [*hub.requests]
+    second = hub.load(*good)
+
     assert first[:3] == second == ["qwen3"] * 3
-    assert server.requests == asked
+    assert hub.requests == asked
     assert "gemma3 architecture" in first[3]
     assert "has no such model" in first[4]
     assert "lacks absent.gguf" in first[5]
     assert not [path for path, _ in asked if "odd" in path and "safetensors" in path]
     assert {agent.count(";") for _, agent in asked} == {2}  # Only the client's own versions.
+
+
+def test_a_quantisation_names_its_file_and_is_found_again_without_the_hub(tmp_path, hub):
+    source = folder_to_gguf(write_tiny_model(tmp_path / "m"), tmp_path / "m.gguf")
+    (folder := hub.root / "m-GGUF").mkdir(parents=True)
+    names = [
+        "m-Q4_K_M",
+        "m-UD-Q4_K_M",
+        "m-IQ4_K_M",
+        "m.BF16",
+        "mmproj-F16",
+        "m-Q8_0-00001-of-00002",
+    ]
+    for name in names:
+        (folder / f"{name}.gguf").write_bytes(source.read_bytes())
+    (folder / "m-Q8_0-00002-of-00002.gguf").write_bytes(b"GGUF\3" + bytes(27))
+    good = [f"m-GGUF:{name}" for name in ("q4_k_m", "UD-Q4_K_M", "BF16", "Q8_0")]
+
+    *found, absent = hub.load(*good, "m-GGUF:F16", script=LOAD_EACH.replace("architecture", "name"))
+    asked = len(hub.requests)
+
+    assert found == [names[0], names[1], names[3], names[5]]
+    assert absent.endswith("has no F16 file. Choose one of: BF16, IQ4_K_M, Q4_K_M, Q8_0.")
+    assert (hub.load(*good), len(hub.requests)) == (["llama"] * 4, asked)
+
+
+FIND_WITHOUT_ENGINES = """
+import sys
+sys.modules["llama_cpp"] = None
+from warmfront.engine import loader
+for name in sys.argv[1:]:
+    try:
+        loader.find_model(name, None, loader.Hardware())
+    except loader.InputError as error:
+        print(error)
+    sys.modules["openvino"] = None
+"""
+
+
+def test_no_weights_are_downloaded_that_no_installed_engine_can_run(tmp_path, hub):
+    write_sliding_window_model(write_tiny_model(hub.root / "m") / "gemma-F32.gguf")
+
+    gemma, plain = hub.load("m:F32", "m", script=FIND_WITHOUT_ENGINES)
+
+    assert "gemma3 architecture" in gemma
+    assert "OpenVINO is not installed" in plain
+    assert all(each.endswith('pip install "warmfront[llama-cpp]"') for each in (gemma, plain))
+    assert not list((tmp_path / "home").rglob("blobs/*"))
 
 
 def test_starting_openvino_opens_no_socket_and_costs_no_memory_for_unused_pages(tmp_path):

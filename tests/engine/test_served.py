@@ -4,17 +4,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.driving import LLAMA_CPP
-from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
-from tests.engine.tiny import write_tiny_model
+from tests.engine.driving import LLAMA_CPP, hardware
+from tests.engine.ggufs import (
+    write_quantised_model,
+    write_recurrent_model,
+    write_sliding_window_model,
+)
+from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from tests.server.harness import server, wait_until
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, text, user, words
 
 SETTINGS = {"min_tokens": 64, "cache_memory_bytes": 64 << 20, "working_memory_bytes": 64 << 20}
-GGUFS = [pytest.param(kind, marks=pytest.mark.extras) for kind in ("sliding-window", "quantised")]
+OTHER_LLAMAS = [
+    pytest.param(kind, marks=pytest.mark.extras)
+    for kind in ("sliding-window", "quantised", "recurrent", "llama-cpp-hybrid")
+]
 
 
-@pytest.fixture(scope="module", params=["openvino-f32", LLAMA_CPP, *GGUFS])
+@pytest.fixture(
+    scope="module", params=["openvino-f32", "openvino-hybrid", LLAMA_CPP, *OTHER_LLAMAS]
+)
 def start_server(request, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("model"), "llama-cpp"
     with pytest.MonkeyPatch.context() as patch:
@@ -22,12 +31,17 @@ def start_server(request, tmp_path_factory):
             path = write_sliding_window_model(folder / "model.gguf")
         elif request.param == "quantised":
             path = write_quantised_model(folder, "Q4_K_M")
+        elif request.param == "recurrent":
+            path = write_recurrent_model(folder / "model.gguf")
+        elif request.param.endswith("hybrid"):
+            path, engine = write_tiny_hybrid(folder), request.param.removesuffix("-hybrid")
         else:
             path = write_tiny_model(folder)
         if request.param == "openvino-f32":
             patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
             engine = "openvino"
-        yield lambda state, **more: server(state, path, engine=engine, **SETTINGS | more)
+        settings = SETTINGS | {"engine": engine, "hardware": hardware(engine)}
+        yield lambda state, **more: server(state, path, **settings | more)
 
 
 @pytest.fixture(scope="module")

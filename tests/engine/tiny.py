@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -83,12 +83,44 @@ def write_tiny_model(
     return folder
 
 
+def write_tiny_hybrid(folder: Path, *, template=CHATML, **settings) -> Path:
+    """Qwen3.5, laid out as its published checkpoints are, with the parts that text does not use."""
+    settings = {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "head_dim": 64,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [3, 3, 2],
+            "mrope_interleaved": True,
+        },
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+    } | settings
+    write_tiny_model(folder, "qwen3_5_text", template=template, **settings)
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    nested = {"model_type": "qwen3_5", "text_config": json.loads(config.read_text())}
+    config.write_text(json.dumps(nested))
+    tensors = {
+        name.replace("model.", "model.language_model."): tensor
+        for name, tensor in load_file(weights).items()
+    }
+    unused = dict.fromkeys(["mtp.fc.weight", "model.visual.pos_embed.weight"], np.ones(2, "f"))
+    save_file(tensors | unused, weights)
+    return folder
+
+
 def _random_weights(config, seed):
     random = np.random.default_rng(seed)
     width, inner = config["hidden_size"], config["intermediate_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    weights = {}
+    weights, hybrid = {}, config["model_type"] == "qwen3_5_text"
 
     def linear(name, rows, columns, bias=False):
         weights[f"{name}.weight"] = random.normal(0, columns**-0.5, (rows, columns))
@@ -96,24 +128,41 @@ def _random_weights(config, seed):
             weights[f"{name}.bias"] = random.normal(0, 0.5, rows)
 
     def norm(name, size):
-        weights[f"{name}.weight"] = random.uniform(0.5, 1.5, size)
+        weights[f"{name}.weight"] = random.uniform(0.5, 1.5, size) - hybrid
+
+    def delta_net(name):
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        channels = (2 * config["linear_num_key_heads"] + heads) * size
+        for part, rows in [("qkv", channels), ("z", heads * size), ("a", heads), ("b", heads)]:
+            linear(f"{name}.in_proj_{part}", rows, width)
+        linear(f"{name}.out_proj", width, heads * size)
+        weights[f"{name}.conv1d.weight"] = random.normal(0, 0.5, (channels, 1, 4))
+        weights[f"{name}.norm.weight"] = random.uniform(0.5, 1.5, size)
+        # Slow decays, so that early tokens still show in the logits.
+        weights[f"{name}.A_log"] = random.uniform(-7, -1, heads)
+        weights[f"{name}.dt_bias"] = random.normal(0, 1, heads)
+
+    def attention(name):
+        for side, rows in [("q", queries * (1 + hybrid)), ("k", keys), ("v", keys)]:
+            bias = attention_bias or config["model_type"] == "qwen2"
+            linear(f"{name}.{side}_proj", rows, width, bias)
+        linear(f"{name}.o_proj", width, queries, attention_bias)
 
     linear("model.embed_tokens", config["vocab_size"], width)
     norm("model.norm", width)
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], width)
     attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    for layer in (f"model.layers.{at}" for at in range(config["num_hidden_layers"])):
+    for at in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{at}"
+        recurrent = hybrid and config["layer_types"][at] == "linear_attention"
         norm(f"{layer}.input_layernorm", width)
         norm(f"{layer}.post_attention_layernorm", width)
-        for name, rows in [("q", queries), ("k", keys), ("v", keys)]:
-            bias = attention_bias or config["model_type"] == "qwen2"
-            linear(f"{layer}.self_attn.{name}_proj", rows, width, bias)
-        linear(f"{layer}.self_attn.o_proj", width, queries, attention_bias)
+        delta_net(f"{layer}.linear_attn") if recurrent else attention(f"{layer}.self_attn")
         linear(f"{layer}.mlp.gate_proj", inner, width, mlp_bias)
         linear(f"{layer}.mlp.up_proj", inner, width, mlp_bias)
         linear(f"{layer}.mlp.down_proj", width, inner, mlp_bias)
-        if config["model_type"] == "qwen3":
+        if config["model_type"] == "qwen3" or (hybrid and not recurrent):
             norm(f"{layer}.self_attn.q_norm", head)
             norm(f"{layer}.self_attn.k_norm", head)
     return weights

@@ -2,13 +2,14 @@
 
 import zlib
 from hashlib import sha256
-from types import SimpleNamespace
+from weakref import WeakSet
 
 import numpy as np
 
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Failed, Finished, Started, Stop
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
+from warmfront.engine.base import EngineInfo
 from warmfront.engine.pages import PagePool
 from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
@@ -32,19 +33,21 @@ def cold_answer(ids, count):
 
 
 class FakeEngine:
-    def __init__(self, total_pages, fingerprint="fake", split_sensitive=False):
-        self.info = SimpleNamespace(
+    def __init__(self, total_pages, fingerprint="fake", split_sensitive=False, recurrent_pages=0):
+        self.info = EngineInfo(
             fingerprint=fingerprint,
             page_tokens=PAGE_TOKENS,
             page_bytes=PAGE_BYTES,
             chunk_tokens=512,
             max_running=8,
-            split_sensitive=split_sensitive,
+            split_sensitive=split_sensitive or recurrent_pages > 0,
+            recurrent_pages=recurrent_pages,
         )
         self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
         self.pool = PagePool(total_pages, PAGE_TOKENS, self._copy_page)
         self.total_pages = total_pages
-        self.open, self.snapshot, self.close = self.pool.open, self.pool.snapshot, self.pool.close
+        self.open, self.close = self.pool.open, self.pool.close
+        self.running = WeakSet()
         self.passes = []
         self.fail_next = False
 
@@ -63,7 +66,10 @@ class FakeEngine:
             raise RuntimeError("injected")
         self.passes.append(feeds)
         for feed in feeds:
+            if self.info.recurrent_pages and feed.state.length and feed.state not in self.running:
+                assert self.export_recurrent(feed.state) == self._summary(feed.state)
             self._append(feed.state, feed.tokens)
+            self.running.add(feed.state)
         return [
             np.array([next_token(self._ids(feed.state))], np.float32) if feed.want_logits else None
             for feed in feeds
@@ -74,6 +80,23 @@ class FakeEngine:
 
     def restore(self, state, data, tokens):
         self._append(state, np.frombuffer(data, np.int32, tokens))
+
+    def snapshot(self, state, length):
+        unkept = self.info.recurrent_pages and length == state.length and not state.recurrent
+        if unkept and state in self.running:
+            self.restore_recurrent(state, self._summary(state))
+        return self.pool.snapshot(state, length)
+
+    def export_recurrent(self, state):
+        return self.memory[state.recurrent[0], :1].tobytes()
+
+    def restore_recurrent(self, state, data):
+        self.pool.add_recurrent(state, self.info.recurrent_pages)
+        self.memory[state.recurrent] = np.frombuffer(data, np.int32)
+
+    def _summary(self, state):
+        """The recurrent state. A state may run only from the one that belongs to its tokens."""
+        return np.int32(next_token(self._ids(state))).tobytes()
 
     def tidy(self):
         return False

@@ -25,13 +25,20 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or is too large")
+    return int(text)
+
+
 def add_model(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "model",
         nargs="?",
         default=default,
         metavar="MODEL",
-        help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)",
+        help="OWNER/NAME or OWNER/NAME:QUANT on Hugging Face, a folder or a GGUF file "
+        "(default: %(default)s)",
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import socket
 from contextlib import AbstractContextManager, closing
@@ -12,7 +13,15 @@ from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import monitoring
-from warmfront.cli.options import add_address, add_model, add_state_dir, positive_int, size_bytes
+from warmfront.cli.options import (
+    add_address,
+    add_model,
+    add_state_dir,
+    positive_int,
+    size_bytes,
+    whole_number,
+)
+from warmfront.engine.base import Hardware
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
 from warmfront.server.http.app import create_app
@@ -48,8 +57,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
         choices=get_args(EngineKind),
-        default=_DEFAULTS.engine,
-        help="the inference back end (default: %(default)s)",
+        help="the inference back end (default: one that can run the model on this machine)",
+    )
+    parser.add_argument(
+        "--threads",
+        type=positive_int,
+        metavar="N",
+        help="CPU threads for the engine (default: one for each physical core)",
+    )
+    parser.add_argument(
+        "--gpu-layers",
+        type=whole_number,
+        metavar="N",
+        help="layers that llama.cpp puts on the GPU (default: all, if it was built for one)",
     )
     parser.add_argument(
         "--context",
@@ -127,10 +147,13 @@ def _add_replica_arguments(parser: argparse.ArgumentParser) -> None:
 def settings_from(arguments: argparse.Namespace) -> Settings:
     if arguments.keys is None and not is_loopback(arguments.host):
         raise InputError(f"{arguments.host} can be reached from other machines: give --keys FILE.")
+    if (arguments.threads or 0) > (cpus := os.cpu_count() or 1) and not arguments.ray:
+        raise InputError(f"--threads: this machine has {cpus} CPUs, and more threads only slow it.")
     return Settings(
         state_dir=arguments.state_dir.expanduser(),
         model=arguments.model,
         engine=arguments.engine,
+        hardware=Hardware(arguments.threads, arguments.gpu_layers),
         host=arguments.host,
         keys=read_keys(arguments.keys) if arguments.keys else None,
         allow_origins=tuple(arguments.allow_origin),

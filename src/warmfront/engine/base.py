@@ -3,6 +3,9 @@
 An engine knows nothing of markers, lifetimes or workspaces. It holds *states*: the keys and values
 of a run of tokens that starts at position zero. States share memory in pages. Every method is
 called from one thread.
+
+A model with recurrent layers also has a *recurrent state*, which sums up all its tokens and cannot
+be cut back. Such a model can continue only from a snapshot that was taken at a state's very end.
 """
 
 from collections.abc import Sequence
@@ -29,6 +32,15 @@ class EngineInfo:
     """The most states that may be writable at once."""
     split_sensitive: bool
     """Whether logits depend on where prefill was cut into feeds."""
+    recurrent_pages: int = 0
+    """What a snapshot of the recurrent state takes. A model that has one is split-sensitive."""
+
+
+class Hardware(NamedTuple):
+    """What an engine may use. None leaves the choice to it."""
+
+    threads: int | None = None
+    gpu_layers: int | None = None
 
 
 @dataclass(eq=False)
@@ -39,6 +51,8 @@ class State:
     length: int = 0
     pages: list[int] = field(default_factory=list)
     """Ids of the pages that hold it, in order. States that share memory share ids."""
+    recurrent: list[int] = field(default_factory=list)
+    """The pages that hold the recurrent state after exactly `length` tokens, if it was kept."""
 
 
 class Feed(NamedTuple):
@@ -68,7 +82,10 @@ class Engine(Protocol):
         """A writable state: empty, or continuing a snapshot, whose whole pages it shares."""
 
     def snapshot(self, state: State, length: int) -> State:
-        """A read-only state for the first `length` tokens of any state. It takes no new page."""
+        """A read-only state for the first `length` tokens of any state.
+
+        At the state's full length it has the recurrent state too. Only that takes new pages.
+        """
 
     def close(self, state: State) -> None:
         """Give up a state. Pages that no other state holds become free."""
@@ -85,6 +102,12 @@ class Engine(Protocol):
 
     def restore(self, state: State, data: bytes, tokens: int) -> None:
         """Append an exported range to a writable state whose length is that range's start."""
+
+    def export_recurrent(self, state: State) -> bytes:
+        """A snapshot's recurrent state."""
+
+    def restore_recurrent(self, state: State, data: bytes) -> None:
+        """Complete a writable state whose keys and values are all restored."""
 
     def tidy(self) -> bool:
         """Do a few milliseconds of idle work, such as touching pages. True if more is left."""

@@ -1,6 +1,9 @@
 """How many threads an engine should start. They spin as they wait, so too many are ruinous."""
 
 import os
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
@@ -18,9 +21,24 @@ def physical_cores() -> list[set[int]]:
 def usable_cores() -> int:
     """How many physical cores this process may use, within its container's quota."""
     if not hasattr(os, "sched_getaffinity"):
-        return max((os.cpu_count() or 1) // 2, 1)
+        return _cores_off_linux()
     cores = len(physical_cores())
     return min(cores, quota_cores() or cores)
+
+
+def _cores_off_linux() -> int:
+    if sys.platform == "darwin":
+        # Apple silicon's efficiency cores would hold up every pass. Intel Macs lack the first name.
+        for name in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
+            with suppress(OSError, ValueError):
+                return int(
+                    subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True).stdout
+                )
+    try:
+        import psutil
+    except ImportError:  # It is a dependency only on Windows.
+        return os.cpu_count() or 1
+    return int(psutil.cpu_count(logical=False) or os.cpu_count() or 1)
 
 
 def quota_cores() -> int | None:

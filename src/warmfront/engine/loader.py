@@ -1,37 +1,81 @@
-"""Start an engine by name. Only the chosen one's library is imported."""
+"""Choose an engine and start it. Only the chosen one's library is imported."""
 
+import platform
 import shlex
+import sys
+from functools import partial
 from importlib.util import find_spec
 from typing import Literal
 
-from warmfront.engine.base import Engine
+from warmfront.engine.base import Engine, Hardware
 from warmfront.errors import InputError
+from warmfront.models.checkpoint import unsupported_in_gguf
+from warmfront.models.loading import load_model
 from warmfront.models.model import Model
 
 EngineKind = Literal["openvino", "llama-cpp"]
 
 
+def find_model(
+    name: str, wanted: EngineKind | None, hardware: Hardware
+) -> tuple[Model, EngineKind]:
+    """A model, and an engine that can run it here. Without one, no weights are downloaded."""
+    if hardware.gpu_layers:
+        if wanted == "openvino":
+            raise InputError("--gpu-layers needs --engine llama-cpp.")
+        wanted = "llama-cpp"
+    model = load_model(name, before_download=partial(_choose, wanted))
+    if wanted is None and model.architecture == "qwen35" and find_spec("llama_cpp"):
+        # OpenVINO's kernel for the delta net is the slower one.
+        return model, "llama-cpp"
+    return model, _choose(wanted, None if model.path.is_dir() else unsupported_in_gguf(model.path))
+
+
+def _choose(wanted: EngineKind | None, unsupported: str | None) -> EngineKind:
+    """`unsupported` names a feature of the model that only llama.cpp implements."""
+    obstacle = _openvino_obstacle(unsupported)
+    if wanted != "llama-cpp" and not obstacle:
+        return "openvino"
+    if wanted == "openvino":
+        raise InputError(f"{obstacle} Add --engine llama-cpp in place of --engine openvino.")
+    if not find_spec("llama_cpp"):
+        raise InputError(
+            f"{'' if wanted else f'{obstacle} '}The llama.cpp engine is not installed. This "
+            f"compiles it, in some minutes: {shlex.quote(sys.executable)} -m pip install "
+            '"warmfront[llama-cpp]"'
+        )
+    return "llama-cpp"
+
+
+def _openvino_obstacle(unsupported: str | None) -> str | None:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return f"OpenVINO's paged attention does not run on {platform.machine()}."
+    if not find_spec("openvino"):
+        return "OpenVINO is not installed, and has no build for some platforms."
+    return unsupported and f"The OpenVINO engine does not implement {unsupported}."
+
+
 def load_engine(
-    model: Model, kind: EngineKind, cache_bytes: int, working_bytes: int, context_tokens: int
+    model: Model,
+    kind: EngineKind,
+    cache_bytes: int,
+    working_bytes: int,
+    context_tokens: int,
+    hardware: Hardware = Hardware(),  # noqa: B008 (it is immutable)
 ) -> Engine:
     """An engine with pages for both budgets. No state may pass the context, or `working_bytes`."""
     pool_bytes = cache_bytes + working_bytes
-    if kind == "openvino":
-        from warmfront.engine.openvino.engine import OpenVinoEngine
+    if kind == "llama-cpp":
+        from warmfront.engine.llama.engine import LlamaEngine
 
-        try:
-            return OpenVinoEngine(model, pool_bytes)
-        except RuntimeError as error:
-            reason = str(error).strip().rpartition("\n")[2]  # After a trail of source files.
-            raise InputError(
-                f"OpenVINO cannot run {model.name} on this machine ({reason}). Run: "
-                f"warmfront serve {shlex.quote(str(model.path))} --engine llama-cpp"
-            ) from error
-    if not find_spec("llama_cpp"):
+        return LlamaEngine(model, pool_bytes, working_bytes, context_tokens, hardware)
+    from warmfront.engine.openvino.engine import OpenVinoEngine
+
+    try:
+        return OpenVinoEngine(model, pool_bytes, working_bytes, hardware)
+    except RuntimeError as error:
+        reason = str(error).strip().rpartition("\n")[2]  # After a trail of source files.
         raise InputError(
-            "The llama.cpp engine is not installed. Install warmfront with its llama-cpp extra "
-            "(in a clone: pip install '.[llama-cpp]'), which compiles for some minutes."
-        )
-    from warmfront.engine.llama.engine import LlamaEngine
-
-    return LlamaEngine(model, pool_bytes, working_bytes, context_tokens)
+            f"OpenVINO cannot run {model.name} on this machine ({reason}). Run: "
+            f"warmfront serve {shlex.quote(str(model.path))} --engine llama-cpp"
+        ) from error

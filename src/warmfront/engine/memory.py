@@ -1,11 +1,12 @@
 """The bytes behind a pool of pages, and the half of `Engine` that needs nothing else.
 
 A token's state is spread over *planes*, such as one layer's keys. Within a page, a plane has
-*lanes*, such as heads, and each lane holds the page's tokens one after another.
+*lanes*, such as heads, and each lane holds the page's tokens one after another. A snapshot of a
+recurrent state is laid over whole pages, so that one budget covers both.
 """
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -22,12 +23,19 @@ Bytes = NDArray[np.uint8]
 # The first write to memory is some forty times slower than the next, so idle time pays for it.
 _TOUCH_AHEAD_BYTES = 128 << 20
 _TOUCH_STEP_BYTES = 1 << 20
+# A model with no attention has pages only for its snapshots, and this many to each.
+_PAGES_PER_SNAPSHOT = 1024
 
 
 class PlaneShape(NamedTuple):
     lanes: int
     token_bytes: int
     """What one token takes in one lane."""
+
+
+def token_bytes(shapes: Iterable[PlaneShape]) -> int:
+    """What one token takes in all these planes."""
+    return sum(shape.lanes * shape.token_bytes for shape in shapes)
 
 
 class Plane:
@@ -61,7 +69,13 @@ class Plane:
 class PagedEngine(PagePool):
     """States in memory that becomes real only as it is used. A back end adds `info` and `run`."""
 
-    def __init__(self, shapes: Sequence[PlaneShape], pool_bytes: int) -> None:
+    def __init__(
+        self, shapes: Sequence[PlaneShape], pool_bytes: int, recurrent_bytes: int = 0
+    ) -> None:
+        token_planes = len(shapes)
+        shapes = shapes or [
+            PlaneShape(1, -(-recurrent_bytes // PAGE_TOKENS // _PAGES_PER_SNAPSHOT))
+        ]
         sizes = [shape.lanes * shape.token_bytes * PAGE_TOKENS for shape in shapes]
         self._page_bytes = sum(sizes)
         super().__init__(pool_bytes // self._page_bytes, PAGE_TOKENS, self._copy_planes)
@@ -69,7 +83,23 @@ class PagedEngine(PagePool):
         """Belongs to no state, for writes that nobody will read."""
         page_count = self.total_pages + 1
         parts = np.split(_reserve(page_count * self._page_bytes), np.cumsum(sizes) * page_count)
-        self._planes = [Plane(shape, parts[at]) for at, shape in enumerate(shapes)]
+        self._storage = [Plane(shape, parts[at]) for at, shape in enumerate(shapes)]
+        self._planes = self._storage[:token_planes]
+        """Those that hold keys and values."""
+        self._recurrent_pages = -(-recurrent_bytes // self._page_bytes)
+        self._ever_recurrent: set[int] = set()
+        # Recurrent states pass through one buffer, since fresh memory is slow to write.
+        buffer = np.zeros(self._recurrent_pages * self._page_bytes, np.uint8)
+        self._recurrent_buffer = buffer[:recurrent_bytes]
+        self._recurrent_parts = np.split(
+            buffer, np.cumsum(sizes[:-1], dtype=int) * self._recurrent_pages
+        )
+
+    def snapshot(self, state: State, length: int) -> State:
+        unkept = self._recurrent_pages and length == state.length and not state.recurrent
+        if unkept and self._fetch_recurrent(state, self._recurrent_buffer):
+            self._keep_recurrent(state)
+        return super().snapshot(state, length)
 
     def export(self, state: State, start: int, stop: int) -> bytes:
         self.check_open(state)
@@ -80,7 +110,7 @@ class PagedEngine(PagePool):
         return b"".join(np.ascontiguousarray(each).data for each in rows)
 
     def restore(self, state: State, data: bytes, tokens: int) -> None:
-        if len(data) * PAGE_TOKENS != tokens * self._page_bytes:
+        if len(data) != tokens * token_bytes(plane.shape for plane in self._planes):
             raise ValueError(f"{len(data)} bytes are not the state of {tokens} tokens")
         start, rest = state.length, np.frombuffer(data, np.uint8)
         self.extend([(state, tokens)])
@@ -89,16 +119,54 @@ class PagedEngine(PagePool):
             plane.write(state.pages, start, rest[:size].reshape(plane.shape.lanes, -1))
             rest = rest[size:]
 
+    def export_recurrent(self, state: State) -> bytes:
+        return self._read_recurrent(state).tobytes()
+
+    def restore_recurrent(self, state: State, data: bytes) -> None:
+        if len(data) != self._recurrent_buffer.size:
+            raise ValueError(f"{len(data)} bytes are not a recurrent state")
+        self._recurrent_buffer[:] = np.frombuffer(data, np.uint8)
+        self._keep_recurrent(state)
+
     def tidy(self) -> bool:
         ahead = _TOUCH_AHEAD_BYTES // self._page_bytes
         wanted = min(self.total_pages - self.free_pages + ahead, self.total_pages)
-        plane = min(self._planes, key=lambda plane: plane.touched_pages)
+        plane = min(self._storage, key=lambda plane: plane.touched_pages)
         first = max(plane.touched_pages, self.high_water)
         if first >= wanted:
             return False
         plane.touched_pages = min(first + 1 + _TOUCH_STEP_BYTES // plane.pages[0].size, wanted)
         plane.pages[first : plane.touched_pages].reshape(-1)[:: mmap.PAGESIZE] = 0
         return True
+
+    def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
+        """Copy a running state's recurrent state out of the back end, if it has one there."""
+        raise NotImplementedError
+
+    def _keep_recurrent(self, state: State) -> None:
+        self.add_recurrent(state, self._recurrent_pages)
+        self._ever_recurrent.update(state.recurrent)
+        for plane, part in zip(self._storage, self._recurrent_parts, strict=True):
+            plane.pages[state.recurrent] = part.reshape(-1, *plane.pages.shape[1:])
+
+    def _read_recurrent(self, state: State) -> Bytes:
+        """It is valid until the next recurrent state is read or kept."""
+        self.check_open(state)
+        if not state.recurrent:
+            raise ValueError(f"no recurrent state was kept at token {state.length}")
+        for plane, part in zip(self._storage, self._recurrent_parts, strict=True):
+            target = part.reshape(-1, *plane.pages.shape[1:])
+            plane.pages.take(state.recurrent, axis=0, out=target, mode="clip")
+        return self._recurrent_buffer
+
+    def _take(self) -> int:
+        page = super()._take()
+        if page in self._ever_recurrent:
+            # Read as values, its bytes could be NaN, which no attention mask hides.
+            self._ever_recurrent.remove(page)
+            for plane in self._planes:
+                plane.pages[page] = 0
+        return page
 
     def _copy_planes(self, source: int, target: int) -> None:
         for plane in self._planes:

@@ -6,6 +6,7 @@ Invariants:
 - A state of `length` tokens holds exactly `ceil(length / page_tokens)` pages.
 - Tokens are only ever appended, so a snapshot may share its partial last page with the state it
   was taken from. A state that continues the snapshot would write there too, so it gets a copy.
+- Pages of recurrent state are written once. A state lets go of them as soon as it grows.
 """
 
 import heapq
@@ -53,7 +54,7 @@ class PagePool:
         whole, partial = divmod(prefix.length, self.page_tokens)
         if partial and not self.free_pages:
             raise OutOfPagesError
-        state = self._hold(State(True, prefix.length, prefix.pages[:whole]))
+        state = self._hold(State(True, prefix.length, prefix.pages[:whole], prefix.recurrent[:]))
         if partial:
             state.pages.append(self._take())
             if self._copy_page:
@@ -65,7 +66,16 @@ class PagePool:
         self.check_open(state)
         if not 0 <= length <= state.length:
             raise ValueError(f"cannot keep {length} tokens of {state.length}")
-        return self._hold(State(False, length, state.pages[: self.pages_for(length)]))
+        recurrent = state.recurrent[:] if length == state.length else []
+        return self._hold(State(False, length, state.pages[: self.pages_for(length)], recurrent))
+
+    def add_recurrent(self, state: State, pages: int) -> None:
+        """Give a state new pages, for the recurrent state at its present length."""
+        self.check_open(state)
+        if pages > self.free_pages:
+            raise OutOfPagesError
+        self._let_go(state.recurrent)
+        state.recurrent = [self._take() for _ in range(pages)]
 
     def extend(self, growth: Iterable[tuple[State, int]]) -> None:
         """Lengthen each state by so many tokens, taking the pages for all of them or for none."""
@@ -78,22 +88,26 @@ class PagePool:
         if needed > self.free_pages:
             raise OutOfPagesError
         for state, length in lengths:
-            state.length = length
+            self._let_go(state.recurrent)
+            state.length, state.recurrent = length, []
             while len(state.pages) < self.pages_for(length):
                 state.pages.append(self._take())
 
     def close(self, state: State) -> None:
         """Give up a state. Pages that no other state holds become free."""
         self.check_open(state)
-        for page in state.pages:
+        self._let_go(state.pages + state.recurrent)
+        self._states.remove(state)
+
+    def _let_go(self, pages: list[int]) -> None:
+        for page in pages:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._holders.pop(page)
                 heapq.heappush(self._released, page)
-        self._states.remove(state)
 
     def _hold(self, state: State) -> State:
-        self._holders.update(state.pages)
+        self._holders.update(state.pages + state.recurrent)
         self._states.add(state)
         return state
 

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
+HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
+"""Qwen3.5 and 3.6, with and without their vision tower. They are built only from safetensors."""
 GGUF_SETTINGS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -31,6 +33,22 @@ class UnsupportedFeatureError(Exception):
     """Names the feature of a model that is not implemented."""
 
 
+class DeltaNetConfig(msgspec.Struct, frozen=True):
+    """The recurrent layers of Qwen3.5: a short convolution, then a gated delta rule."""
+
+    linear_conv_kernel_dim: _Count = 4
+    linear_key_head_dim: _Count = 128
+    linear_value_head_dim: _Count = 128
+    linear_num_key_heads: _Count = 16
+    linear_num_value_heads: _Count = 32
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, keys and values, which pass through the convolution in that order."""
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        return keys, keys, self.linear_num_value_heads * self.linear_value_head_dim
+
+
 class DecoderConfig(msgspec.Struct, frozen=True):
     """The sizes and constants of a decoder, under the names that config.json gives them."""
 
@@ -46,17 +64,32 @@ class DecoderConfig(msgspec.Struct, frozen=True):
     rope_theta: _Positive
     rope_divisors: tuple[float, ...] | None = None
     """What each rotary frequency is divided by, in a model that was stretched to more context."""
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    delta_net: DeltaNetConfig | None = None
+    """In a hybrid, whose attention is also gated."""
+    recurrent_layers: tuple[int, ...] = ()
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's channels are rotated."""
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [at for at in range(self.num_hidden_layers) if at not in self.recurrent_layers]
 
     def rope_frequencies(self) -> NDArray[np.float64]:
         """Radians per position, for each pair of a head's channels."""
-        plain = self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        plain = self.rope_theta ** -(np.arange(0, self.rotary_dim, 2) / self.rotary_dim)
         return np.asarray(plain / (self.rope_divisors or 1.0), np.float64)
 
 
 def config_from_json(settings: Mapping[str, Any]) -> DecoderConfig:
     """Raises `UnsupportedFeatureError`, or `msgspec.ValidationError` for a bad setting."""
     given = {key: value for key, value in settings.items() if value is not None}
-    _check_architecture(given.get("model_type"))
+    hybrid = given.get("model_type") in HYBRID_TYPES
+    if not hybrid:
+        check_architecture(given.get("model_type"))
     # Version 5 of transformers gathers the rotary settings under one key.
     rope = given | given.get("rope_parameters", {}) | given.get("rope_scaling", {})
     rope_type = rope.get("rope_type", rope.get("type", "default"))
@@ -64,10 +97,11 @@ def config_from_json(settings: Mapping[str, Any]) -> DecoderConfig:
     _refuse(
         {
             f"{rope_type} rope scaling": rope_type != "default" and not stretched,
-            "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
+            "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1 and not hybrid,
             "interleaved rotary embeddings": given.get("rope_interleaved"),
             "sliding-window attention": given.get("use_sliding_window")
-            or set(given.get("layer_types", ())) - {"full_attention"},
+            or set(given.get("layer_types", ()))
+            - {"full_attention", *["linear_attention"] * hybrid},
             f"the {given.get('hidden_act')} activation": given.get("hidden_act", "silu") != "silu",
             "quantised safetensors weights": "quantization_config" in given,
         }
@@ -75,6 +109,8 @@ def config_from_json(settings: Mapping[str, Any]) -> DecoderConfig:
     defaults = {"rms_norm_eps": 1e-6} | (
         {"head_dim": 128} if given["model_type"] == "qwen3" else {}
     )
+    if hybrid:
+        given |= _hybrid_settings(given, rope)
     config = _validate(defaults | given | {"rope_theta": rope.get("rope_theta", 10_000)})
     if stretched:
         return msgspec.structs.replace(config, rope_divisors=_llama3_divisors(config, rope))
@@ -86,7 +122,7 @@ def config_from_gguf(
 ) -> DecoderConfig:
     """Raises as `config_from_json` does."""
     architecture = metadata["general.architecture"]
-    _check_architecture(architecture)
+    check_architecture(architecture)
     given = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     config = _validate(
         {"model_type": architecture, "rope_theta": 10_000, "rope_divisors": rope_divisors}
@@ -106,7 +142,33 @@ def config_from_gguf(
     return config
 
 
-def _check_architecture(architecture: object) -> None:
+def _hybrid_settings(given: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, Any]:
+    layers = range(given.get("num_hidden_layers", 0))
+    interval = msgspec.convert(given.get("full_attention_interval", 4), _Count)
+    if kinds := given.get("layer_types"):
+        recurrent = [at for at, kind in enumerate(kinds) if kind == "linear_attention"]
+    else:
+        recurrent = [at for at in layers if (at + 1) % interval]
+    net = msgspec.convert(given, DeltaNetConfig)
+    _refuse(
+        {
+            "layers of only one kind": layers and not 0 < len(recurrent) < len(layers),
+            "delta-net keys and values of different sizes": net.linear_key_head_dim
+            != net.linear_value_head_dim,
+            "value heads that do not divide among key heads": net.linear_num_value_heads
+            % net.linear_num_key_heads,
+        }
+    )
+    return {
+        "model_type": "qwen35",  # As GGUF names it.
+        "head_dim": given.get("head_dim", 256),
+        "partial_rotary_factor": rope.get("partial_rotary_factor", 0.25),
+        "delta_net": msgspec.to_builtins(net),
+        "recurrent_layers": recurrent,
+    }
+
+
+def check_architecture(architecture: object) -> None:
     if architecture not in ARCHITECTURES:
         raise UnsupportedFeatureError(
             f"the {architecture} architecture" if architecture else "an unnamed architecture"

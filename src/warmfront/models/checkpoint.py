@@ -1,9 +1,11 @@
 """A supported model's weights, the same from safetensors and from GGUF.
 
 Tensors go by their GGUF names. Query and key rows are in the order that transformers uses, where
-rotary embeddings pair each channel with the one half a head away.
+rotary embeddings pair each channel with the one half a head away, and so are a delta
+net's value heads. Qwen3.5's norms hold their whole gain, and `ssm_a` the negated rate of decay.
 """
 
+import itertools
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -14,15 +16,22 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches numpy, and so safetensors, the bfloat16 type)
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from warmfront.errors import InputError
-from warmfront.models.architecture import DecoderConfig, UnsupportedFeatureError, config_from_gguf
-from warmfront.models.folder import read_config, read_settings, unsupported_model, weight_files
+from warmfront.models.architecture import (
+    DecoderConfig,
+    DeltaNetConfig,
+    UnsupportedFeatureError,
+    config_from_gguf,
+)
+from warmfront.models.folder import read_config, read_text_settings, unsupported_model, weight_files
 from warmfront.models.gguf_file import GgufTensor, read_gguf
 
 Tensor = NDArray[Any]
+_Shapes = dict[str, tuple[int, ...]]
 
 _GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -39,7 +48,18 @@ _GGUF_NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
 }
+# A table that older checkpoints store, a head that guesses further tokens, and a vision tower.
+_UNUSED = re.compile(r".*rotary_emb\.inv_freq|(mtp|model\.visual)\..*")
 
 
 @dataclass(frozen=True)
@@ -56,6 +76,7 @@ class Checkpoint:
 
     config: DecoderConfig
     tensors: Mapping[str, LazyTensor]
+    untied_despite_config: bool = False
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -71,6 +92,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"warmfront serve {shlex.quote(str(path))} --engine llama-cpp"
         ) from error
     return checkpoint
+
+
+def unsupported_in_gguf(path: Path) -> str | None:
+    """The feature that keeps a GGUF file from being read as a checkpoint, if any."""
+    try:
+        _check_tensors(_from_gguf(path), path)
+    except UnsupportedFeatureError as error:
+        return str(error)
+    except InputError:
+        return "this set of tensors"
+    return None
 
 
 def pairs_adjacent(config: DecoderConfig, name: str) -> bool:
@@ -92,22 +124,42 @@ def _from_folder(folder: Path) -> Checkpoint:
             file: Any = safe_open(path, framework="numpy")
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-        for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-            view = file.get_slice(name)
+        for stored_name in itertools.filterfalse(_UNUSED.fullmatch, file.keys()):
+            view = file.get_slice(stored_name)
             if view.get_dtype() not in ("F32", "F16", "BF16"):
                 raise UnsupportedFeatureError(f"{view.get_dtype()} weights")
-            if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this table.
-                tensor = LazyTensor(tuple(view.get_shape()), partial(file.get_tensor, name))
-                tensors[_gguf_name(name)] = tensor
-    if read_settings(folder / "config.json").get("tie_word_embeddings"):
-        tensors.pop("output.weight", None)
-    elif "output.weight" not in tensors:
+            name, read = _gguf_name(stored_name), partial(file.get_tensor, stored_name)
+            if config.delta_net:
+                read = partial(_read_hybrid, name, read)
+            tensors[name] = LazyTensor(tuple(view.get_shape()), read)
+    tied = bool(read_text_settings(folder).get("tie_word_embeddings"))
+    if head := tensors.get("output.weight"):
+        # transformers ties the two only if one is missing or they are equal.
+        embeddings = tensors.setdefault("token_embd.weight", head) if tied else None
+        if embeddings and _equal(embeddings.read(), head.read()):
+            del tensors["output.weight"]
+    elif not tied:
         raise InputError(f"{folder} has no lm_head.weight, so it cannot generate text.")
-    return Checkpoint(config, tensors)
+    return Checkpoint(config, tensors, tied and "output.weight" in tensors)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and np.array_equal(first.view("u2"), second.view("u2"))
+
+
+def _read_hybrid(name: str, read: Callable[[], Tensor]) -> Tensor:
+    if name.endswith("ssm_a.weight"):
+        return -np.exp(read().astype(np.float32))
+    if name.endswith("_norm.weight") and not name.endswith("ssm_norm.weight"):
+        return read().astype(np.float32) + np.float32(1)
+    return read()
 
 
 def _gguf_name(name: str) -> str:
-    module, _, kind = name.rpartition(".")
+    name = name.replace("model.language_model.", "model.")
+    module, kind = (
+        (name, "weight") if name.endswith(("A_log", "dt_bias")) else name.rpartition(".")[::2]
+    )
     if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
         return f"blk.{layer[1]}.{_GGUF_NAMES.get(layer[2], layer[2])}.{kind}"
     return f"{_GGUF_NAMES.get(module, module)}.{kind}"
@@ -153,27 +205,50 @@ def _check_tensors(checkpoint: Checkpoint, path: Path) -> None:
             )
 
 
-def _weight_shapes(
-    config: DecoderConfig, vocabulary: int, untied: bool
-) -> dict[str, tuple[int, ...]]:
+def _weight_shapes(config: DecoderConfig, vocabulary: int, untied: bool) -> _Shapes:
     width, inner = config.hidden_size, config.intermediate_size
-    queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
-    layer: dict[str, tuple[int, ...]] = {
+    shapes: _Shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
+    if untied:
+        shapes["output"] = (vocabulary, width)
+    common: _Shapes = {
         "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-        "attn_output": (width, queries),
         "ffn_norm": (width,),
         "ffn_gate": (inner, width),
         "ffn_up": (inner, width),
         "ffn_down": (width, inner),
     }
-    if config.model_type == "qwen3":
-        layer |= {"attn_q_norm": (config.head_dim,), "attn_k_norm": (config.head_dim,)}
-    shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
-    if untied:
-        shapes["output"] = (vocabulary, width)
-    layers = range(config.num_hidden_layers)
-    return shapes | {f"blk.{at}.{name}": shape for at in layers for name, shape in layer.items()}
+    for at in range(config.num_hidden_layers):
+        net = config.delta_net if at in config.recurrent_layers else None
+        mixer = _delta_net_shapes(net, width) if net else _attention_shapes(config)
+        shapes |= {f"blk.{at}.{name}": shape for name, shape in (common | mixer).items()}
+    return shapes
+
+
+def _attention_shapes(config: DecoderConfig) -> _Shapes:
+    width = config.hidden_size
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    shapes: _Shapes = {
+        "attn_q": (queries * (2 if config.delta_net else 1), width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, queries),
+    }
+    if config.model_type in ("qwen3", "qwen35"):
+        shapes |= {"attn_q_norm": (config.head_dim,), "attn_k_norm": (config.head_dim,)}
+    return shapes
+
+
+def _delta_net_shapes(net: DeltaNetConfig, width: int) -> _Shapes:
+    heads, values = net.linear_num_value_heads, net.widths[2]
+    return {
+        "attn_qkv": (sum(net.widths), width),
+        "attn_gate": (values, width),
+        "ssm_alpha": (heads, width),
+        "ssm_beta": (heads, width),
+        "ssm_conv1d": (sum(net.widths), 1, net.linear_conv_kernel_dim),
+        "ssm_a": (heads,),
+        "ssm_dt": (heads,),
+        "ssm_norm": (net.linear_value_head_dim,),
+        "ssm_out": (width, values),
+    }

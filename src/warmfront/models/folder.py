@@ -8,6 +8,7 @@ import msgspec
 from warmfront.errors import InputError
 from warmfront.models.architecture import (
     ARCHITECTURES,
+    HYBRID_TYPES,
     DecoderConfig,
     UnsupportedFeatureError,
     config_from_json,
@@ -40,10 +41,20 @@ def read_settings(path: Path, *, required: bool = False) -> dict[str, Any]:
     return settings
 
 
+def read_text_settings(folder: Path) -> dict[str, Any]:
+    """config.json, with the language model's settings on top where they are nested."""
+    settings = read_settings(folder / "config.json", required=True)
+    nested = settings.get("text_config")
+    if settings.get("model_type") in HYBRID_TYPES and isinstance(nested, dict):
+        tied = settings.get("tie_word_embeddings") or nested.get("tie_word_embeddings")
+        return settings | nested | {"tie_word_embeddings": tied}
+    return settings
+
+
 def read_config(folder: Path) -> DecoderConfig:
     path = folder / "config.json"
     try:
-        return config_from_json(read_settings(path, required=True))
+        return config_from_json(read_text_settings(folder))
     except UnsupportedFeatureError as error:
         raise unsupported_model(folder, str(error)) from error
     except (msgspec.ValidationError, TypeError) as error:
@@ -53,7 +64,7 @@ def read_config(folder: Path) -> DecoderConfig:
 def unsupported_model(folder: Path, feature: str) -> InputError:
     return InputError(
         f"The model in {folder} uses {feature}. From safetensors, warmfront loads plain "
-        f"{', '.join(ARCHITECTURES)} models. Get a GGUF file of this one, and run: "
+        f"{', '.join(ARCHITECTURES)} and qwen3_5 models. Get a GGUF file of this one, and run: "
         "warmfront serve FILE.gguf --engine llama-cpp"
     )
 

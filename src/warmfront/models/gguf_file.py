@@ -71,6 +71,12 @@ def gguf_parts(path: Path) -> list[Path]:
     return [path.with_name(f"{match[1]}-{number:05}-of-{match[2]}.gguf") for number in numbers]
 
 
+def architecture_in(start: bytes) -> str | None:
+    """The architecture that a file's first bytes name. By custom it is the first field."""
+    field = re.search(rb"general\.architecture\x08\0{3}(.)\0{7}", start, re.DOTALL)
+    return start[field.end() :][: ord(field[1])].decode(errors="replace") if field else None
+
+
 def read_gguf(path: Path) -> GgufFile:
     parts = [_read_part(part) for part in gguf_parts(path)]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}

@@ -1,15 +1,23 @@
 """Find a model by name, and read all that the server needs to talk to it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from warmfront.errors import InputError
-from warmfront.models.folder import read_config, read_settings, read_text, weight_files
-from warmfront.models.gguf_file import gguf_parts, read_gguf
+from warmfront.models.architecture import ARCHITECTURES
+from warmfront.models.folder import (
+    read_config,
+    read_settings,
+    read_text,
+    read_text_settings,
+    weight_files,
+)
+from warmfront.models.gguf_file import architecture_in, gguf_parts, read_gguf
 from warmfront.models.gguf_tokenizer import tokenizer_json
 from warmfront.models.model import Model
 from warmfront.models.storage import digest_of, file_digest
@@ -44,8 +52,14 @@ _TURN_ENDS = {
 }
 
 
-def load_model(name: str) -> Model:
-    """A local folder or GGUF file, or on Hugging Face OWNER/NAME or OWNER/NAME/FILE.gguf."""
+def load_model(
+    name: str, before_download: Callable[[str | None], object] = lambda _: None
+) -> Model:
+    """A local folder or GGUF file, or OWNER/NAME, OWNER/NAME:QUANT or OWNER/NAME/FILE.gguf.
+
+    `before_download` may refuse a model on Hugging Face. It is told of a GGUF architecture that
+    only llama.cpp implements.
+    """
     path = Path(name).expanduser()
     if name and path.exists():
         path = path.absolute()
@@ -55,15 +69,23 @@ def load_model(name: str) -> Model:
     if name.startswith(("/", ".", "~")) or len(parts) != (3 if is_gguf else 2):
         raise InputError(
             f"There is no file or folder {name!r}. A model on Hugging Face is named OWNER/NAME, "
-            "or OWNER/NAME/FILE.gguf."
+            "OWNER/NAME:QUANT or OWNER/NAME/FILE.gguf."
         )
     from warmfront.models import hub  # Slow to import, and local models do without it.
 
-    if is_gguf:
-        repository, file = "/".join(parts[:2]), parts[2]
-        folder = hub.download(repository, [file], lambda folder: gguf_parts(folder / file))
-        return _from_gguf(folder / file)
-    return _from_folder(name, hub.download(name, _SETTINGS_FILES, _checked_weight_files))
+    repository, colon, quantisation = "/".join(parts[:2]).partition(":")
+    if not is_gguf and not colon:
+        check = partial(before_download, None)
+        return _from_folder(name, hub.download(name, _SETTINGS_FILES, _checked_weight_files, check))
+    file = parts[2] if is_gguf else hub.gguf_with(repository, quantisation)
+
+    def check_file() -> None:
+        architecture = architecture_in(hub.start_of(repository, file))
+        built = architecture is None or architecture in ARCHITECTURES
+        before_download(None if built else f"the {architecture} architecture")
+
+    folder = hub.download(repository, [file], lambda folder: gguf_parts(folder / file), check_file)
+    return _from_gguf(folder / file)
 
 
 def _checked_weight_files(folder: Path) -> list[Path]:
@@ -81,7 +103,7 @@ def _from_local_folder(folder: Path) -> Model:
 
 def _from_folder(name: str, folder: Path) -> Model:
     config = read_config(folder)
-    settings = read_settings(folder / "config.json")
+    settings = read_text_settings(folder)
     template = _chat_template(folder)
     tokenizer_text = read_text(folder / "tokenizer.json")
     tokenizer = _parse_tokenizer(tokenizer_text, folder / "tokenizer.json")

@@ -12,12 +12,12 @@ from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import Rules
 from warmfront.chat.formats import load_chat_format
-from warmfront.engine.base import Engine, Feed
-from warmfront.engine.loader import EngineKind, load_engine
+from warmfront.engine.base import Engine, Feed, Hardware
+from warmfront.engine.loader import EngineKind, find_model, load_engine
 from warmfront.errors import InputError
-from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.server.http.workspaces import KeyGroups
+from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.jobs import JobRunner
 from warmfront.server.scheduling.planning import Planner
 from warmfront.server.scheduling.scheduler import Scheduler, pages_at_most
@@ -38,7 +38,9 @@ class Settings:
 
     state_dir: Path
     model: str = DEFAULT_MODEL
-    engine: EngineKind = "openvino"
+    engine: EngineKind | None = None
+    """None picks one that can run the model on this machine."""
+    hardware: Hardware = Hardware()  # noqa: RUF009 (it is immutable)
     host: str = "127.0.0.1"
     keys: KeyGroups | None = None
     allow_origins: tuple[str, ...] = ()
@@ -86,7 +88,8 @@ class Service(Backend):
                 stored.reads,
                 entry.ttl_s,
                 entry.expires_s,
-                stored.length * info.page_bytes // info.page_tokens,
+                stored.length * info.page_bytes // info.page_tokens
+                + info.recurrent_pages * info.page_bytes,
                 "memory" if stored.state else "disk",
             )
             for stored, entry in self.store.listing()
@@ -97,17 +100,20 @@ class Service(Backend):
 
 @contextmanager
 def open_service(settings: Settings) -> Iterator[Service]:
-    model = load_model(settings.model)
+    model, kind = find_model(settings.model, settings.engine, settings.hardware)
     chat = load_chat_format(model)
     context_tokens = settings.context_tokens or model.context_tokens
     if context_tokens > model.context_tokens:
         raise InputError(f"--context: {model.name} takes at most {model.context_tokens} tokens.")
     budgets = settings.cache_memory_bytes, settings.working_memory_bytes
-    engine = load_engine(model, settings.engine, *budgets, context_tokens)
+    engine = load_engine(model, kind, *budgets, context_tokens, settings.hardware)
     context_tokens = _context_that_fits(engine, settings, context_tokens)
     _warm_up(engine)
     room = settings.cache_memory_bytes // engine.info.page_bytes * engine.info.page_tokens
+    logger.info("The engine is %s.", kind)
     logger.info("The context is %d tokens, and --cache-memory holds %d.", context_tokens, room)
+    if recurrent_tokens := engine.info.recurrent_pages * engine.info.page_tokens:
+        logger.info("Each entry also takes the room of %d, for recurrent state.", recurrent_tokens)
     rules = _rules(settings.min_tokens)
     with ExitStack() as stack:
         folder, disk = settings.state_dir / "kv", None
@@ -119,7 +125,12 @@ def open_service(settings: Settings) -> Iterator[Service]:
         store.recover(settings.clock())
         worker = EngineThread(Scheduler(engine, store, settings.clock), store)
         stack.callback(worker.close)
-        planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of)
+        days = CachedDays(settings.clock)
+        for stored, entry in store.listing():
+            if stored.day:
+                days.note([stored.key, *stored.aliases], stored.day, entry.ttl_s, entry.used_s)
+        recurrent = bool(engine.info.recurrent_pages)
+        planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of, days, recurrent)
         yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
 
 

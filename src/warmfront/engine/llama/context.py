@@ -13,7 +13,7 @@ import llama_cpp as llama
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from warmfront.engine.base import Logits
+from warmfront.engine.base import Hardware, Logits
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.memory import Bytes
 from warmfront.errors import InputError
@@ -52,11 +52,18 @@ class Append(NamedTuple):
 class LlamaModel:
     """Weights, offloaded to a GPU if the library was built for one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hardware: Hardware) -> None:
         llama.llama_log_set(_keep_errors, ctypes.c_void_p())
         llama.llama_backend_init()
         settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = -1
+        settings.n_gpu_layers = -1 if hardware.gpu_layers is None else hardware.gpu_layers
+        if hardware.gpu_layers and not llama.llama_supports_gpu_offload():
+            raise InputError(
+                "--gpu-layers: llama.cpp finds no GPU, or was built without one. Reinstall "
+                "llama-cpp-python with CMAKE_ARGS set as it documents."
+            )
+        self.hardware = hardware
+        self.on_gpu = bool(settings.n_gpu_layers and llama.llama_supports_gpu_offload())
         self.handle = llama.llama_model_load_from_file(os.fsencode(path), settings)
         if not self.handle:
             raise InputError(
@@ -68,19 +75,21 @@ class LlamaModel:
             llama.llama_model_get_vocab(self.handle)
         )
         self.window_tokens: int | None = llama.llama_model_n_swa(self.handle) or None
+        self.is_recurrent = bool(
+            llama.llama_model_is_recurrent(self.handle) or llama.llama_model_is_hybrid(self.handle)
+        )
+        """Whether some or all of its layers are."""
 
     def is_dense_on_cpu(self, architecture: str) -> bool:
         """Whether all tokens meet the same weights and attend alike, in the CPU's kernels."""
         key, experts = f"{architecture}.expert_count".encode(), ctypes.create_string_buffer(16)
         llama.llama_model_meta_val_str(self.handle, key, experts, len(experts))
         dense = experts.value in (b"", b"0") and not self.window_tokens
-        return dense and not llama.llama_supports_gpu_offload()
+        return dense and not self.is_recurrent and not self.on_gpu
 
     def unsupported_kind(self) -> str | None:
-        """What kind of model this is, if its state is not a row of keys and values per token."""
+        """What kind of model this is, if it does not write its tokens one after another."""
         kinds = {
-            "a recurrent": llama.llama_model_is_recurrent,
-            "a partly recurrent": llama.llama_model_is_hybrid,
             "an encoder": llama.llama_model_has_encoder,
             "a diffusion": llama.llama_model_is_diffusion,
         }
@@ -92,7 +101,7 @@ class LlamaContext:
 
     def __init__(self, model: LlamaModel, sequences: int, context_tokens: int) -> None:
         self._model = model
-        settings = _settings(sequences, context_tokens)
+        settings = _settings(model, sequences, context_tokens)
         self._handle = llama.llama_init_from_model(model.handle, settings)
         if not self._handle:
             raise InputError(
@@ -102,7 +111,9 @@ class LlamaContext:
         self._batch = llama.llama_batch_init(settings.n_batch, 0, 1)
         weakref.finalize(self, llama.llama_free, self._handle).atexit = False
         weakref.finalize(self, llama.llama_batch_free, self._batch).atexit = False
-        self.arithmetic = (llama.__version__, llama.llama_print_system_info(), settings.n_threads)
+        layers = [] if model.hardware.gpu_layers is None else [model.hardware.gpu_layers]
+        build = llama.__version__, llama.llama_print_system_info()
+        self.arithmetic = (*build, settings.n_threads, *layers)
         """Changes when the same tokens could give other bytes."""
 
     def decode(self, appends: Sequence[Append]) -> list[Logits | None]:
@@ -129,16 +140,26 @@ class LlamaContext:
         return [None if row is None else self._logits(row) for row in rows]
 
     def truncate(self, sequence: int, length: int) -> None:
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._handle), sequence, length, -1)
+        if not llama.llama_memory_seq_rm(
+            llama.llama_get_memory(self._handle), sequence, length, -1
+        ):
+            raise RuntimeError(f"llama.cpp could not cut a sequence back to {length} tokens")
 
-    def save(self, sequence: int) -> Bytes:
-        saved = np.empty(llama.llama_state_seq_get_size(self._handle, sequence), np.uint8)
-        if not llama.llama_state_seq_get_data(self._handle, _pointer(saved), saved.size, sequence):
+    def save(self, sequence: int, *, partial: bool = False) -> Bytes:
+        """`partial` leaves out what could be cut back: all but recurrent states and windows."""
+        place = sequence, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
+        saved = np.empty(llama.llama_state_seq_get_size_ext(self._handle, *place), np.uint8)
+        if not llama.llama_state_seq_get_data_ext(
+            self._handle, _pointer(saved), saved.size, *place
+        ):
             raise RuntimeError(f"llama.cpp could not save a sequence: {_last_errors()}")
         return saved
 
-    def load(self, sequence: int, saved: Bytes) -> None:
-        if not llama.llama_state_seq_set_data(self._handle, _pointer(saved), saved.size, sequence):
+    def load(self, sequence: int, saved: Bytes, *, partial: bool = False) -> None:
+        place = sequence, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
+        if not llama.llama_state_seq_set_data_ext(
+            self._handle, _pointer(saved), saved.size, *place
+        ):
             raise RuntimeError(f"llama.cpp could not load a sequence: {_last_errors()}")
 
     def _logits(self, row: int) -> Logits:
@@ -146,17 +167,18 @@ class LlamaContext:
         return np.ctypeslib.as_array(pointer, (self._model.vocabulary_size,)).copy()
 
 
-def _settings(sequences: int, context_tokens: int) -> Any:
+def _settings(model: LlamaModel, sequences: int, context_tokens: int) -> Any:
     settings = llama.llama_context_default_params()
     settings.n_seq_max = sequences
     # Each sequence has room for a dummy token, within llama.cpp's own padding.
     settings.n_ctx = sequences * (context_tokens // 256 + 1) * 256
     settings.n_batch, settings.n_ubatch = BATCH_TOKENS + sequences, BATCH_TOKENS
-    settings.n_threads = settings.n_threads_batch = usable_cores()
+    settings.n_threads = settings.n_threads_batch = model.hardware.threads or usable_cores()
     settings.kv_unified = False
     # Each token then stays in the cell of its position, however its sequence got there.
     settings.swa_full = True
-    if not llama.llama_supports_gpu_offload():
+    if not model.on_gpu:
+        settings.op_offload = False
         # On a CPU, hits and decoding are faster without flash attention.
         settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if b"AVX512_BF16 = 1" in llama.llama_print_system_info():

@@ -10,6 +10,7 @@ Copying between the two is put off for as long as it can be:
   and copies nothing.
 - Tokens past a state's `saved` exist only in its `slot`. They go to its pages in idle time, or
   when they are about to be needed elsewhere, overwritten or left behind by a sliding window.
+- A recurrent state is the exception. It is copied out by a snapshot, and back in by every hit.
 """
 
 import logging
@@ -18,10 +19,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from warmfront.engine.base import EngineInfo, Feed, Logits, State
+from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State
 from warmfront.engine.llama.context import BATCH_TOKENS, Append, LlamaContext, LlamaModel
 from warmfront.engine.llama.state import SAMPLE_TOKENS, StateFormat, learn_format
-from warmfront.engine.memory import PAGE_TOKENS, PagedEngine
+from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, token_bytes
 from warmfront.errors import InputError
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.model import Model
@@ -63,24 +64,29 @@ class LlamaEngine(PagedEngine):
     """Implements `Engine`."""
 
     def __init__(
-        self, model: Model, pool_bytes: int, working_bytes: int, context_tokens: int
+        self,
+        model: Model,
+        pool_bytes: int,
+        working_bytes: int,
+        context_tokens: int,
+        hardware: Hardware,
     ) -> None:
         path = as_gguf(model)
         with progress(f"Loading {model.name}"):
-            weights = LlamaModel(path)
-            token_bytes = sum(
-                lanes * size for lanes, size in _probe(model, weights, 1, 256)[1].shapes
-            )
+            weights = LlamaModel(path, hardware)
+            sample = _probe(model, weights, 1, 256)[1]
+            per_token, per_slot = token_bytes(sample.shapes) or 1, sample.recurrent_bytes
             # llama.cpp fills all of this at once, and a model's whole context may take 40 GB.
-            slot_tokens = max(working_bytes // token_bytes, 1)
-            context_tokens = min(context_tokens, slot_tokens)
-            count = min(slot_tokens // context_tokens, _MAX_SLOTS)
+            context_tokens = min(context_tokens, max((working_bytes - per_slot) // per_token, 1))
+            count = min(
+                max(working_bytes // (per_slot + context_tokens * per_token), 1), _MAX_SLOTS
+            )
             self._context, self._format = _probe(model, weights, count, context_tokens)
             exact = weights.is_dense_on_cpu(model.architecture) and _ignores_cuts(self._context)
         if count < _MAX_SLOTS:
             advice = "To run more, lower --context or raise --working-memory."
             logger.info("Requests run %d at a time. %s", count, advice)
-        super().__init__(self._format.shapes, pool_bytes)
+        super().__init__(self._format.shapes, pool_bytes, self._format.recurrent_bytes)
         self._slots = [_Slot(sequence) for sequence in range(count)]
         self._records: dict[State, _StateRecord] = {}
         self._window_tokens = weights.window_tokens
@@ -92,6 +98,7 @@ class LlamaEngine(PagedEngine):
             chunk_tokens=1 << (longest.bit_length() - 1),
             max_running=count,
             split_sensitive=not exact,
+            recurrent_pages=self._recurrent_pages,
         )
 
     def open(self, prefix: State | None = None) -> State:
@@ -144,6 +151,13 @@ class LlamaEngine(PagedEngine):
                 return True
         return super().tidy()
 
+    def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
+        record = self._records[state]
+        if not record.slot or record.slot.writer is not record:
+            return False
+        target[:] = self._context.save(record.slot.sequence, partial=True)[-target.size :]
+        return True
+
     def _track(self, state: State, source: State | None) -> State:
         record = self._records[state] = _StateRecord(state)
         if source is None or not state.length:
@@ -167,15 +181,21 @@ class LlamaEngine(PagedEngine):
         if not idle:
             raise ValueError(f"more than {len(self._slots)} states are running")
         slot = min(idle, key=lambda slot: (not record.is_in(slot), slot.used_s))
-        kept = record.state.length if record.is_in(slot) else 0
+        state = record.state
+        recurrent = self._read_recurrent(state) if self._recurrent_pages and state.length else None
+        # A partial load would replace a window too.
+        reusable = record.is_in(slot) and (recurrent is None or not self._window_tokens)
+        kept = state.length if reusable else 0
         if record.slot is not slot:
             self._make_saved(record)
         if any(other.state.length > kept for other in slot.unsaved):
             self._save(slot)
         slot.lineage = {}
+        if kept and recurrent is not None:
+            self._context.load(slot.sequence, self._format.frame_partial(recurrent), partial=True)
         self._context.truncate(slot.sequence, kept)
-        if kept < record.state.length:
-            self._load(slot, record.state)
+        if kept < state.length:
+            self._load(slot, state, recurrent)
         slot.lineage, slot.writer, slot.used_s = dict(record.lineage), record, time.monotonic()
         record.slot = slot
         return slot
@@ -207,8 +227,8 @@ class LlamaEngine(PagedEngine):
             record.saved = length
         slot.unsaved.clear()
 
-    def _load(self, slot: _Slot, state: State) -> None:
-        saved = self._format.frame(state.length)
+    def _load(self, slot: _Slot, state: State, recurrent: Bytes | None) -> None:
+        saved = self._format.frame(state.length, recurrent)
         for plane, rows in zip(self._planes, self._format.split(saved), strict=True):
             rows.data[:] = plane.read(state.pages, 0, state.length)
         self._context.load(slot.sequence, saved)
@@ -218,15 +238,16 @@ def _probe(
     model: Model, weights: LlamaModel, sequences: int, context_tokens: int
 ) -> tuple[LlamaContext, StateFormat]:
     """A new context, and the format of its saved sequences."""
-    advice = "Choose a model whose every layer uses attention."
+    advice = "Choose another model."
     if kind := weights.unsupported_kind():
         raise InputError(
-            f"{model.name} is {kind} model ({model.architecture}), whose state cannot be shared "
-            f"token by token. {advice}"
+            f"{model.name} is {kind} model ({model.architecture}), whose state cannot be cached. "
+            f"{advice}"
         )
     context = LlamaContext(weights, sequences, context_tokens)
     context.decode([Append(0, 0, [0] * SAMPLE_TOKENS, want_logits=False)])
-    state_format = learn_format(context.save(0).tobytes())
+    partial = context.save(0, partial=True).tobytes() if weights.is_recurrent else None
+    state_format = learn_format(context.save(0).tobytes(), partial)
     context.truncate(0, 0)
     if not state_format:
         raise InputError(

@@ -7,33 +7,44 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.base import EngineInfo, Feed, Logits
+from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State
 from warmfront.engine.cores import quota_cores, usable_cores
-from warmfront.engine.memory import PAGE_TOKENS, PagedEngine, PlaneShape
-from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, write_graph
+from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
+from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, recurrent_inputs, write_graph
+from warmfront.engine.openvino.rows import RecurrentRows
 from warmfront.engine.openvino.runtime import ov
 from warmfront.models.checkpoint import Checkpoint, read_checkpoint
+from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
-from warmfront.models.storage import build_once, digest_of, progress
+from warmfront.models.storage import digest_of, progress
+
+_MAX_RUNNING = 64
 
 
 class OpenVinoEngine(PagedEngine):
     """Implements `Engine`."""
 
-    def __init__(self, model: Model, pool_bytes: int) -> None:
+    def __init__(
+        self, model: Model, pool_bytes: int, working_bytes: int, hardware: Hardware
+    ) -> None:
         checkpoint = read_checkpoint(model.path)
         config = checkpoint.config
         caches = [
             f"{side}_cache.{layer}"
-            for layer in range(config.num_hidden_layers)
+            for layer in config.attention_layers
             for side in ("key", "value")
         ]
         heads = PlaneShape(lanes=config.num_key_value_heads, token_bytes=2 * config.head_dim)
-        super().__init__([heads] * len(caches), pool_bytes)
+        self._rows = rows = RecurrentRows(
+            recurrent_inputs(config), working_bytes // 4, _MAX_RUNNING
+        )
+        pool_bytes = max(pool_bytes - rows.count * rows.row_bytes, 0)
+        super().__init__([heads] * len(caches), pool_bytes, rows.row_bytes)
         core = ov.Core()
-        has_bf16 = _has_bf16(core)
+        # In bf16 the delta net's kernel takes twice as long, and rounds its state at every pass.
+        has_bf16 = _has_bf16(core) and not config.delta_net
         arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
-        compiled = _compile(core, model, checkpoint, has_bf16)
+        compiled = _compile(core, model, checkpoint, has_bf16, hardware.threads)
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
             pages = plane.pages.view(np.uint16).reshape(
@@ -41,15 +52,18 @@ class OpenVinoEngine(PagedEngine):
             )
             element_type = compiled.input(name).element_type
             self._request.set_tensor(name, ov.Tensor(pages, pages.shape, element_type))
+        for name, table in rows.tables.items():
+            self._request.set_tensor(name, ov.Tensor(table, shared_memory=True))
         self._frequencies = config.rope_frequencies()
         self.info = EngineInfo(
             fingerprint=digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=512,
-            max_running=64,
+            max_running=rows.count,
             # In 32 bits, the order of a matrix product's sums depends on its number of rows.
             split_sensitive=not has_bf16,
+            recurrent_pages=self._recurrent_pages,
         )
         if self.total_pages:
             # The first pass repacks the weights, and should not fall to a request.
@@ -57,7 +71,18 @@ class OpenVinoEngine(PagedEngine):
             self.run([Feed(state, [0], decoding=False, want_logits=False)])
             self.close(state)
 
+    def close(self, state: State) -> None:
+        super().close(state)
+        self._rows.owners.pop(state, None)
+
+    def restore(self, state: State, data: bytes, tokens: int) -> None:
+        super().restore(state, data, tokens)
+        self._rows.owners.pop(state, None)
+
     def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+        for state in (feed.state for feed in feeds if self._rows.tables):
+            if state not in self._rows.owners:
+                self._rows.assign(state, self._read_recurrent(state) if state.length else None)
         starts = [feed.state.length for feed in feeds]
         self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         for name, values in self._inputs(feeds, starts).items():
@@ -65,6 +90,11 @@ class OpenVinoEngine(PagedEngine):
         self._request.infer(share_outputs=True)
         rows = iter(self._request.get_output_tensor().data)
         return [next(rows).copy() if feed.want_logits else None for feed in feeds]
+
+    def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
+        if running := state in self._rows.owners:
+            np.concatenate(self._rows.parts(state), out=target)
+        return running
 
     def _inputs(self, feeds: Sequence[Feed], starts: list[int]) -> dict[str, NDArray[Any]]:
         tokens: list[int] = []
@@ -76,9 +106,10 @@ class OpenVinoEngine(PagedEngine):
             pages += feed.state.pages
             if feed.want_logits:
                 wanted_rows.append(len(tokens) - 1)
-            if len(feed.tokens) == 1 and not feed.decoding:
+            if len(feed.tokens) == 1 and not feed.decoding and not self._rows.tables:
                 # A lone token would get the decoding kernel, which rounds differently. Its dummy
                 # neighbour lands beyond the state's length, where the next token overwrites it.
+                # A recurrent state would remember it, but then every run is cut alike anyway.
                 tokens.append(tokens[-1])
                 if feed.state.length % PAGE_TOKENS == 0:
                     pages.append(self._spare_page)
@@ -95,27 +126,37 @@ class OpenVinoEngine(PagedEngine):
             "block_indices_begins": page_ends,
             "max_context_len": max(positions) + 1,
         }
+        if self._rows.tables:
+            indices |= {
+                # The row to read, and the row to write.
+                "row_indices": [self._rows.owners[feed.state] for feed in feeds for _ in range(2)],
+                "row_indices_begins": range(0, 2 * len(feeds) + 1, 2),
+                "row_interval": [0] * len(feeds),
+            }
         return {name: np.array(values, np.int32) for name, values in indices.items()} | {
             "cos": np.tile(np.cos(angles).astype(np.float32), 2),
             "sin": np.tile(np.sin(angles).astype(np.float32), 2),
         }
 
 
-def _compile(core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool) -> Any:
-    def convert(folder: Path) -> None:
-        with progress(f"Converting {model.name} for OpenVINO (only this once)"):
-            write_graph(checkpoint, folder / "model.xml")
+def _compile(
+    core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool, threads: int | None
+) -> Any:
+    def write(folder: Path) -> None:
+        write_graph(checkpoint, folder / "model.xml")
 
-    key = digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION)
-    folder = build_once(f"openvino/{key[:32]}", convert)
+    folder = convert_once(model, checkpoint, "openvino", [ov.__version__, GRAPH_VERSION], write)
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
         "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "PERFORMANCE_HINT": "LATENCY",
     }
-    if quota_cores():
-        settings |= {"INFERENCE_NUM_THREADS": usable_cores(), "ENABLE_CPU_PINNING": False}
+    if threads or quota_cores():
+        settings |= {
+            "INFERENCE_NUM_THREADS": threads or usable_cores(),
+            "ENABLE_CPU_PINNING": False,
+        }
     with progress(f"Loading {model.name}"):
         graph = read_graph(core, checkpoint.config, folder / "model.xml")
         return core.compile_model(graph, "CPU", settings)

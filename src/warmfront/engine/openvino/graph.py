@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from warmfront.engine.openvino.runtime import PagedAttention, ops, ov
-from warmfront.models.architecture import DecoderConfig
+from warmfront.engine.openvino.runtime import PagedAttention, ops, ov, plugin_ops
+from warmfront.models.architecture import DecoderConfig, DeltaNetConfig
 from warmfront.models.checkpoint import Checkpoint, Tensor
 
 GRAPH_VERSION = 2
@@ -19,10 +19,22 @@ Node = Any
 
 _TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}
 _PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+_ROW_TABLES = ("row_indices", "row_indices_begins", "row_interval")
 
 
 def write_graph(checkpoint: Checkpoint, path: Path) -> None:
     ov.save_model(_Graph(checkpoint).build(), path, compress_to_fp16=False)
+
+
+def recurrent_inputs(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """The graph's tables of recurrent state, each with the shape of one sequence's row."""
+    if not (net := config.delta_net):
+        return {}
+    rows = {
+        "conv": (sum(net.widths), net.linear_conv_kernel_dim),
+        "delta": (net.linear_num_value_heads, net.linear_value_head_dim, net.linear_key_head_dim),
+    }
+    return {f"{kind}_state.{at}": rows[kind] for at in config.recurrent_layers for kind in rows}
 
 
 def read_graph(core: Any, config: DecoderConfig, path: Path) -> Any:
@@ -49,19 +61,27 @@ class _Graph:
             self._input(name, [-1], ov.Type.i32)
         self._input("max_context_len", [], ov.Type.i32)
         for name in ("cos", "sin"):
-            self._input(name, [-1, 1, 1, self._config.head_dim], ov.Type.f32)
+            self._input(name, [-1, 1, 1, self._config.rotary_dim], ov.Type.f32)
+        for name in _ROW_TABLES if self._config.delta_net else ():
+            self._input(name, [-1], ov.Type.i32)
+        for name, shape in recurrent_inputs(self._config).items():
+            self._input(name, [-1, *shape], ov.Type.f32)
 
     def build(self) -> Any:
         embeddings = _constant(self._tensors["token_embd.weight"].read())
         hidden = ops.gather(embeddings, self._inputs["input_ids"], 0)
         for layer in range(self._config.num_hidden_layers):
             name = f"blk.{layer}"
-            attended = self._attend(self._norm(hidden, f"{name}.attn_norm"), layer)
+            normed = self._norm(hidden, f"{name}.attn_norm")
+            if self._config.delta_net and layer in self._config.recurrent_layers:
+                attended, output = self._recur(normed, layer, self._config.delta_net), "ssm_out"
+            else:
+                attended, output = self._attend(normed, layer), "attn_output"
             if layer == self._config.num_hidden_layers - 1:
                 # The last keys and values are stored: the other rows have no further use.
                 hidden = ops.gather(hidden, self._inputs["wanted_rows"], 0)
                 attended = ops.gather(attended, self._inputs["wanted_rows"], 0)
-            hidden = ops.add(hidden, self._linear(attended, f"{name}.attn_output"))
+            hidden = ops.add(hidden, self._linear(attended, f"{name}.{output}"))
             normed = self._norm(hidden, f"{name}.ffn_norm")
             gate = ops.swish(self._linear(normed, f"{name}.ffn_gate"))
             inner = ops.multiply(gate, self._linear(normed, f"{name}.ffn_up"))
@@ -100,22 +120,29 @@ class _Graph:
         variance = ops.reduce_mean(ops.power(rows, np.float32(2)), [-1], keep_dims=True)
         deviation = ops.sqrt(ops.add(variance, np.float32(self._config.rms_norm_eps)))
         scaled = ops.multiply(rows, ops.power(deviation, np.float32(-1)))
-        gains = self._tensors[f"{name}.weight"].read().astype(np.float32)
-        return ops.multiply(ops.constant(gains), scaled)
+        return ops.multiply(self._floats(name), scaled)
+
+    def _floats(self, name: str) -> Node:
+        return ops.constant(self._tensors[f"{name}.weight"].read().astype(np.float32))
 
     def _rotated(self, rows: Node, name: str, head_count: int) -> Node:
         size = self._config.head_dim
-        heads = ops.reshape(rows, [0, head_count, 1, size], special_zero=True)
+        heads = _reshaped(rows, head_count, 1, size)
         if f"{name}_norm.weight" in self._tensors:
             heads = self._norm(heads, f"{name}_norm")
+        turning = self._config.rotary_dim
+        if turning < size:
+            heads, still = ops.variadic_split(heads, 3, [turning, size - turning]).outputs()
         # Spelled exactly as the pattern for the fused rotary embedding.
-        low = ops.slice(heads, [0], [size // 2], [1], [3])
-        high = ops.slice(heads, [size // 2], [np.iinfo(np.int32).max], [1], [3])
+        low = ops.slice(heads, [0], [turning // 2], [1], [3])
+        high = ops.slice(heads, [turning // 2], [np.iinfo(np.int32).max], [1], [3])
         turned = ops.concat([ops.multiply(high, np.float32(-1)), low], -1)
         rotated = ops.add(
             ops.multiply(heads, self._inputs["cos"]), ops.multiply(turned, self._inputs["sin"])
         )
-        return ops.reshape(rotated, [0, head_count * size], special_zero=True)
+        if turning < size:
+            rotated = ops.concat([rotated, still], -1)
+        return _reshaped(rotated, head_count * size)
 
     def _attend(self, rows: Node, layer: int) -> Node:
         config = self._config
@@ -123,6 +150,10 @@ class _Graph:
         widths = [self._tensors[f"{name}.weight"].shape[0] for name in names]
         # One product in place of three: short passes spend much of their time between nodes.
         queries, keys, values = ops.variadic_split(self._linear(rows, *names), 1, widths).outputs()
+        if config.delta_net:
+            # Within each head, the query is followed by a gate.
+            heads = _reshaped(queries, config.num_attention_heads, 2 * config.head_dim)
+            queries, gates = ops.split(heads, 2, 2).outputs()
         inputs = [
             self._rotated(queries, names[0], config.num_attention_heads),
             self._rotated(keys, names[1], config.num_key_value_heads),
@@ -137,8 +168,54 @@ class _Graph:
             *_switched_off("i32[0]", "i32[0]", "i32[0]", "f32[0]", "f32[0]", "i32", "i32"),
             *_switched_off("f32[0,0,0,0]", "i32", *["i32[0]"] * 4, "u8[0]", "i32[0]"),
         ]
-        outputs = [each if each is values else each.output(0) for each in inputs]
-        return PagedAttention(outputs).output(0)
+        attended = PagedAttention(_outputs(inputs)).output(0)
+        if config.delta_net:
+            return ops.multiply(attended, ops.sigmoid(_reshaped(gates, widths[0] // 2)))
+        return attended
+
+    def _recur(self, rows: Node, layer: int, net: DeltaNetConfig) -> Node:
+        """A gated delta net, up to its output projection."""
+        name, heads, size = f"blk.{layer}", net.linear_num_value_heads, net.linear_value_head_dim
+        names = [f"{name}.{part}" for part in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")]
+        widths = [sum(net.widths), heads * size, heads, heads]
+        mixed, gates, steps, betas = ops.variadic_split(
+            self._linear(rows, *names), 1, widths
+        ).outputs()
+        indices, begins, interval = (self._inputs[table] for table in _ROW_TABLES)
+        tables = [
+            self._inputs["subsequence_begins"],
+            indices,
+            begins,
+            self._inputs["past_lens"],
+            interval,
+        ]
+        kernel = [self._floats(f"{name}.ssm_conv1d"), ops.constant(np.zeros(widths[0], np.float32))]
+        inputs = [mixed, self._inputs[f"conv_state.{layer}"], *kernel, *tables]
+        mixed = ops.swish(plugin_ops().create("PagedCausalConv1D", _outputs(inputs), {}))
+        sides = ops.variadic_split(mixed, 1, list(net.widths)).outputs()
+        steps = ops.softplus(ops.add(steps, self._floats(f"{name}.ssm_dt")))
+        inputs = [
+            *(
+                _reshaped(side, width // size, size)
+                for side, width in zip(sides, net.widths, strict=True)
+            ),
+            self._inputs[f"delta_state.{layer}"],
+            ops.multiply(steps, self._floats(f"{name}.ssm_a")),
+            ops.sigmoid(betas),
+            *tables,
+        ]
+        settings = {"use_qk_l2norm": True, "q_l2_norm_eps": 1e-6, "k_l2_norm_eps": 1e-6}
+        recalled = plugin_ops().create("PagedGatedDeltaNet", _outputs(inputs), settings)
+        normed = _reshaped(self._norm(recalled, f"{name}.ssm_norm"), heads * size)
+        return ops.multiply(normed, ops.swish(gates))
+
+
+def _reshaped(rows: Node, *shape: int) -> Node:
+    return ops.reshape(rows, [0, *shape], special_zero=True)
+
+
+def _outputs(nodes: list[Node]) -> list[Node]:
+    return [each if isinstance(each, ov.Output) else each.output(0) for each in nodes]
 
 
 def _constant(weights: Tensor) -> Node:

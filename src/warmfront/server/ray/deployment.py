@@ -48,7 +48,8 @@ def deployed(
     # A front that was killed leaves its replicas behind on a cluster.
     serve.delete(name)
     nodes = list(available_resources_per_node().values())
-    resources = resources_per_replica(nodes, replicas, use_gpus=settings.engine == "llama-cpp")
+    use_gpus = settings.engine == "llama-cpp" and settings.hardware.gpu_layers != 0
+    resources = resources_per_replica(nodes, replicas, use_gpus=use_gpus)
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas,

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 class ReplicaInfo(NamedTuple):
     context_tokens: int
     rules: dict[Provider, Rules]
+    recurrent: bool
 
 
 def pack(job: Job, ask: Ask) -> bytes:
@@ -72,7 +73,8 @@ class Replica:
         return {"recovered": recovered}
 
     async def describe(self) -> ReplicaInfo:
-        return ReplicaInfo(self._service.context_tokens, self._service.rules)
+        recurrent = bool(self._service.engine.info.recurrent_pages)
+        return ReplicaInfo(self._service.context_tokens, self._service.rules, recurrent)
 
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmfront.chat.formats import load_chat_format
+from warmfront.engine.loader import find_model
 from warmfront.errors import InputError
-from warmfront.models.loading import load_model
 from warmfront.server.ray.runtime import joined_ray, local_ray, require_ray
+from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.service import Settings
 
 if TYPE_CHECKING:
@@ -39,12 +40,13 @@ def open_cluster(
         raise InputError(f"--replicas: one front serves at most {MAX_REPLICAS}.")
     require_ray()
     # Here, so that a bad name shows before Ray starts, and local replicas download nothing.
-    model = load_model(settings.model)
+    model, engine = find_model(settings.model, settings.engine, settings.hardware)
     chat = load_chat_format(model)
     path = Path(settings.model).expanduser()
     settings = replace(
         settings,
         model=str(path.absolute()) if path.exists() else settings.model,
+        engine=engine,
         state_dir=settings.state_dir.absolute(),
         max_queue=settings.max_queue * replicas,
     )
@@ -59,6 +61,9 @@ def open_cluster(
         ):
             found = handle.broadcast("describe").results()
             context_tokens, rules = min(each.context_tokens for each in found), found[0].rules
-            planner = PackingPlanner(chat, model.name, context_tokens, rules, lambda _: None)
+            days, recurrent = CachedDays(settings.clock), found[0].recurrent
+            planner = PackingPlanner(
+                chat, model.name, context_tokens, rules, lambda _: None, days, recurrent
+            )
             jobs = RemoteJobs(handle)
             yield Front(settings, model.name, context_tokens, rules, planner, jobs, handle)

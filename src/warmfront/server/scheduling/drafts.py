@@ -50,6 +50,8 @@ class Drafts:
         if self._engine.info.split_sensitive:
             ours, theirs = (cuts[cuts <= length] for cuts in (draft.tokens.cuts, tokens.cuts))
             length = int(ours[-1]) if ours.size and np.array_equal(ours, theirs) else 0
+        if self._engine.info.recurrent_pages and length < draft.state.length:
+            return None
         return draft.state, length
 
     def drop(self, key: bytes) -> None:

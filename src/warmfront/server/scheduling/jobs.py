@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -32,7 +33,12 @@ class Job:
     writes: Sequence[Write]
     rules: Rules
     aliases: Sequence[bytes] = ()
-    """Keys of shorter prefixes that its entry also answers for, under automatic caching."""
+    """Keys of shorter prefixes that its entry also answers for, under automatic caching.
+
+    On a recurrent model they cannot be read, and only show where a later prompt parts from this.
+    """
+    day: date | None = None
+    """The date that the template printed, if it prints one."""
     reply: Reply
     max_tokens: int
     """Zero only warms the cache."""

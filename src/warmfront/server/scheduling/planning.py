@@ -1,6 +1,7 @@
 """Turns a request into a job: its tokens, what it may read, and what it asks to write."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from hashlib import sha256
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from warmfront.cache.rules import Rules
 from warmfront.chat.base import ChatFormat, Rendering
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.keys import key_root, prefix_keys
+from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.http.ask import Ask
+from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.jobs import Job, Tokens
 
 _NO_TOKENS = Tokens(np.zeros(0, np.int32), np.zeros(0, np.int32))
@@ -32,7 +35,7 @@ class _Caching(NamedTuple):
 
 
 class Planner:
-    """It changes nothing, so any thread may use it."""
+    """Any thread may use it."""
 
     def __init__(
         self,
@@ -41,6 +44,8 @@ class Planner:
         context_tokens: int,
         rules: Mapping[Provider, Rules],
         tokens_of: Callable[[bytes], Tokens | None],
+        days: CachedDays,
+        recurrent: bool = False,
     ) -> None:
         """`tokens_of` gives the token ids that an entry keeps, so that a hit need not make them."""
         self.chat = chat
@@ -49,30 +54,34 @@ class Planner:
         self._rules = rules[Provider.ANTHROPIC]
         self._automatic_rules = rules[Provider.OPENAI]
         self._tokens_of = tokens_of
+        self._days = days
+        self._recurrent = recurrent
 
     def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[Update]], None]) -> Job:
-        rendering = self.chat.render(ask.prompt, ask.options)
-        if rendering.min_tokens > self._context_tokens:
-            raise self._too_long(f"at least {rendering.min_tokens}")
-        if ask.automatic_key is None:
-            caching = self._at_markers(ask, workspace, rendering)
+        if self.chat.prints_date:
+            plans = {day: self._caching(ask, workspace, day) for day in self._days.candidates()}
+            day, caching = max(plans.items(), key=lambda plan: self._live_blocks(plan[1]))
         else:
-            caching = self._automatically(ask.automatic_key, workspace, rendering)
+            day, caching = None, self._caching(ask, workspace, None)
         prompt_tokens = len(caching.tokens.ids)
         if prompt_tokens > self._context_tokens:
             raise self._too_long(str(prompt_tokens))
         # The last token of a reply is never fed back, so a full context can still give one.
         room = max(1, self._context_tokens - prompt_tokens)
-        return Job(
+        job = Job(
             workspace=workspace,
+            day=day,
             **caching._asdict(),
             reply=self.chat.reply(ask.prompt, ask.options),
             max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
             notify=notify,
         )
+        if day:
+            self._keep_day(day, caching)
+        return job
 
     def count_tokens(self, ask: Ask) -> int:
-        rendering = self.chat.render(ask.prompt, ask.options)
+        rendering = self.chat.render(ask.prompt, ask.options, day=self._days.candidates()[0])
         # Callers count a prompt to learn whether it fits, so one that does not is counted too.
         if rendering.min_tokens > 4 * self._context_tokens:
             raise self._too_long(f"at least {rendering.min_tokens}")
@@ -89,13 +98,33 @@ class Planner:
             return None
         turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
         prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
-        rendering = self.chat.render(prompt, ask.options)
+        rendering = self.chat.render(prompt, ask.options, day=job.day)
         ids, cuts = _tokenize(rendering, _NO_TOKENS if automatic else job.tokens.up_to(entry))
         ids, cuts = ids[: cuts[-2]], cuts[:-1]
         continues = np.array_equal(ids[: entry.tokens], job.tokens.ids[: entry.tokens])
         if not continues or not entry.tokens < len(ids) <= self._context_tokens:
             return None
-        return Tokens(ids, self._steps(len(ids)) if automatic else cuts)
+        return Tokens(ids, self._automatic_cuts(len(ids), cuts) if automatic else cuts)
+
+    def _caching(self, ask: Ask, workspace: str, day: date | None) -> _Caching:
+        rendering = self.chat.render(ask.prompt, ask.options, day=day)
+        if rendering.min_tokens > self._context_tokens:
+            raise self._too_long(f"at least {rendering.min_tokens}")
+        if ask.automatic_key is None:
+            return self._at_markers(ask, workspace, rendering)
+        return self._automatically(ask, workspace, rendering)
+
+    def _live_blocks(self, caching: _Caching) -> int:
+        """Blocks or steps, because one day's date may take more tokens than another's."""
+        hit = self._days.longest_live(caching.candidates)
+        return hit.block + 1 if hit else 0
+
+    def _keep_day(self, day: date, caching: _Caching) -> None:
+        if hit := self._days.longest_live(caching.candidates):
+            self._days.note([hit.key], day)
+        self._days.note(caching.aliases, day, caching.rules.short_ttl_s)
+        for write in caching.writes:
+            self._days.note([write.prefix.key], day, write.ttl_s)
 
     def _at_markers(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
         prompt, rules = ask.prompt, self._rules
@@ -110,30 +139,53 @@ class Planner:
         candidates = list(map(query.prefix, in_reach(prompt, rules)))
         return _Caching(tokens, candidates, query.plan(None).writes, rules)
 
-    def _automatically(self, cache_key: str, workspace: str, rendering: Rendering) -> _Caching:
-        """One entry at the last whole step, which also answers for every earlier step."""
-        ids = _tokenize(rendering, _NO_TOKENS).ids
-        steps = self._steps(len(ids))
-        root = [*key_root("", workspace, self._model), cache_key]
+    def _automatically(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
+        """One entry at the last whole step, which also answers for every earlier step.
+
+        A recurrent model's entry answers only for its own end, so it gets several.
+        """
+        ids, block_ends = _tokenize(rendering, _NO_TOKENS)
+        # A reply needs the last token's logits, and a recurrent state cannot step back for them.
+        cuts = self._automatic_cuts(len(ids) - self._recurrent, block_ends)
+        root = [*key_root("", workspace, self._model), ask.automatic_key]
         running = sha256(b"warmfront-steps-v1" + encode(root))
         prefixes: list[Prefix] = []
-        for index, stop in enumerate(steps.tolist()):
+        for index, stop in enumerate(cuts.tolist()):
             running.update(ids[prefixes[-1].tokens if prefixes else 0 : stop].tobytes())
             prefixes.append(Prefix(index, running.digest(), stop))
+        written = prefixes[-1:]
+        if self._recurrent:
+            ends = {min(end, len(ids) - 1) for end in block_ends[_likely_ends(ask.prompt)].tolist()}
+            written = [prefix for prefix in prefixes if prefix.tokens in ends]
         return _Caching(
-            Tokens(ids, steps),
+            Tokens(ids, cuts),
             prefixes[::-1],
-            [Write(prefix, self._automatic_rules.short_ttl_s) for prefix in prefixes[-1:]],
+            [Write(prefix, self._automatic_rules.short_ttl_s) for prefix in written],
             self._automatic_rules,
-            [prefix.key for prefix in prefixes[:-1]],
+            [prefix.key for prefix in prefixes[: written[-1].block]] if written else [],
         )
 
-    def _steps(self, tokens: int) -> NDArray[np.int32]:
-        return np.array(step_ends(tokens, self._automatic_rules), np.int32)
+    def _automatic_cuts(self, tokens: int, block_ends: NDArray[np.int32]) -> NDArray[np.int32]:
+        steps = np.array(step_ends(tokens, self._automatic_rules), np.int32)
+        if not self._recurrent:
+            return steps
+        ends = np.minimum(block_ends, tokens)
+        return np.union1d(steps, ends[ends >= self._automatic_rules.min_tokens])
 
     def _too_long(self, tokens: str) -> ApiError:
         message = f"prompt is too long: {tokens} tokens > {self._context_tokens} maximum"
         return ApiError(400, message, code="context_length_exceeded")
+
+
+def _likely_ends(prompt: Prompt) -> list[int]:
+    """The blocks that later prompts are most likely to continue from.
+
+    They are the last of the system text, and the last two that the model did not write: a document
+    and a question, or the previous turn and this one.
+    """
+    system = [at for at, block in enumerate(prompt.blocks) if block.tier < Tier.MESSAGES]
+    asked = [at for at, block in enumerate(prompt.blocks) if block.role != "assistant"]
+    return system[-1:] + asked[-2:]
 
 
 def _tokenize(rendering: Rendering, start: Tokens) -> Tokens:

@@ -7,6 +7,8 @@ Invariants:
 - A job waits while a running job is about to make a longer prefix readable. Running jobs wait for
   nobody, so this cannot deadlock; and if the writer goes, the first waiter is the next writer.
 - Usage counts a write only once the store has taken it.
+- A recurrent model resumes only at the very end of an entry or a draft. Its passes stop at every
+  cut, so that it is at each entry's end when that is written.
 """
 
 import logging
@@ -171,8 +173,18 @@ class Scheduler:
             self.drafts.drop(hit.key)
         longer = (one for one in job.candidates if hit is None or one.tokens > hit.tokens)
         evicted = any(self._store.was_lost(prefix.key, now_s) for prefix in longer)
-        info = self._engine.info
-        return _Task(job, info, state, hit, evicted, deque(segments), deque(job.writes))
+        writes = sorted([*job.writes, *self._parting(job, length, hit)])
+        return _Task(job, self._engine.info, state, hit, evicted, deque(segments), deque(writes))
+
+    def _parting(self, job: Job, resumed_tokens: int, hit: Prefix | None) -> list[Write]:
+        """An entry where this prompt parts from an earlier one, if it cannot resume there yet."""
+        if not self._engine.info.recurrent_pages or not job.aliases:
+            return []
+        shared = next((one for one in job.candidates if self._store.has_seen(one.key)), None)
+        if not shared or any(write.prefix == shared for write in job.writes):
+            return []
+        saving = shared.tokens - max(resumed_tokens, hit.tokens if hit else 0)
+        return [Write(shared, job.rules.short_ttl_s)] if saving >= SHORT_TOKENS else []
 
     def _starting_point(
         self, job: Job, hit: Prefix | None
@@ -181,14 +193,21 @@ class Scheduler:
         stored = hit and self._store.find(hit.key)
         if not hit or not stored:
             return None, 0, ()
-        if stored.state is None:
+        recurrent = self._engine.info.recurrent_pages
+        # A recurrent state cannot step back for the last token's logits.
+        overshoots = recurrent and _resume_at(job, hit.tokens) < hit.tokens
+        if stored.state is None or overshoots:
             shorter = (prefix for prefix in job.candidates if prefix.tokens < hit.tokens)
             source, length = self._store.nearest_in_memory(shorter) or (None, 0)
+            if overshoots:
+                return source, length, ()
             length -= length % SEGMENT_TOKENS
-            return source, length, [s for s in stored.segments if length <= s.start < hit.tokens]
+            return source, length, [s for s in stored.segments if s.lies_in(length, hit.tokens)]
         source, length = stored.state, hit.tokens
         if (draft := self.drafts.reusable(hit.key, job.tokens)) and draft[1] > length:
-            source, length = draft
+            passed = any(length < write.prefix.tokens < draft[1] for write in job.writes)
+            if not recurrent or not (passed or _resume_at(job, draft[1]) < draft[1]):
+                source, length = draft
         return source, _resume_at(job, length), ()
 
     def _has_pages_for(self, job: Job, shared_tokens: int) -> bool:
@@ -213,9 +232,9 @@ class Scheduler:
     def _promise(self, task: _Task) -> None:
         """Tell the other jobs which prefixes this one is about to make readable."""
         keys = [write.prefix.key for write in task.to_write]
-        if keys:
-            keys += task.job.aliases
         keys = [key for key in keys if self._store.find(key) is None]
+        if task.to_write:
+            keys += [key for key in task.job.aliases if not self._store.has_seen(key)]
         if task.hit and task.to_restore:
             keys.append(task.hit.key)
         self._promised -= Counter(task.promised)
@@ -304,7 +323,8 @@ class Scheduler:
 
 def pages_at_most(prompt_tokens: int, max_tokens: int, info: EngineInfo) -> int:
     """A restore may run on to the end of its segment, and cutting it back copies a page."""
-    return (prompt_tokens + max(max_tokens, SEGMENT_TOKENS)) // info.page_tokens + 3
+    tokens = prompt_tokens + max(max_tokens, SEGMENT_TOKENS)
+    return tokens // info.page_tokens + 3 + info.recurrent_pages
 
 
 def _resume_at(job: Job, reusable_tokens: int) -> int:

@@ -1,7 +1,8 @@
 """The files of the disk tier.
 
 An entry is one `.entry` record and a list of `.kv` segments of up to 512 tokens. A segment is named
-by the workspace and every token up to its end, so the entries of a conversation share segments.
+by the workspace and every token up to its end, so the entries of a conversation share segments. A
+recurrent model's entry ends with one more, of no tokens, which holds its recurrent state.
 
 Each file is a 16-byte XXH3 checksum and a payload. The checksum also covers the format version, the
 engine's fingerprint and the file's name. So a file that is torn, damaged, renamed or from another
@@ -17,6 +18,7 @@ import os
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from datetime import date
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -48,8 +50,16 @@ class Segment(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it holds no tokens, but the recurrent state after `stop` of them."""
+        return self.start == self.stop
 
-class Record(msgspec.Struct, frozen=True):
+    def lies_in(self, start: int, stop: int) -> bool:
+        return self.stop == stop if self.is_recurrent else start <= self.start < stop
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that a restart needs to know of an entry. It holds neither text nor token ids."""
 
     key: bytes
@@ -58,6 +68,7 @@ class Record(msgspec.Struct, frozen=True):
     segments: tuple[Segment, ...]
     ttl_s: int
     used_s: float
+    day: date | None = None
 
     @property
     def entry(self) -> Entry:
@@ -90,14 +101,18 @@ class Disk:
                 cuts = tokens.cuts[(start < tokens.cuts) & (tokens.cuts < stop)]
                 chain.update(sha256(cuts.tobytes()).digest())
             segments.append(Segment(f"{chain.hexdigest()}.kv", start, stop))
+        if self._info.recurrent_pages:
+            chain.update(b"recurrent")
+            segments.append(Segment(f"{chain.hexdigest()}.kv", len(tokens.ids), len(tokens.ids)))
         return tuple(segments)
 
     def units_of(self, segments: Iterable[Segment]) -> Units:
-        page_tokens, page_bytes = self._info.page_tokens, self._info.page_bytes
-        return {
-            name: -(-(stop - start) // page_tokens) * page_bytes + _OVERHEAD_BYTES
+        info = self._info
+        pages = {
+            name: -(-(stop - start) // info.page_tokens) or info.recurrent_pages
             for name, start, stop in segments
         }
+        return {name: count * info.page_bytes + _OVERHEAD_BYTES for name, count in pages.items()}
 
     def recover(self) -> list[Record]:
         """The sound records whose segments exist, the last used first. Follow with `sweep`."""

@@ -30,6 +30,7 @@ class Store:
         self._stored: dict[bytes, Stored] = {}
         self._aliases: dict[bytes, Stored] = {}
         self._engine = engine
+        self._recurrent = bool(engine.info.recurrent_pages)
         self._memory = MemoryTier(engine, memory_bytes)
         self._disk = DiskTier(engine, disk, self._lifetimes) if disk else None
 
@@ -51,7 +52,11 @@ class Store:
 
     def find(self, key: bytes) -> Stored | None:
         """The entry that holds a prefix. Call `expire` first."""
-        return self._stored.get(key) or self._aliases.get(key)
+        return self._stored.get(key) or (None if self._recurrent else self._aliases.get(key))
+
+    def has_seen(self, key: bytes) -> bool:
+        """Whether an entry starts with a prefix, even if it cannot be cut back to it."""
+        return key in self._stored or key in self._aliases
 
     def was_lost(self, key: bytes, now_s: float) -> bool:
         """Whether the entry would be live, had it not been dropped or declined."""
@@ -64,7 +69,7 @@ class Store:
         kept = []
         for record in self._disk.disk.recover():
             length = record.segments[-1].stop
-            stored = Stored(record.key, record.aliases, record.workspace, length, None)
+            stored = Stored(record.key, record.aliases, record.workspace, length, None, record.day)
             if now_s < record.entry.expires_s and self._disk.hold(stored, record.segments):
                 self._lifetimes.put(record.key, record.entry)
                 kept.append((record, stored))
@@ -93,11 +98,17 @@ class Store:
         self._lifetimes.write(write, now_s, _ALWAYS, paid=paid)
         stored = self._stored.get(prefix.key)
         if stored is None:
-            tokens = job.tokens.up_to(prefix)
-            stored = Stored(prefix.key, tuple(job.aliases), job.workspace, prefix.tokens, tokens)
-            if not self._place(stored, state):
-                self._mark_lost(stored)
-                return False
+            tokens, aliases = job.tokens.up_to(prefix), tuple(job.aliases[: prefix.block])
+            stored = Stored(prefix.key, aliases, job.workspace, prefix.tokens, tokens, job.day)
+            snapshot = self._engine.snapshot(state, prefix.tokens)
+            try:
+                # A marker inside the prefix that was read comes too late for a recurrent state.
+                whole = snapshot.recurrent or not self._recurrent
+                if not whole or not self._place(stored, snapshot):
+                    self._mark_lost(stored)
+                    return False
+            finally:
+                self._engine.close(snapshot)
         for key in (stored.key, *stored.aliases):
             self._lost.remove(key)
         self._touch(stored)
@@ -109,7 +120,10 @@ class Store:
         assert self._disk is not None
         data = self._disk.disk.read_segment(segment)
         if data is not None:
-            self._engine.restore(state, data, segment.stop - segment.start)
+            if segment.is_recurrent:
+                self._engine.restore_recurrent(state, data)
+            else:
+                self._engine.restore(state, data, segment.stop - segment.start)
             return True
         for stored in [stored for stored in self._stored.values() if segment in stored.segments]:
             self._leave_disk(stored)
@@ -127,9 +141,10 @@ class Store:
         """Move an entry onto the pages of one that continues it.
 
         Its reader copied its partial last page. Without this a conversation wastes a page a turn.
+        A recurrent entry stays, as it would lose its recurrent state.
         """
         stored, source = self._stored.get(prefix.key), self._stored.get(longer.key)
-        if stored and stored.state and source and source.state:
+        if stored and stored.state and source and source.state and not self._recurrent:
             self._memory.hold(stored, source.state)
 
     def nearest_in_memory(self, prefixes: Iterable[Prefix]) -> tuple[State, int] | None:

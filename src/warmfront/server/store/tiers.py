@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 
 from warmfront.cache.prompt_cache import PromptCache
 from warmfront.engine.base import Engine, State
@@ -22,6 +23,7 @@ class Stored:
     length: int
     tokens: Tokens | None
     """None for an entry that a restart found on disk and that has not been read since."""
+    day: date | None
     state: State | None = None
     """Its snapshot, while it is in memory."""
     segments: tuple[Segment, ...] = ()
@@ -38,7 +40,8 @@ class MemoryTier:
 
     def units_of(self, state: State, length: int) -> Units:
         info = self._engine.info
-        return dict.fromkeys(state.pages[: -(-length // info.page_tokens)], info.page_bytes)
+        pages = state.pages[: -(-length // info.page_tokens)] + state.recurrent
+        return dict.fromkeys(pages, info.page_bytes)
 
     def hold(self, stored: Stored, source: State) -> None:
         """Keep the entry in the first pages of `source`, in place of any that it has."""
@@ -118,7 +121,10 @@ class DiskTier:
                 self._write_record(stored)
                 return
             assert source is not None, "an entry leaves memory only once it is whole on disk"
-            data = self._engine.export(source, missing.start, missing.stop)
+            if missing.is_recurrent:
+                data = self._engine.export_recurrent(source)
+            else:
+                data = self._engine.export(source, missing.start, missing.stop)
             self._writing = stored, self.disk.write_segment(missing, data)
         owner, pieces = self._writing
         try:
@@ -144,5 +150,11 @@ class DiskTier:
         entry = self._lifetimes.get(stored.key)
         assert entry is not None
         return Record(
-            stored.key, stored.aliases, stored.workspace, stored.segments, entry.ttl_s, entry.used_s
+            stored.key,
+            stored.aliases,
+            stored.workspace,
+            stored.segments,
+            entry.ttl_s,
+            entry.used_s,
+            stored.day,
         )

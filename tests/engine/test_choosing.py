@@ -1,0 +1,118 @@
+"""Which engine runs a model, with which options, and the conversions that it leaves."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.engine.ggufs import write_sliding_window_model
+from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
+from warmfront.cli import main
+from warmfront.engine import cores, loader
+from warmfront.engine.base import Hardware
+from warmfront.errors import InputError
+from warmfront.models.gguf_export import as_gguf
+from warmfront.models.loading import load_model
+
+BOTH = ("openvino", "llama_cpp")
+INSTALL = r'-m pip install "warmfront\[llama-cpp\]"$'
+MODELS = {
+    "plain": write_tiny_model,
+    "hybrid": write_tiny_hybrid,
+    "gemma": write_sliding_window_model,
+}
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    def choose(model, installed=BOTH, machine="x86_64", wanted=None, gpu_layers=None):
+        monkeypatch.setattr(loader, "find_spec", installed.__contains__)
+        monkeypatch.setattr("platform.machine", lambda: machine)
+        path = MODELS[model](tmp_path / model)
+        return loader.find_model(str(path), wanted, Hardware(gpu_layers=gpu_layers))[1]
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("model", "situation", "engine"),
+    [
+        ("plain", {}, "openvino"),
+        ("plain", {"machine": "AMD64", "gpu_layers": 0}, "openvino"),
+        ("plain", {"machine": "arm64"}, "llama-cpp"),
+        ("plain", {"installed": ["llama_cpp"]}, "llama-cpp"),
+        ("plain", {"gpu_layers": 9}, "llama-cpp"),
+        ("gemma", {}, "llama-cpp"),
+        ("hybrid", {}, "llama-cpp"),
+        ("hybrid", {"installed": ["openvino"]}, "openvino"),
+        ("hybrid", {"wanted": "openvino"}, "openvino"),
+    ],
+)
+def test_the_engine_suits_the_model_and_the_machine(choose, model, situation, engine):
+    assert choose(model, **situation) == engine
+
+
+@pytest.mark.parametrize(
+    ("model", "situation", "message"),
+    [
+        ("plain", {"machine": "aarch64", "installed": ["openvino"]}, f"aarch64.*{INSTALL}"),
+        ("gemma", {"installed": ["openvino"]}, f"the gemma3 architecture.*{INSTALL}"),
+        ("plain", {"installed": ["openvino"], "wanted": "llama-cpp"}, INSTALL),
+        ("plain", {"machine": "arm64", "wanted": "openvino"}, "arm64.*--engine llama-cpp"),
+        ("plain", {"gpu_layers": 9, "wanted": "openvino"}, "--gpu-layers needs"),
+    ],
+)
+def test_without_an_engine_the_message_says_what_to_do(choose, model, situation, message):
+    with pytest.raises(InputError, match=message):
+        choose(model, **situation)
+
+
+def test_threads_reach_openvino_and_too_many_are_refused(tmp_path, capsys):
+    model = load_model(str(write_tiny_model(tmp_path)))
+    engine = loader.load_engine(model, "openvino", 0, 1 << 20, 64, Hardware(threads=1))
+
+    assert engine._request.get_compiled_model().get_property("INFERENCE_NUM_THREADS") == 1
+    assert main(["serve", "--threads", "100000"]) == 2
+    assert "--threads: this machine has" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("platform", "sysctl", "count"),
+    [
+        ("darwin", {"hw.perflevel0.physicalcpu": b"8\n", "hw.physicalcpu": b"12\n"}, 8),
+        ("darwin", {"hw.physicalcpu": b"6\n"}, 6),
+        ("win32", {}, 14),
+    ],
+)
+def test_cores_are_counted_off_linux(monkeypatch, platform, sysctl, count):
+    def run(command, **_):
+        return SimpleNamespace(stdout=sysctl.get(command[-1], b""))
+
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 20 if logical else 14)
+    monkeypatch.delattr("os.sched_getaffinity", raising=False)
+    monkeypatch.setattr("subprocess.run", run)
+    monkeypatch.setattr(sys, "platform", platform)
+
+    assert cores.usable_cores() == count
+
+
+def test_models_lists_conversions_and_removes_only_the_one_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WARMFRONT_CACHE_DIR", str(tmp_path / "cache"))
+    folders = [write_tiny_model(tmp_path / name, seed=at) for at, name in enumerate(["[b]a", "b"])]
+    first, second = (as_gguf(load_model(str(folder))) for folder in folders)
+
+    def models(*words):
+        return main(["models", *words]), capsys.readouterr().out
+
+    listed = json.loads(models("--json")[1])["models"]
+    assert [(each["model"], each["engine"]) for each in listed] == [
+        (name, "llama-cpp") for name in ("[b]a", "b")
+    ]
+    assert listed[1]["size_bytes"] == second.stat().st_size + len("b")
+    assert "[b]a" in models()[1]
+    assert [models("--remove", name)[0] for name in ("", "..", "b")] == [2, 2, 0]
+    assert (first.exists(), second.parent.exists()) == (True, False)
+    assert models("--remove", listed[0]["id"])[0] == 0
+    assert json.loads(models("--json")[1]) == {"models": []}
+    assert all((folder / "model.safetensors").exists() for folder in folders)
