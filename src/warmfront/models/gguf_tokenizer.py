@@ -43,6 +43,7 @@ _WORD_SPLITS = {
         ("gpt-2 phi-2 mpt olmo exaone4", _WordSplit((_GPT2,))),
         ("smollm starcoder refact command-r exaone", _WordSplit((r"\p{N}", _GPT2))),
         ("llama3 llama-v3 llama-bpe falcon3 glm4 glm5", _WordSplit((_LLAMA3,), whole_words=True)),
+        ("falcon-h1 lfm2", _WordSplit((_LLAMA3,), whole_words=True)),
         ("dbrx smaug-bpe chatglm-bpe", _WordSplit((_LLAMA3,))),
         ("qwen2 deepseek-r1-qwen stablelm2 hunyuan", _WordSplit((_QWEN2,))),
         ("qwen35", _WordSplit((_QWEN35,))),
