@@ -9,9 +9,9 @@ import brotli
 from warmfront.apis.fields import RecordError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 MAX_BODY_BYTES = 64 * 2**20
 """Twice what the Claude API accepts."""

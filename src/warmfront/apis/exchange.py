@@ -6,6 +6,7 @@ from typing import Any
 
 from warmfront.apis.api import Provider
 from warmfront.apis.fields import text_at
+from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import Response
 from warmfront.apis.table import APIS, detect_dialect, find_route, model_in
 from warmfront.cache.bill import Bill
@@ -39,12 +40,15 @@ class Exchange:
     start_s: float | None = None
     """Seconds since the epoch."""
     first_token_s: float | None = None
+    method: str = "POST"
     url: str | None = None
     betas: tuple[str, ...] = ()
     """The `anthropic-beta` header, sorted. No other header is kept."""
     status: int | None = None
     workspace: str = ""
     conversation: str | None = None
+    loose_conversation: bool = False
+    """Its writer makes up an id when it is given none, so one that comes once means nothing."""
     project: str = ""
     """What its owner knows the work by: a folder, a team or a service."""
     client: str = ""
@@ -59,6 +63,12 @@ class Exchange:
     """warmfront's own server had dropped or declined an entry that this request would have read."""
     marked_on_trial: bool = False
     """Any marker under the model's minimum is warmfront's own, and so no miss."""
+    record_id: str = ""
+    """What its log's format knows it by, in every file that holds a copy."""
+    requests: int | None = 1
+    """How many it sums, if it is a row of a usage export. None if that does not say."""
+    unjudged: str | None = None
+    """Why it can show no miss, where its reader knows: a value of `Unjudged`."""
 
     @property
     def usage(self) -> Usage | None:
@@ -78,15 +88,22 @@ def make_exchange(
     betas: str = "",
     provider: Provider | None = None,
     status: int | None = None,
+    method: str = "POST",
 ) -> Exchange:
-    """Work out provider and model. Times, place and workspace are the caller's to set."""
+    """Work out provider and model. Times, place and workspace are the caller's to set.
+
+    A PATCH or DELETE of a Gemini cache needs its `method` and `url`, and only the PATCH's body.
+    """
     response, route = response or Response(), find_route(url)
+    if url and changed_cache(method, url):
+        provider = Provider.GEMINI
     provider = provider or (route.provider if route else _body_provider(request, response))
     platform = _PLATFORMS.search(url) if url else None
     return Exchange(
         provider=provider,
         platform=(platform.lastgroup or "") if platform else "",
         model=_model(provider, request, response, url),
+        method=method,
         url=url and url.partition("?")[0],
         betas=tuple(sorted({name.strip() for name in betas.split(",")} - {""})) if betas else (),
         status=_FAILED if status is None and response.failed else status,

@@ -29,6 +29,11 @@ def text_at(fields: Fields, name: str) -> str:
     return str(value) if isinstance(value, int | float) else ""
 
 
+def first_count(fields: Fields, *names: str) -> int | None:
+    """The largest of a count's spellings, since writers leave zeros beside it. None if none is."""
+    return max((token_count(fields, n) for n in names if fields.get(n) is not None), default=None)
+
+
 def token_count(fields: Fields, name: str) -> int:
     value = fields.get(name)
     if type(value) is int and 0 <= value <= MAX_TOKENS:

@@ -5,14 +5,14 @@ from base64 import b64decode
 from typing import Any, NamedTuple
 
 from warmfront.apis.anthropic import MESSAGES
-from warmfront.apis.anthropic.bill import merge_message_delta
+from warmfront.apis.anthropic.bill import as_charged, merge_message_delta
 from warmfront.apis.api import Provider
 from warmfront.apis.codings import Decoder
-from warmfront.apis.fields import RecordError, text_at
+from warmfront.apis.fields import RecordError, object_at, text_at, token_count
 from warmfront.apis.frames import Framing, WholeBody, framing_for
 from warmfront.apis.parts import first_object
 from warmfront.apis.table import APIS
-from warmfront.cache.bill import STANDARD, Bill, Terms
+from warmfront.cache.bill import STANDARD, Bill, StatedMiss, Terms
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields, decode
 
@@ -22,6 +22,7 @@ _EVENT_FIELDS = (
     "modelVersion",
     "responseId",
     "service_tier",
+    "serviceTier",
     "usage",
     "usageMetadata",
     "stopReason",
@@ -29,7 +30,7 @@ _EVENT_FIELDS = (
     "amazon-bedrock-invocationMetrics",
 )
 _WRAPPERS = ("message", "response", "interaction", "metadata", "messageStop")
-
+_STANDARD_TIERS = ("standard", "default", "auto", "on_demand", "traffic_type_unspecified")
 
 _DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
 """Nearly all of a stream, and nothing in them is kept."""
@@ -167,6 +168,9 @@ def _merge_event(fields: Fields, event: Any) -> None:
     fields.update((name, event[name]) for name in _EVENT_FIELDS if event.get(name))
     if reason := _listed_stop_reason(event):
         fields["stop_reason"] = reason
+        # Moonshot streams the usage inside the choice that ends.
+        if not event.get("usage") and (usage := first_object(event.get("choices")).get("usage")):
+            fields["usage"] = usage
 
 
 def _with_stop_reason(body: Fields) -> Fields:
@@ -203,23 +207,48 @@ def _response(fields: Fields) -> Response:
 
 def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:
     """The field names tell how to count, so a model behind another's format is counted right."""
-    for api in APIS.values():
+    for api in (MESSAGES,) if _is_claudes(usage) else APIS.values():
         if bill := api.read_bill(usage):
-            # Everyone's shortest usage object looks like Anthropic's.
-            unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
-            at_start = fields.get("usage_at_message_start")
-            if isinstance(at_start, dict) and (first := api.read_bill(at_start)):
-                bill = bill._replace(first_call=first.usage)
-            terms = _terms(usage, fields)
-            bill = bill if terms is STANDARD else bill._replace(terms=terms)
-            return bill, None if unsure else api.provider
-    return None, None
+            break
+    else:
+        return None, None
+    if api is MESSAGES and ("iterations" in usage or fields.get("stop_reason") == "refusal"):
+        bill = as_charged(bill, usage, fields)
+    at_start = fields.get("usage_at_message_start")
+    if isinstance(at_start, dict) and (first := api.read_bill(at_start)):
+        bill = bill._replace(first_call=first.usage)
+    if (terms := read_terms(usage, fields)) is not STANDARD:
+        bill = bill._replace(terms=terms)
+    if fields.get("diagnostics") or fields.get("prompt_cache_diagnostics"):
+        bill = bill._replace(stated_miss=_stated_miss(fields))
+    # Everyone's shortest usage object looks like Anthropic's.
+    unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
+    return bill, None if unsure else api.provider
 
 
-def _terms(usage: Fields, fields: Fields) -> Terms:
+def _is_claudes(usage: Fields) -> bool:
+    """A short cut for the commonest bill."""
+    return "input_tokens" in usage and not (
+        "prompt_tokens" in usage or "input_tokens_details" in usage
+    )
+
+
+def read_terms(usage: Fields, fields: Fields) -> Terms:
     """The terms that a response says it was served on. What the request asked for may differ."""
-    tier = usage.get("service_tier") or usage.get("serviceTier") or fields.get("service_tier")
-    if not isinstance(tier, str) or tier in ("standard", "default", "auto"):
-        tier = ""
-    fast, us_only = usage.get("speed") == "fast", usage.get("inference_geo") == "us"
-    return Terms(tier.lower(), fast, us_only) if tier or fast or us_only else STANDARD
+    get = usage.get
+    tier = get("service_tier") or get("serviceTier") or get("trafficType") or get("traffic_type")
+    tier = tier or fields.get("service_tier") or fields.get("serviceTier")
+    tier = tier.get("type") if isinstance(tier, dict) else tier
+    tier = tier.lower().removeprefix("on_demand_") if isinstance(tier, str) else ""
+    tier = "" if tier in _STANDARD_TIERS else tier
+    fast, us_only = get("speed") == "fast", get("inference_geo") == "us"
+    return Terms(tier, fast, us_only) if tier or fast or us_only else STANDARD
+
+
+def _stated_miss(fields: Fields) -> StatedMiss | None:
+    if claudes := object_at(object_at(fields, "diagnostics"), "cache_miss_reason"):
+        tokens = token_count(claudes, "cache_missed_input_tokens")
+        return StatedMiss(text_at(claudes, "type"), tokens)
+    openais = object_at(fields, "prompt_cache_diagnostics")
+    reason = text_at(openais, "reason")
+    return StatedMiss(reason, token_count(openais, "cache_missed_tokens")) if reason else None

@@ -12,9 +12,26 @@ class Terms(NamedTuple):
     """`batch`, `flex`, `priority`, ... Empty for the standard tier."""
     fast: bool = False
     us_only: bool = False
+    modality: str = ""
+    """`audio`, `image` or `video`. Empty for text."""
 
 
 STANDARD = Terms()
+
+
+class Share(NamedTuple):
+    """A part of a bill's usage that has prices of its own."""
+
+    usage: Usage
+    model: str = ""
+    """Empty for the model that answered."""
+    modality: str = ""
+
+
+class StatedMiss(NamedTuple):
+    reason: str
+    """In the provider's word."""
+    tokens: int = 0
 
 
 class Bill(NamedTuple):
@@ -26,3 +43,9 @@ class Bill(NamedTuple):
     """Whether it says that the provider called the model again, as for a tool of its own."""
     first_call: Usage | None = None
     """The usage of the prompt as it was sent, where that is given apart."""
+    counts_cache: bool = True
+    """Whether it has a count of reads or writes. If not, `usage` has the prompt as uncached."""
+    shares: tuple[Share, ...] = ()
+    free: bool = False
+    """Its usage is reported and not charged, as for some refusals."""
+    stated_miss: StatedMiss | None = None

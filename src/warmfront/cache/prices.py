@@ -8,27 +8,28 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import unquote
 
 from warmfront.cache.bill import STANDARD, Terms
+from warmfront.cache.sellers import find_listing
 from warmfront.cache.usage import Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 MILLION = 1_000_000
-_DAY_S = 86_400
+_SLOT_S = 1800
+"""No price changes within one: the shortest are for some hours of each day."""
 _CHECKED_S = datetime(2026, 12, 31, tzinfo=UTC).timestamp()
 """When the figures below, which genai-prices lacks, were last compared with the providers'."""
-_CLAUDE_BATCH_MULTIPLE = 0.5
-_CLAUDE_US_ONLY_MULTIPLE = 1.1
+_TIER_MULTIPLES = {"batch": 0.5, "flex": 0.5}
+"""For a model with no listed price of that tier."""
+_BEDROCK_PRIORITY_MULTIPLE = 1.75
+_CLAUDE_REGIONAL_MULTIPLE = 1.1
 _LONG_WRITE_MULTIPLES = {"claude": 2.0, "gpt-6.2": 2.0, "gpt-6.3": 2.0, "gpt": 2.5}
 """Of the input price, for 1 hour on Claude and 12 on OpenAI. The first name that fits counts."""
 _GEMINI_STORAGE_USD_PER_MILLION_HOURS = {"pro": 4.5, "flash": 1.0}
-_SAME_PRICE_AS = {"claude-mythos-5": "claude-fable-5"}
-
-_VERSION = re.compile(r"(?<!\d)(\d{1,2})(?:[.-](\d{1,2}))?(?!\d)")
-_BEDROCK_ID = re.compile(r"(?:^|\.)(?:anthropic|amazon)\.")
+_VERTEX_REGION = re.compile(r"/locations/(?!global/)[\w-]+/publishers/anthropic/")
+_BEFORE_REGIONAL_PRICES = re.compile(r"claude-(3|[a-z]+-4(-[01])?$)")
 
 
 class Rates(NamedTuple):
@@ -96,54 +97,74 @@ class PriceBook:
         at_s: float | None = None,
         prompt_tokens: int = 0,
         terms: Terms = STANDARD,
+        platform: str = "",
+        url: str = "",
     ) -> Rates | None:
-        """The rates for one request. The whole prompt's size, reads included, picks the tier."""
-        day = (self._undated_s if at_s is None else at_s) // _DAY_S
-        starts, rates = self._tiers(provider, model, day, terms)
+        """The rates for one request. The whole prompt's size, reads included, picks the tier.
+
+        `platform` or `url` tells who sells the model, and where.
+        """
+        slot = (self._undated_s if at_s is None else at_s) // _SLOT_S
+        starts, rates = self._tiers(provider, model, slot, terms, platform, url)
         return rates[bisect_left(starts, prompt_tokens)]
 
     def _look_up(
-        self, provider: str, model: str, day: float, terms: Terms
+        self, provider: str, model: str, slot: float, terms: Terms, platform: str, url: str
     ) -> tuple[list[int], list[Rates | None]]:
         """The sizes above which a new tier starts, and the rates of each tier."""
         if custom := self._custom_rates(model.lower()):
             return [], [custom]
-        listed = _find_model(provider, model)
+        if "claude" in model and model.endswith("-fast"):
+            model, terms, platform, url = model[:-5], terms._replace(fast=True), "", ""
+        listed = find_listing(provider, model, platform, url)
         if listed is None:
             return [], [None]
-        when = datetime.fromtimestamp(day * _DAY_S, UTC)
-        context, multiple = _apply_terms(listed.id, terms)
-        prices = listed.get_prices(when, context)
+        # The middle, since a period's end may or may not belong to it.
+        when = datetime.fromtimestamp((slot + 0.5) * _SLOT_S, UTC)
+        prices, multiple = _on_terms(listed, when, terms, provider)
+        regional = _VERTEX_REGION.search(url) and not _BEFORE_REGIONAL_PRICES.match(listed.id)
+        multiple *= _CLAUDE_REGIONAL_MULTIPLE if terms.us_only or regional else 1
         starts = sorted(
             {tier.start for price in vars(prices).values() for tier in getattr(price, "tiers", ())}
         )
         sizes = [0, *(start + 1 for start in starts)]
-        return starts, [_rates(listed.id, prices, size, multiple) for size in sizes]
+        return starts, [_rates(listed.id, prices, size, multiple, terms.modality) for size in sizes]
 
     def _custom_rates(self, model: str) -> Rates | None:
         matches = (rates for name, rates in self._custom.items() if fnmatchcase(model, name))
         return self._custom.get(model) or next(matches, None)
 
 
-def _apply_terms(model_id: str, terms: Terms) -> tuple[dict[str, str], float]:
-    """The terms as genai-prices selects them, and a multiple for those that it does not hold."""
-    context = {"speed": "fast"} if terms.fast else {}
-    multiple = _CLAUDE_US_ONLY_MULTIPLE if terms.us_only else 1.0
-    if terms.service_tier == "batch" and "claude" in model_id:
-        # The discount is older than the first batch prices in genai-prices.
-        multiple *= _CLAUDE_BATCH_MULTIPLE
-    elif terms.service_tier == "batch":
-        context["processing"] = "batch"
-    elif terms.service_tier:
-        context["service_tier"] = terms.service_tier
-    return context, multiple
+def _on_terms(
+    listed: "ModelInfo", when: datetime, terms: Terms, provider: str
+) -> tuple["ModelPrice", float]:
+    """The prices that genai-prices holds for the terms, and a multiple for a tier that it lacks."""
+    tier, context = terms.service_tier, {"speed": "fast"} if terms.fast else {}
+    prices = listed.get_prices(when, context)
+    if not tier:
+        return prices, 1.0
+    if "claude" in listed.id:
+        # Its batch discount stacks with the others, and it has no other tier with a list price.
+        return prices, _TIER_MULTIPLES[tier] if tier == "batch" else 1.0
+    tiered = context | {"processing" if tier == "batch" else "service_tier": tier}
+    if vars(of_tier := listed.get_prices(when, tiered)) != vars(prices):
+        return of_tier, 1.0
+    # The tiers are older than their first prices there, so a later price gives the multiple.
+    later = datetime.fromtimestamp(_CHECKED_S, UTC)
+    usual, special = (_rates("", listed.get_prices(later, c), 0, 1, "") for c in (context, tiered))
+    if usual and special and usual != special:
+        return prices, special.input / usual.input
+    if tier == "priority" and provider == "bedrock":
+        return prices, _BEDROCK_PRIORITY_MULTIPLE
+    return prices, _TIER_MULTIPLES.get(tier, 1.0)
 
 
 def _rates(
-    model_id: str, prices: "ModelPrice", prompt_tokens: int, multiple: float
+    model_id: str, prices: "ModelPrice", prompt_tokens: int, multiple: float, modality: str
 ) -> Rates | None:
     def per_token(name: str) -> float | None:
-        price = vars(prices).get(f"{name}_mtok")
+        own = f"cache_{modality}_read" if name == "cache_read" else f"{name}_{modality}"
+        price = vars(prices).get(f"{own}_mtok") or vars(prices).get(f"{name}_mtok")
         if price is None:
             return None
         reached = [tier.price for tier in getattr(price, "tiers", ()) if prompt_tokens > tier.start]
@@ -170,40 +191,3 @@ def _storage_rate(model_id: str) -> float | None:
         if model_id.startswith("gemini") and size in model_id:
             return usd / MILLION
     return None
-
-
-@lru_cache(maxsize=1024)
-def _find_model(provider: str, model: str) -> "ModelInfo | None":
-    # An ARN, a router's `vendor/` and Gemini's `models/` all end in the name itself.
-    name = unquote(model).lower().rpartition("/")[2].removesuffix("[1m]").replace("@", "-")
-    name = _SAME_PRICE_AS.get(name, name)
-    seller = _seller(provider, name)
-    if seller is None:
-        return None
-    # Importing the price data takes longer than most reports.
-    from genai_prices.data import providers
-
-    listed = next(each for each in providers if each.id == seller).find_model(name)
-    if listed is None:
-        return None
-    # A rule such as "starts with claude-opus-4-1" would also price a later claude-opus-4-10.
-    open_ended = listed.is_match(f"{name}0")
-    if open_ended and _version(name) not in (None, _version(listed.id)):
-        return None
-    return listed
-
-
-def _seller(provider: str, name: str) -> str | None:
-    """Whose price list applies. A model keeps its maker's prices behind another's wire format."""
-    if provider == "bedrock" or _BEDROCK_ID.search(name):
-        return "aws"
-    if name.startswith("claude"):
-        return "anthropic"
-    if name.startswith("gemini"):
-        return "google"
-    return "openai" if provider == "openai" or name.startswith("gpt-") else None
-
-
-def _version(name: str) -> tuple[int, int] | None:
-    match = _VERSION.search(name)
-    return (int(match[1]), int(match[2] or 0)) if match else None

@@ -1,6 +1,7 @@
 """The options of the commands that read logs, and the reading itself."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from warmfront.logs.values import parse_json
 from warmfront.report.analysis import analyze
 from warmfront.report.result import Report
 from warmfront.report.terminal.progress import print_problems, progress_bar
+
+_MOST_WORKERS = 8
 
 
 def add_logs(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
@@ -39,9 +42,14 @@ def analyze_logs(
     """`options` are those of `analyze`."""
     with progress_bar() as progress:
         options |= {"separate": arguments.separate, "models": arguments.models}
-        report = analyze(arguments.paths, progress=progress, **options)
+        report = analyze(arguments.paths, progress=progress, workers=_workers(), **options)
     print_problems(report.problems, everything=every_problem)
     return report
+
+
+def _workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
 
 
 def load_request(name: str) -> dict[str, Any]:

@@ -2,38 +2,44 @@
 
 from collections.abc import Iterator
 
+from cachetools import LRUCache
+
+from warmfront.apis.anthropic.request import attribution
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.exchange import Exchange
-from warmfront.apis.gemini.caches import creates_cache, stored_hours
+from warmfront.apis.gemini.caches import changed_cache, creates_cache
 from warmfront.apis.parts import Memo
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.names import identity
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
-from warmfront.diagnosis import usage_only
+from warmfront.diagnosis import clients, fixes, usage_only
 from warmfront.diagnosis.evidence import (
     Moment,
     billed_usage,
+    drops_system,
     prompt_of,
     prompt_usage,
     track,
 )
 from warmfront.diagnosis.explain import Loss
+from warmfront.diagnosis.explicit_caches import change_cost, creation_cost
 from warmfront.diagnosis.lineage.content import Kinship
 from warmfront.diagnosis.lineage.references import References
 from warmfront.diagnosis.lineage.usage import UsageLineage
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.outline import outline
-from warmfront.diagnosis.pricing import cost_of, priced_miss, rates_of, storage_cost
+from warmfront.diagnosis.pricing import billed_cost, priced_miss, rates_of
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.request import TrackedRequest
-from warmfront.diagnosis.results import Cause, Diagnosis, Miss
+from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Unjudged
 from warmfront.prompt.keys import key_root
 from warmfront.prompt.model import Feature, Prompt, PromptError
 
 _TICK_S = 1e-5
 """How far apart exchanges without times are taken to be: in order, and never near an expiry."""
+_MOST_TENTATIVE = 1000
 
 
 class Analyser:
@@ -47,6 +53,7 @@ class Analyser:
         self._replay = Replay()
         self._by_usage = UsageLineage()
         self._references = References()
+        self._tentative: LRUCache[object, tuple[Diagnosis, Miss]] = LRUCache(_MOST_TENTATIVE)
         self._clock_s = 0.0
         self._conversations = 0
 
@@ -54,7 +61,10 @@ class Analyser:
         return self._replay.mirror.live(now_s)
 
     def observe(self, exchange: Exchange) -> Diagnosis:
-        """Explain an exchange by those before it, and remember it for those to come."""
+        """Explain an exchange by those before it, and remember it for those to come.
+
+        Where usage alone leaves a miss in doubt, the next request can add it to this diagnosis.
+        """
         return self.trace(exchange)[0]
 
     def trace(self, exchange: Exchange) -> tuple[Diagnosis, TrackedRequest | None]:
@@ -86,23 +96,24 @@ class Analyser:
             miss=None,
             project=exchange.project,
             client=exchange.client,
+            requests=exchange.requests,
+            unjudged=Unjudged(exchange.unjudged) if exchange.unjudged else None,
         )
         if prompt is not None and diagnosis.billed is None:
             diagnosis.rejection = next(iter(rejections(prompt, rules)), None)
         if diagnosis.billed is None and (diagnosis.rejection or (exchange.status or 0) >= 400):
             self._name_conversation(diagnosis)
-        elif exchange.provider is Provider.GEMINI and creates_cache(
-            exchange.request or {}, exchange.url
-        ):
-            self._create_cache(exchange, prompt, diagnosis)
+        elif exchange.provider is Provider.GEMINI and self._store(exchange, prompt, diagnosis):
+            self._name_conversation(diagnosis)
             return diagnosis, None
+        elif prompt is None and diagnosis.unjudged:
+            self._name_conversation(diagnosis)
         elif prompt is None or Feature.HELD_HISTORY in prompt.features:
             self._observe_bill(exchange, prompt, diagnosis, moment, rules)
         else:
             request = track(exchange, prompt, moment, rules)
             self._observe_request(exchange, request, diagnosis, rules)
-        if rates := rates_of(exchange, diagnosis.usage, self._catalog):
-            diagnosis.cost = cost_of(diagnosis.usage, rates)
+        diagnosis.cost = billed_cost(exchange, diagnosis.usage, self._catalog)
         if exchange.provider is Provider.OPENAI:
             self._references.answered(exchange, diagnosis.conversation)
         return diagnosis, request
@@ -117,24 +128,35 @@ class Analyser:
             diagnosis.conversation = case.parent.request.conversation
         request.conversation = self._name_conversation(diagnosis)
         billed = prompt_usage(exchange, prompt, diagnosis.billed)
+        summed = diagnosis.billed if billed is None else None
+        if billed and request.prompt.markers and _lacks_counts(exchange, billed, rules):
+            # The rules alone can still show a miss.
+            billed, diagnosis.unjudged = None, Unjudged.NO_CACHE_COUNTS
         if billed is not None:
             case.outcome = self._replay.mirror.settle(request, billed, rules)
         case.evicted = exchange.evicted
         loss = case.explain()
         if loss and loss.cause is Cause.BELOW_MINIMUM and exchange.marked_on_trial:
             loss = None
+        if loss and exchange.bill and exchange.bill.stated_miss:
+            loss = usage_only.as_stated(loss, exchange.bill.stated_miss, case.outcome.usage, rules)
         # A bill that sums several calls cannot be split, but one that read enough is no miss.
-        summed = diagnosis.billed if billed is None else None
         if loss and not (summed and summed.read_tokens >= loss.readable_tokens):
             diagnosis.miss = self._miss(exchange, loss, case.outcome.usage, rules)
             diagnosis.miss.outline = outline(case, loss.readable_tokens, loss.change)
+            diagnosis.unjudged = None
+        diagnosis.dropped_system = drops_system(exchange, prompt)
         self._replay.commit(case)
         if billed and (exchange.conversation or prompt.dialect == Dialect.OPENAI_RESPONSES):
             recent = self._by_usage.recent(request.scope, request.conversation)
-            usage_only.record(recent, request.model, moment, billed, rules)
+            usage_only.record(recent, exchange.model, moment, billed, rules)
 
     def _miss(self, exchange: Exchange, loss: Loss, usage: Usage, rules: Rules) -> Miss:
         miss = priced_miss(loss, usage, rules, rates_of(exchange, usage, self._catalog))
+        header = attribution(exchange.request or {}).partition("\n")[0]
+        in_header = miss.path in ("system", "system.0.text") and (miss.offset or 0) < len(header)
+        in_header &= miss.cause is Cause.SYSTEM_CHANGED and "claude" not in exchange.model
+        miss.fix = clients.tailored(exchange.client, miss.cause, miss.fix, in_attribution=in_header)
         if not self._excerpts:
             miss.before = miss.after = None
         return miss
@@ -156,37 +178,78 @@ class Analyser:
             )
         scope, model = exchange.scope, identity(exchange.model)
         usage = prompt_usage(exchange, prompt, diagnosis.billed)
+        if usage is None and diagnosis.billed:
+            diagnosis.unjudged = Unjudged.SEVERAL_CALLS
+        elif usage and _lacks_counts(exchange, usage, rules):
+            usage, diagnosis.unjudged = None, Unjudged.NO_CACHE_COUNTS
         # Without an id, the bill itself tells what it continues, so nothing can be predicted.
         nameless = prompt is None and not diagnosis.conversation
         if nameless and usage:
             new_name = self._name_conversation(diagnosis)
-            diagnosis.conversation = self._by_usage.link(
-                key_root(*scope, model), usage, rules, new_name
-            )
+            root = key_root(*scope, model)
+            follows_another = self._by_usage.has_seen(root)
+            diagnosis.conversation = self._by_usage.link(root, usage, rules, new_name)
+            if follows_another and diagnosis.conversation == new_name and _is_long(usage, rules):
+                diagnosis.unjudged = Unjudged.NO_CONVERSATION
         self._name_conversation(diagnosis)
         if read_tokens is None:
             recent = self._by_usage.recent(scope, diagnosis.conversation)
             if not nameless:
                 read_tokens = usage_only.expected_read(recent, model, moment.start_s, rules)
-            loss = usage and usage_only.record(recent, model, moment, usage, rules)
-            # A nameless bill that timing cannot explain may as well begin a conversation.
-            if usage and loss and not (nameless and loss.cause is Cause.UNEXPLAINED):
-                diagnosis.miss = self._miss(exchange, loss, usage, rules)
+            if usage:
+                loss = usage_only.record(recent, exchange.model, moment, usage, rules)
+                self._judge_bill(exchange, diagnosis, loss, usage, rules, nameless=nameless)
         if read_tokens is not None:
             sent_tokens = sum(block.tokens for block in prompt.blocks) if prompt else 0
             diagnosis.predicted = Usage(sent_tokens, read_tokens)
 
-    def _create_cache(
-        self, exchange: Exchange, prompt: Prompt | None, diagnosis: Diagnosis
+    def _judge_bill(
+        self,
+        exchange: Exchange,
+        diagnosis: Diagnosis,
+        loss: Loss | None,
+        usage: Usage,
+        rules: Rules,
+        *,
+        nameless: bool,
     ) -> None:
-        self._name_conversation(diagnosis)
+        if exchange.bill and exchange.bill.stated_miss:
+            loss = usage_only.as_stated(loss, exchange.bill.stated_miss, usage, rules)
+        if loss is None:
+            if usage.uncached_tokens >= rules.min_tokens and not (
+                usage.cached_tokens or rules.step_tokens
+            ):
+                # It has no marker, and nothing says how much of it was sent before.
+                diagnosis.unjudged = Unjudged.NO_REQUEST
+            return
+        if nameless and loss.cause is Cause.UNEXPLAINED:
+            # A nameless bill that timing cannot explain may as well begin a conversation.
+            diagnosis.unjudged = Unjudged.NO_CONVERSATION
+            return
+        miss, key = (
+            self._miss(exchange, loss, usage, rules),
+            (exchange.scope, diagnosis.conversation),
+        )
+        if loss.tentative:
+            self._tentative[key] = diagnosis, miss
+            return
+        diagnosis.miss, diagnosis.unjudged = miss, None
+        if loss.fix is fixes.FROZEN_READ and (earlier := self._tentative.pop(key, None)):
+            earlier[0].miss = earlier[1]
+
+    def _store(self, exchange: Exchange, prompt: Prompt | None, diagnosis: Diagnosis) -> bool:
+        """Price a call that creates, extends or deletes an explicit cache. False for any other."""
+        context = exchange.start_s or self._clock_s, self._references, self._catalog
+        if name := changed_cache(exchange.method, exchange.url):
+            diagnosis.cost = change_cost(exchange, name, *context)
+            diagnosis.model, diagnosis.billed, diagnosis.markers = exchange.model, Usage(), 0
+            return True
+        if not creates_cache(exchange.request or {}, exchange.url):
+            return False
         if prompt is not None:
             diagnosis.predicted = Usage(0, 0, sum(block.tokens for block in prompt.blocks))
-        usage = diagnosis.usage
-        self._references.created(exchange, usage.prompt_tokens)
-        if rates := rates_of(exchange, usage, self._catalog):
-            hours = stored_hours(exchange.request or {}, exchange.start_s)
-            diagnosis.cost = storage_cost(usage, hours, rates)
+        diagnosis.cost = creation_cost(exchange, diagnosis.usage.prompt_tokens, *context)
+        return True
 
     def _moment(self, exchange: Exchange) -> Moment:
         start_s = exchange.start_s
@@ -205,3 +268,14 @@ class Analyser:
             when = f"{diagnosis.start_s or 0:.0f}-{self._conversations}"
             diagnosis.conversation = where if diagnosis.file else when
         return diagnosis.conversation
+
+
+def _is_long(usage: Usage, rules: Rules) -> bool:
+    """Whether enough of a prompt went unread for a miss to hide in it."""
+    return usage.prompt_tokens - usage.read_tokens >= rules.min_tokens
+
+
+def _lacks_counts(exchange: Exchange, usage: Usage, rules: Rules) -> bool:
+    """Bedrock itself leaves the counts out where nothing was cached."""
+    bill, on_wire = exchange.bill, exchange.provider is Provider.BEDROCK and exchange.url
+    return bill is not None and not bill.counts_cache and not on_wire and _is_long(usage, rules)

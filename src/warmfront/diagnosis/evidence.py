@@ -1,7 +1,9 @@
 """What an exchange gives diagnosis to go on, and what its bill does and does not prove."""
 
+import re
 from typing import NamedTuple
 
+from warmfront.apis.anthropic.request import attribution, parse_messages
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.parts import Memo
@@ -16,6 +18,8 @@ from warmfront.prompt.model import ONE_HOUR_S, Feature, Prompt
 
 _HIDDEN_TOKENS = 2500
 """Room for the instructions that a provider adds for its own tools."""
+_OTHER_MAKERS = re.compile(r"minimax|glm|kimi|deepseek", re.IGNORECASE)
+_CHARS_PER_TOKEN = 4
 
 
 class Moment(NamedTuple):
@@ -31,7 +35,25 @@ def prompt_of(exchange: Exchange, memo: Memo | None = None) -> Prompt | None:
     dialect = detect_dialect(body, exchange.url)
     if dialect is Dialect.MESSAGES and exchange.provider is Provider.OPENAI:
         dialect = Dialect.OPENAI_CHAT
+    if dialect is Dialect.MESSAGES and attribution(body) and _is_other_maker(exchange):
+        return parse_messages(body, memo, keeps_attribution=True)
     return parse_prompt(body, dialect, memo)
+
+
+def _is_other_maker(exchange: Exchange) -> bool:
+    """A hosted model that is no Claude. warmfront's own server does as Claude's hosts do."""
+    hosted = exchange.platform or (exchange.url or "").startswith("https:")
+    return "claude" not in exchange.model and bool(hosted or _OTHER_MAKERS.match(exchange.model))
+
+
+def drops_system(exchange: Exchange, prompt: Prompt) -> bool:
+    """Whether a system prompt was joined to the billing header, and so was removed with it."""
+    joined = attribution(exchange.request or {}).partition("\n")[2].strip()
+    if not joined or prompt.dialect != Dialect.MESSAGES or "claude" not in exchange.model:
+        return False
+    rest = sum(block.tokens for block in prompt.blocks if block.path != ("system",))
+    seen = 1.5 * rest + len(joined) / _CHARS_PER_TOKEN / 2
+    return exchange.usage is None or exchange.usage.prompt_tokens < seen
 
 
 def track(exchange: Exchange, prompt: Prompt, moment: Moment, rules: Rules) -> TrackedRequest:

@@ -36,6 +36,8 @@ class Loss(NamedTuple):
     change: Change | None = None
     path: str | None = None
     """Of the last readable block, where nothing changed."""
+    tentative: bool = False
+    """It counts only if the conversation's next request loses in the same way."""
 
 
 class Neighbour(NamedTuple):

@@ -4,7 +4,7 @@ from warmfront.cache.rules import Rules
 from warmfront.diagnosis.change import Change
 from warmfront.diagnosis.results import Cause, Pattern
 
-_BY_PATTERN = {
+BY_PATTERN = {
     Pattern.TIMESTAMP: "Move the date or time out of the cached prefix, into the newest message.",
     Pattern.ID: "Move the per-request id out of the cached prefix, into the newest message.",
     Pattern.REORDERED_TOOLS: "Send the tools in one fixed order, such as sorted by name.",
@@ -15,7 +15,7 @@ _BY_PATTERN = {
         "Append new instructions at the end of the conversation, and leave them where they are."
     ),
 }
-_BY_CAUSE = {
+BY_CAUSE = {
     Cause.MODEL_CHANGED: "Keep a conversation on one model, since each has a cache of its own.",
     Cause.TOOLS_CHANGED: "Send the same tools with every request, and defer those rarely needed.",
     Cause.SYSTEM_CHANGED: "Keep the system prompt fixed, and put what varies after its marker.",
@@ -32,6 +32,13 @@ UNTIMED = "Log time and first_token_time, which would show an expiry or a parall
 BEST_EFFORT = "This provider's cache is best effort, so act only if such misses are frequent."
 IGNORED_MARKERS = "The markers cached nothing: check the model's minimum, and that they arrive."
 USAGE_ONLY = "Log the request bodies too, since usage alone cannot show what changed."
+DROPPED_SYSTEM = (
+    "the model never sees the system prompt: it shares a block with Claude Code's billing header, "
+    "and the API drops that block whole. Keep the header in a block of its own, or set "
+    "CLAUDE_CODE_ATTRIBUTION_HEADER=0."
+)
+OR_PINGS = "or keep the entry warm with pings."
+FROZEN_READ = "The read stays put while the history is written again: look for an early edit."
 
 
 def for_change(change: Change, rules: Rules) -> str:
@@ -41,13 +48,13 @@ def for_change(change: Change, rules: Rules) -> str:
         return "Send earlier thinking blocks back as they came."
     if change.cause is Cause.SETTINGS_CHANGED and change.path == "images":
         return "The first image loses all cached messages: send it early, and do not remove it."
-    return _BY_PATTERN[change.pattern] if change.pattern else _BY_CAUSE[change.cause]
+    return BY_PATTERN[change.pattern] if change.pattern else BY_CAUSE[change.cause]
 
 
 def for_expiry(idle_s: float, ttl_s: int, rules: Rules) -> str:
     if rules.takes_long_ttl and ttl_s < rules.long_ttl_s and idle_s < rules.long_ttl_s:
         longer = lifetime_words(rules.long_ttl_s)
-        return f"Use the {longer} lifetime, or keep the entry warm with pings."
+        return f"Use the {longer} lifetime, {OR_PINGS}"
     lifetime = lifetime_words(ttl_s)
     return f"The pause outlasted the {lifetime} lifetime: group such requests closer in time."
 

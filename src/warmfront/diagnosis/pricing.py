@@ -1,31 +1,59 @@
 """What an exchange cost, and what its miss did."""
 
+from dataclasses import replace
+
 from warmfront.apis.exchange import Exchange
-from warmfront.cache.bill import STANDARD
+from warmfront.cache.bill import STANDARD, Bill
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_steps
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.explain import Loss
-from warmfront.diagnosis.results import Cost, Miss
+from warmfront.diagnosis.results import Cost, Miss, Unjudged
 
 
 def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None:
     terms = exchange.bill.terms if exchange.bill else STANDARD
-    provider, model = exchange.provider, exchange.model
-    return catalog.rates(provider, model, exchange.start_s, usage.prompt_tokens, terms)
+    return catalog.rates(
+        exchange.provider,
+        exchange.model,
+        exchange.start_s,
+        # A sum's size says nothing of its requests' sizes.
+        0 if exchange.unjudged == Unjudged.SUM else usage.prompt_tokens,
+        terms,
+        exchange.platform,
+        exchange.url or "",
+    )
+
+
+def billed_cost(exchange: Exchange, usage: Usage, catalog: Catalog) -> Cost | None:
+    """Each share of a bill is at its own model's or modality's prices, where those are known."""
+    bill = exchange.bill
+    if bill and bill.free:
+        return Cost(0.0, 0.0, 0.0)
+    rates = rates_of(exchange, usage, catalog)
+    if rates is None:
+        return None
+    cost = cost_of(usage, rates)
+    if bill is None:
+        return cost
+    for share in bill.shares:
+        terms = bill.terms._replace(modality=share.modality)
+        apart = replace(exchange, model=share.model or exchange.model, bill=Bill(usage, terms))
+        if own := rates_of(apart, share.usage if share.model else usage, catalog):
+            counted, due = cost_of(share.usage, rates), cost_of(share.usage, own)
+            input_usd, output_usd, no_cache_usd = (
+                usd - old + new
+                for usd, old, new in zip(cost[:3], counted[:3], due[:3], strict=True)
+            )
+            cost = Cost(input_usd, output_usd, no_cache_usd, cost.break_even_tokens)
+    return cost
 
 
 def cost_of(usage: Usage, rates: Rates) -> Cost:
     usd = rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage)
     return Cost(*usd, rates.break_even_tokens(usage))
-
-
-def storage_cost(usage: Usage, hours: float, rates: Rates) -> Cost:
-    """An explicit cache is paid once as input and then by the hour. No cache would cost nothing."""
-    storage_usd = usage.prompt_tokens * hours * (rates.storage_hour or 0.0)
-    return Cost(usage.prompt_tokens * rates.input + storage_usd, 0.0, 0.0)
 
 
 def priced_miss(loss: Loss, usage: Usage, rules: Rules, rates: Rates | None) -> Miss:

@@ -28,6 +28,16 @@ _ID = re.compile(
     r"(?<![\w-])(?=[\w-]*\d)[\w-]{6,}|\b(?:[0-9a-f]{8,}|(?=[a-f]*\d)[0-9a-f]{4,})\b|\d{4,}",
     re.ASCII,
 )
+_UUID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", re.IGNORECASE)
+_MOMENT = re.compile(r"\d[T _]\d\d?:\d\d:\d\d")
+_NOW = re.compile(
+    r"\b(?:today|current|now|it is|as of|generated|timestamp|(?:date|time)\W*(?::|is))",
+    re.IGNORECASE,
+)
+_NAMED_ID = re.compile(
+    r"\b(?:request|session|trace|run|user|conversation)[ _-]?id\W+(?:is )?((?=[\w-]*\d)[\w-]{4,})",
+    re.IGNORECASE,
+)
 
 
 def text_of(block: Block) -> str:
@@ -76,6 +86,23 @@ def text_pattern(before: str, after: str, offset: int) -> Pattern | None:
 def is_dated_line(text: str) -> bool:
     """Whether a text that came or went is little more than a timestamp."""
     return len(text) <= 2 * _NEARBY_CHARS and _TIMESTAMP.search(text) is not None
+
+
+def volatile_spot(text: str) -> tuple[Pattern, int] | None:
+    """The first thing in one text that looks as if the next request will differ there.
+
+    Documents are full of dates, so one counts only to the second, or after words such as "today".
+    """
+    found = []
+    for match in _TIMESTAMP.finditer(text):
+        start = match.start()
+        line_start = max(text.rfind("\n", 0, start) + 1, start - _EXCERPT_BEFORE_CHARS)
+        if _MOMENT.search(match[0]) or _NOW.search(text, line_start, start):
+            found.append((Pattern.TIMESTAMP, start))
+            break
+    ids = filter(None, (_UUID.search(text), _NAMED_ID.search(text)))
+    found += [(Pattern.ID, match.start(match.lastindex or 0)) for match in ids]
+    return min(found, key=lambda spot: spot[1], default=None)
 
 
 def excerpt(text: str, offset: int) -> str:

@@ -1,6 +1,8 @@
 """What usage and timing can tell of a miss, where a log has no request bodies."""
 
+from warmfront.cache.bill import StatedMiss
 from warmfront.cache.lookup import in_steps
+from warmfront.cache.names import identity, undated
 from warmfront.cache.prompt_cache import Entry
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
@@ -17,6 +19,36 @@ from warmfront.diagnosis.lineage.usage import (
 )
 from warmfront.diagnosis.results import Cause
 
+_STATED_SETTINGS = {
+    "prompt_cache_key_changed": "prompt_cache_key",
+    "text_format_changed": "text.format",
+    "reasoning_effort_changed": "reasoning.effort",
+    "verbosity_changed": "text.verbosity",
+    "service_tier_changed": "service_tier",
+}
+_STATED_CAUSES: dict[str, Cause] = {
+    **dict.fromkeys(_STATED_SETTINGS, Cause.SETTINGS_CHANGED),
+    **dict.fromkeys(("messages_changed", "input_changed"), Cause.MESSAGES_CHANGED),
+    **{cause: cause for cause in (Cause.MODEL_CHANGED, Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)},
+}
+
+
+def as_stated(loss: Loss | None, stated: StatedMiss, usage: Usage, rules: Rules) -> Loss | None:
+    """The provider's own reason wins. A loss that agrees with it keeps its place in the prompt."""
+    if stated.reason == "context_compacted":
+        return None if loss and loss.cause is Cause.UNEXPLAINED else loss
+    cause = _STATED_CAUSES.get(stated.reason)
+    if cause is None or (loss and loss.cause is cause):
+        return loss
+    if not stated.tokens and loss and loss.cause is not Cause.UNEXPLAINED:
+        # A difference to which no loss is put down.
+        return loss
+    tokens = loss.readable_tokens if loss else usage.read_tokens + stated.tokens
+    tokens = min(tokens, usage.prompt_tokens)
+    if tokens < rules.min_tokens or tokens - usage.read_tokens <= slack_tokens(rules):
+        return loss
+    return Loss(cause, tokens, fixes.BY_CAUSE[cause], path=_STATED_SETTINGS.get(stated.reason))
+
 
 def expected_read(recent: list[BilledRequest], model: str, start_s: float, rules: Rules) -> int:
     """What the next request reads if it extends the conversation's last."""
@@ -30,9 +62,10 @@ def expected_read(recent: list[BilledRequest], model: str, start_s: float, rules
 
 
 def record(
-    recent: list[BilledRequest], model: str, moment: Moment, usage: Usage, rules: Rules
+    recent: list[BilledRequest], name: str, moment: Moment, usage: Usage, rules: Rules
 ) -> Loss | None:
-    """Add a bill to its conversation, and say what it lost."""
+    """Add a bill to its conversation, and say what it lost. `name` is the model's."""
+    model = identity(name)
     parent = parent_among(recent, model, usage)
     ttl_s = lifetime_s(usage, parent.entry.ttl_s if parent else None, rules)
     writes = usage.written_tokens or rules.step_tokens
@@ -40,9 +73,13 @@ def record(
     long_tokens = min(parent.long_tokens, usage.read_tokens) if parent else 0
     if usage.long_write_tokens:
         long_tokens = usage.read_tokens + usage.long_write_tokens
-    new = BilledRequest(model, usage, entry, cached_tokens(usage, rules), long_tokens)
+    new = BilledRequest(model, usage, entry, cached_tokens(usage, rules), long_tokens, name)
     loss = _loss(parent, new, rules) if parent else None
-    succeeds = parent and (loss or usage.read_tokens >= parent.cached_tokens)
+    if loss and loss.fix is fixes.FROZEN_READ:
+        new = new._replace(frozen=True)
+    succeeds = parent and (
+        (loss and not loss.tentative) or usage.read_tokens >= parent.cached_tokens
+    )
     remember(recent, new, parent if succeeds else None)
     return loss
 
@@ -52,8 +89,12 @@ def _loss(parent: BilledRequest, new: BilledRequest, rules: Rules) -> Loss | Non
     tokens = min(parent.cached_tokens, new.usage.prompt_tokens)
     if tokens - read <= slack_tokens(rules):
         return None
-    if parent.model != new.model:
-        change = value_change(Cause.MODEL_CHANGED, 0, "model", parent.model, new.model)
+    names = parent.name, new.name
+    # An alias shares with its snapshot, but two snapshots are two models.
+    two_snapshots = names[0] != names[1] and all(each != undated(each) for each in names)
+    if parent.model != new.model or two_snapshots:
+        names = names if parent.model == new.model else (parent.model, new.model)
+        change = value_change(Cause.MODEL_CHANGED, 0, "model", *names)
         return Loss(change.cause, tokens, fixes.for_change(change, rules), change)
     if start_s >= entry.expires_s and rules.ttl_known:
         fix = fixes.for_expiry(start_s - entry.used_s, entry.ttl_s, rules)
@@ -61,6 +102,9 @@ def _loss(parent: BilledRequest, new: BilledRequest, rules: Rules) -> Loss | Non
     if start_s < entry.visible_s:
         return Loss(Cause.CONCURRENT_WRITE, tokens, fixes.CONCURRENT)
     if read and read == parent.usage.read_tokens and not rules.step_tokens:
-        # Both read the same start, as two questions about one document would.
-        return None
+        # Two questions about one document read the same start too, but do not keep growing.
+        grew = new.usage.prompt_tokens > parent.usage.prompt_tokens
+        if not grew or tokens - read < rules.min_tokens:
+            return None
+        return Loss(Cause.UNEXPLAINED, tokens, fixes.FROZEN_READ, tentative=not parent.frozen)
     return Loss(Cause.UNEXPLAINED, tokens, fixes.USAGE_ONLY)

@@ -11,17 +11,25 @@ from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
+from warmfront.apis.codings import zstd
 from warmfront.apis.fields import RecordError
 from warmfront.errors import InputError
 from warmfront.ledger import find_ledger
+from warmfront.ledger.schema import APPLICATION_ID, FILE_NAME
 from warmfront.logs.values import MAX_RECORD_BYTES
 
 PathName = str | os.PathLike[str]
 
 STANDARD_INPUT = "-"
-READ_ERRORS = (OSError, EOFError, zlib.error)
+READ_ERRORS = (OSError, EOFError, zlib.error, zstd.ZstdError)
 HEAD_BYTES = 2**18
 
+SQLITE_MAGIC = b"SQLite format 3\0"
+
+_APPLICATION_ID = slice(68, 72)
+"""Where an SQLite file says whose it is."""
+_NO_LOGS = ("auth.json", ".db-wal", ".db-shm")
+"""Agents keep these beside their logs. The first holds keys."""
 _BEDROCK_BODIES = ("_input.json.gz", "_output.json.gz", "_input.json", "_output.json")
 
 
@@ -54,11 +62,19 @@ def find_files(paths: Iterable[PathName]) -> Found:
         path = Path(file.name)
         if path.parent.name == "data" and file.name.endswith(_BEDROCK_BODIES):
             found.bodies[path.name.removesuffix(".gz")] = file.name
-        elif file.named and file.name != STANDARD_INPUT and (ledger := find_ledger(path)):
-            found.ledgers.append(ledger)
+        elif file.named and file.name != STANDARD_INPUT and _is_ledger(path):
+            found.ledgers.append(path)
         else:
             found.logs.append(file)
     return found
+
+
+def _is_ledger(path: Path) -> bool:
+    """opencode's log is an SQLite file too."""
+    if find_ledger(path) is None or path.name == FILE_NAME:
+        return path.name == FILE_NAME
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(_APPLICATION_ID.stop)[_APPLICATION_ID]) == APPLICATION_ID
 
 
 def _expand(name: str) -> Iterator[LogFile]:
@@ -74,7 +90,8 @@ def _expand(name: str) -> Iterator[LogFile]:
             yield LogFile(str(ledger), named=True)
             continue
         subfolders[:] = sorted(each for each in subfolders if not each.startswith("."))
-        paths = (os.path.join(folder, each) for each in sorted(names) if not each.startswith("."))
+        kept = (n for n in sorted(names) if not n.startswith(".") and not n.endswith(_NO_LOGS))
+        paths = (os.path.join(folder, each) for each in kept)
         yield from (LogFile(path, named=False) for path in paths if os.path.isfile(path))
 
 
@@ -92,10 +109,13 @@ def open_log(name: str) -> Iterator[tuple[BufferedReader, bool]]:
         piped = name == STANDARD_INPUT
         source: BinaryIO = sys.stdin.buffer if piped else stack.enter_context(open(name, "rb"))
         stream: BufferedReader = BufferedReader(_Filling(source), HEAD_BYTES)
-        if not stream.peek().startswith(b"\x1f\x8b"):
+        head = stream.peek()
+        if not head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
             yield stream, not piped and os.path.isfile(name)
             return
-        unzipped = stack.enter_context(gzip.GzipFile(fileobj=stream))
+        gzipped = head.startswith(b"\x1f")
+        unzipped = gzip.GzipFile(fileobj=stream) if gzipped else zstd.ZstdFile(stream)
+        stack.callback(unzipped.close)
         yield BufferedReader(_Filling(cast(BinaryIO, unzipped)), HEAD_BYTES), False
 
 
@@ -142,7 +162,7 @@ def read_whole(stream: BufferedReader) -> bytes:
 
 def describe_read_error(error: Exception) -> str:
     if isinstance(error, EOFError):
-        return "the gzip data is cut off before its end"
-    if isinstance(error, gzip.BadGzipFile | zlib.error):
-        return "the gzip data is damaged"
+        return "the compressed data is cut off before its end"
+    if isinstance(error, gzip.BadGzipFile | zlib.error | zstd.ZstdError):
+        return f"the {'zstd' if isinstance(error, zstd.ZstdError) else 'gzip'} data is damaged"
     return f"cannot be read: {getattr(error, 'strerror', None) or error}"

@@ -5,6 +5,7 @@ A first pass notes each exchange's time and place. The second reads them sorted,
 """
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -15,23 +16,19 @@ from warmfront.apis.fields import RecordError
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
+from warmfront.logs.copies import Rank, Repeats, is_named, rank
 from warmfront.logs.files import (
-    READ_ERRORS,
     Found,
-    LogFile,
     PathName,
     describe_read_error,
     find_files,
-    open_log,
 )
 from warmfront.logs.formats import FORMATS
 from warmfront.logs.formats.native import exchange_from_record
-from warmfront.logs.scanning import RawLine, Scanner
+from warmfront.logs.scanning import RawLine
 from warmfront.logs.spool import Spool
 from warmfront.logs.values import parse_json
-
-MAX_PROBLEMS_PER_FILE = 1000
-"""Those beyond it are counted."""
+from warmfront.logs.workers import Scan, scan_files
 
 Progress = Callable[[str, int, int | None], None]
 """Takes a stage, how many requests it has passed, and how many there are if that is known."""
@@ -55,11 +52,13 @@ def read_exchanges(
     separate: bool = False,
     on_problem: Callable[[Problem], None],
     progress: Progress | None = None,
+    workers: int = 1,
 ) -> list[Iterator[Exchange] | Iterator[Diagnosis]]:
     """One iterator for each cache. A ledger's gives diagnoses, since it keeps no bodies.
 
     Files with times share a cache unless `separate`. InputError is raised, here or while
-    iterating, for a named file with nothing usable and when no file has anything.
+    iterating, for a named file with nothing usable and when no file has anything. With
+    several `workers`, a large folder is read in that many processes.
     """
     paths = list(paths)
     found = find_files(paths)
@@ -68,8 +67,8 @@ def read_exchanges(
     reader = _Reader(found, on_problem, progress)
     merged: list[_Position] = []
     caches = [merged]
-    for file in found.logs:
-        entries, timed = reader.scan(file)
+    for scan in scan_files(found, workers):
+        entries, timed = reader.index(scan)
         if timed and not separate:
             merged += entries
         else:
@@ -80,57 +79,46 @@ def read_exchanges(
 
 @dataclass(slots=True)
 class _Source:
-    file: LogFile
+    scan: Scan
+    repeats: Repeats = field(default_factory=Repeats)
     unread: int = 0
     usable: bool = False
-    problems: list[Problem] = field(default_factory=list)
-    unlisted_problems: int = 0
-
-    def note(self, line: int, message: str) -> None:
-        if len(self.problems) < MAX_PROBLEMS_PER_FILE:
-            self.problems.append(Problem(self.file.name, line, message))
-        else:
-            self.unlisted_problems += 1
 
 
 class _Position(NamedTuple):
     order_s: float | None
     source: _Source
     line: int
-    path: str | None
+    held: Exchange | None
+    """One with no body is smaller than what is said of it, so it stays in memory."""
+    key: int | None = None
+    path: str | None = None
     """None for bytes in the spool."""
-    offset: int
-    size_bytes: int
-    pickled: bool
+    offset: int = 0
+    size_bytes: int = 0
+    pickled: bool = False
 
 
 class _Reader:
     def __init__(
         self, found: Found, on_problem: Callable[[Problem], None], progress: Progress | None
     ) -> None:
-        self._found = found
         self._on_problem = on_problem
         self._progress = progress
         self._spool = Spool()
+        self._several_files = len(found.logs) > 1
         self._hopeful_files = len(found.logs) + len(found.ledgers)
         self._scanned = self._replayed = 0
-        self._messages: dict[tuple[str, int], tuple[int, _Position]] = {}
-        self._copies: set[int] = set()
-        """The offsets in the spool of messages that another transcript also holds."""
+        self._best: dict[int, Rank | None] = {}
+        """By key, the fullest copy that the first pass saw. None once one has counted."""
+        self._loose_uses: Counter[str | None] = Counter()
 
-    def scan(self, file: LogFile) -> tuple[list[_Position], bool]:
+    def index(self, scan: Scan) -> tuple[list[_Position], bool]:
         """The file's entries, and whether any has a time."""
-        source = _Source(file)
-        scanner = Scanner(source.note, self._found.find_body)
-        entries = []
-        try:
-            with open_log(file.name) as (stream, in_place):
-                for item in scanner.scan(stream):
-                    entries.append(self._keep(item, source, in_place=in_place))
-        except READ_ERRORS as error:
-            source.note(0, describe_read_error(error))
-        entries += (self._keep_message(each, source) for each in scanner.finish())
-        source.unread = len(entries)
+        source = _Source(scan)
+        entries = [self._keep(item, source) for item in scan.items]
+        scan.items, source.repeats = (), Repeats()
+        source.unread, source.usable = len(entries), scan.is_companion
         if not entries:
             self._finish(source)
         return _with_order(entries)
@@ -143,15 +131,20 @@ class _Reader:
             entry = entries.pop()
             source = entry.source
             try:
-                exchange = self._load(entry)
+                exchange = entry.held or self._load(entry)
+                counts = exchange and self._counts(exchange, entry)
             except RecordError as error:
-                source.note(entry.line, str(error))
+                source.scan.note(entry.line, str(error))
+            except RecursionError:
+                source.scan.note(entry.line, "JSON nested too deeply")
             except OSError as error:
-                source.note(entry.line, describe_read_error(error))
+                source.scan.note(entry.line, describe_read_error(error))
             else:
                 source.usable |= exchange is not None
-                if exchange is not None and not (entry.pickled and entry.offset in self._copies):
-                    exchange.file, exchange.line = source.file.name, entry.line
+                if exchange and counts:
+                    exchange.file, exchange.line = source.scan.file.name, entry.line
+                    if exchange.loose_conversation and self._loose_uses[exchange.conversation] < 2:
+                        exchange.conversation = None
                     yield exchange
             source.unread -= 1
             if not source.unread:
@@ -160,34 +153,47 @@ class _Reader:
             if self._progress:
                 self._progress("Diagnosing", self._replayed, self._scanned)
 
-    def _keep(self, item: RawLine | Exchange, source: _Source, *, in_place: bool) -> _Position:
+    def _keep(self, item: RawLine | Exchange, source: _Source) -> _Position:
         self._scanned += 1
         if self._progress:
             self._progress("Reading", self._scanned, None)
+        name = source.scan.file.name
         if isinstance(item, RawLine):
-            path = source.file.name if in_place else None
-            offset = item.offset if in_place else self._spool.append(item.data)
-            return _Position(item.start_s, source, item.line, path, offset, len(item.data), False)
+            line, start_s, offset, size_bytes, data = item
+            path, offset = (name, offset) if data is None else (None, self._spool.append(data))
+            return _Position(start_s, source, line, None, None, path, offset, size_bytes)
         try:
+            key = self._rank(item, source)
+            if item.request is None:
+                return _Position(item.start_s, source, item.line, item, key)
             data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
         except RecursionError:
-            raise InputError(f"{source.file.name}:{item.line}: JSON nested too deeply") from None
+            raise InputError(f"{name}:{item.line}: JSON nested too deeply") from None
         offset = self._spool.append(data)
-        return _Position(item.start_s, source, item.line, None, offset, len(data), True)
+        return _Position(item.start_s, source, item.line, None, key, None, offset, len(data), True)
 
-    def _keep_message(self, exchange: Exchange, source: _Source) -> _Position:
-        """Resumed sessions and subagents copy earlier messages. The fullest copy counts."""
-        entry = self._keep(exchange, source, in_place=False)
-        if exchange.response_id and exchange.usage:
-            key = exchange.response_id, exchange.usage.prompt_tokens
-            output_tokens, best = self._messages.get(key, (-1, None))
-            if best and best.source is not source:
-                if output_tokens >= exchange.usage.output_tokens:
-                    self._copies.add(entry.offset)
-                    return entry
-                self._copies.add(best.offset)
-            self._messages[key] = exchange.usage.output_tokens, entry
-        return entry
+    def _rank(self, exchange: Exchange, source: _Source) -> int | None:
+        key = source.repeats.key(exchange)
+        if exchange.loose_conversation and key not in self._best:
+            self._loose_uses[exchange.conversation] += 1
+        if key is not None:
+            own = rank(exchange)
+            self._best[key] = max(own, self._best.get(key) or own)
+        return key
+
+    def _counts(self, exchange: Exchange, entry: _Position) -> bool:
+        """False for a copy of one that has counted, or of a fuller one that will."""
+        key = entry.key
+        is_raw = entry.held is None and not entry.pickled
+        if is_raw and (self._several_files or is_named(exchange)):
+            key = entry.source.repeats.key(exchange)
+        if key is None:
+            return True
+        own = rank(exchange)
+        if (best := self._best.get(key, own)) is None or own < best:
+            return False
+        self._best[key] = None
+        return True
 
     def _load(self, entry: _Position) -> Exchange | None:
         data = self._spool.read(entry.path, entry.offset, entry.size_bytes)
@@ -201,18 +207,18 @@ class _Reader:
         return exchange_from_record(record)
 
     def _finish(self, source: _Source) -> None:
-        name = source.file.name
-        problems = sorted(source.problems)
+        scan, name = source.scan, source.scan.file.name
+        problems = [Problem(name, *each) for each in sorted(scan.problems)]
         if source.usable:
-            if source.unlisted_problems:
-                problems.append(Problem(name, 0, f"{source.unlisted_problems:,} more bad lines"))
+            if scan.unlisted_problems:
+                problems.append(Problem(name, 0, f"{scan.unlisted_problems:,} more bad lines"))
             for problem in problems:
                 self._on_problem(problem)
             return
         cause = problems[0] if problems else Problem(name, 0, "it holds no call to a model")
         self._hopeful_files -= 1
-        if source.file.named or not self._hopeful_files:
-            *names, last = (each.name for each in FORMATS)
+        if scan.file.named or not self._hopeful_files:
+            *names, last = sorted((each.name for each in FORMATS), key=str.lower)
             raise InputError(f"nothing usable in {cause}. A log is {', '.join(names)} or {last}.")
         self._on_problem(cause._replace(skipped_file=True))
 

@@ -7,17 +7,23 @@ import json
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from io import BufferedReader
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmfront.apis.exchange import Exchange
-from warmfront.apis.fields import RecordError
+from warmfront.apis.fields import RecordError, objects_at
 from warmfront.apis.table import holds_prompt
-from warmfront.logs.files import READ_ERRORS, describe_read_error, read_whole
+from warmfront.logs.files import READ_ERRORS, SQLITE_MAGIC, describe_read_error, read_whole
 from warmfront.logs.formats import FORMATS
+from warmfront.logs.formats.base import LogFormat, Origin
+from warmfront.logs.formats.native import Native
+from warmfront.logs.formats.opencode import database_messages
+from warmfront.logs.tables import is_table, read_rows
 from warmfront.logs.values import MAX_RECORD_BYTES, describe_json_error, parse_json, parse_time_s
+from warmfront.prompt.jsontext import Fields
 
 _LEADING_TIME = re.compile(rb'\{"time": ?"([0-9T:.Z+ -]+)"')
 _EXPORT_PREFIX = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+Z\s+(?=\{)")
@@ -32,41 +38,55 @@ class RawLine(NamedTuple):
     line: int
     start_s: float | None
     offset: int
-    data: bytes
+    size_bytes: int
+    data: bytes | None
+    """None where it can be read again from the file."""
 
 
 class _Envelope(msgspec.Struct):
     time: Any = None
     request: msgspec.Raw = msgspec.Raw()
     response: msgspec.Raw = msgspec.Raw()
+    # Other formats have a `request` or a `response` too, and one of these beside it.
+    call_type: Any = None
+    custom_id: Any = None
+    logged_at: Any = None
 
 
 _decode_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
 class Scanner:
-    def __init__(
-        self, on_problem: Callable[[int, str], None], find_body: Callable[[str], bytes | None]
-    ) -> None:
-        """`on_problem` takes a line, or 0 for the whole file, and what is wrong."""
-        self._on_problem = on_problem
-        self._formats = [each(on_problem, find_body) for each in FORMATS]
+    def __init__(self, origin: Origin) -> None:
+        self._name, self._on_problem = origin.name, origin.on_problem
+        self._formats = [each(origin) for each in FORMATS]
+        self._format: LogFormat | None = None
+        """That of the last record, unless it was warmfront's own. The next is nearly always too."""
+        self._entries = 0
+
+    @property
+    def is_companion(self) -> bool:
+        return any(each.is_companion for each in self._formats)
 
     def finish(self) -> Iterator[Exchange]:
         """The exchanges that are complete only when the scan has ended."""
         return (exchange for each in self._formats for exchange in each.finish())
 
-    def scan(self, stream: BufferedReader) -> Iterator[RawLine | Exchange]:
+    def scan(self, stream: BufferedReader, *, in_place: bool) -> Iterator[RawLine | Exchange]:
         try:
             head = stream.peek().removeprefix(BOM_UTF8)
             if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
                 raise RecordError("it is UTF-16 text; save it as UTF-8")
-            if _DOCUMENT.match(head):
+            if head.startswith(SQLITE_MAGIC):
+                yield from self._numbered(database_messages(self._name))
+            elif _DOCUMENT.match(head):
                 yield from self._documents(read_whole(stream))
-            elif _CASSETTE.search(head):
+            elif b"interactions:" in head and _CASSETTE.search(head):
                 yield from self._cassettes(read_whole(stream))
+            elif is_table(head):
+                yield from self._numbered(read_rows(stream))
             elif b"{" in head and (b"\0" not in head or b'{"' in head[:64]):
-                yield from self._lines(stream)
+                yield from self._lines(stream, in_place)
             else:
                 raise RecordError(
                     "it holds no JSON and no cassette" if head.strip() else "it is empty"
@@ -76,17 +96,20 @@ class Scanner:
         except READ_ERRORS as error:
             self._on_problem(0, describe_read_error(error))
 
-    def _lines(self, stream: BufferedReader) -> Iterator[RawLine | Exchange]:
+    def _lines(self, stream: BufferedReader, in_place: bool) -> Iterator[RawLine | Exchange]:
         line = end = 0
         while data := stream.readline(MAX_RECORD_BYTES + 1):
             line, offset, end = line + 1, end, end + len(data)
             if len(data) > MAX_RECORD_BYTES:
                 raise RecordError(f"line {line} is longer than {MAX_RECORD_BYTES >> 20} MiB")
             try:
+                kept = None if in_place else data
                 if match := _LEADING_TIME.match(data):
-                    yield RawLine(line, parse_time_s(match[1].decode()), offset, data)
+                    yield RawLine(line, parse_time_s(match[1].decode()), offset, len(data), kept)
+                elif (last := self._format) and (record := _skimmed(data, last)):
+                    yield from last.read(record, line)
                 elif envelope := _envelope(data):
-                    yield RawLine(line, parse_time_s(envelope.time), offset, data)
+                    yield RawLine(line, parse_time_s(envelope.time), offset, len(data), kept)
                 elif data.removeprefix(BOM_UTF8).strip():
                     prefix = _EXPORT_PREFIX.match(data)
                     yield from self._record(parse_json(data[prefix.end() if prefix else 0 :]), line)
@@ -114,6 +137,13 @@ class Scanner:
                 following = _NEXT_RECORD.search(text, position + 1)
                 position = following.start() if following else len(text)
 
+    def _numbered(self, records: Iterable[tuple[int, Fields]]) -> Iterator[Exchange]:
+        for line, record in records:
+            try:
+                yield from self._record(record, line)
+            except RecordError as error:
+                self._on_problem(line, str(error))
+
     def _cassettes(self, data: bytes) -> Iterator[Exchange]:
         # PyYAML is slow to import, and only cassettes need it.
         from warmfront.logs.yaml_text import parse_yaml
@@ -126,11 +156,31 @@ class Scanner:
             raise RecordError("not a JSON object")
         for each in self._formats:
             if each.recognises(record):
+                self._format = None if isinstance(each, Native) else each
                 return each.read(record, line)
+        if isinstance(record.get("data"), list):
+            # A page from an API. Entries are numbered across the pages of a file.
+            page, first = objects_at(record, "data"), self._entries + 1
+            self._entries += len(page)
+            return self._numbered(enumerate(page, first))
         if holds_prompt(record) or "usage" in record:
             name = "request" if holds_prompt(record) else "response"
             raise RecordError(f'a bare {name}; log it as {{"{name}": ...}}')
         raise RecordError("the line has neither `request` nor `response`")
+
+
+def _skimmed(data: bytes, form: LogFormat) -> Fields | None:
+    """A line as a format needs it. None if it is another's, or has to be parsed with care."""
+    try:
+        record = _decoder(form.skim)(data)
+    except (ValueError, RecursionError):
+        return None
+    return record if form.recognises(record) else None
+
+
+@cache
+def _decoder(shape: Any) -> Callable[[bytes], Fields]:
+    return msgspec.json.Decoder(shape or dict).decode
 
 
 def _envelope(data: bytes) -> _Envelope | None:
@@ -138,6 +188,8 @@ def _envelope(data: bytes) -> _Envelope | None:
     try:
         envelope = _decode_envelope(data)
     except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    if envelope.call_type or envelope.custom_id is not None or envelope.logged_at:
         return None
     return envelope if len(envelope.request) or len(envelope.response) else None
 

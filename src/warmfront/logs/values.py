@@ -13,6 +13,7 @@ MAX_RECORD_BYTES = 512 * 2**20
 
 _LAST_TIME_S = 4_102_444_800
 """The year 2100. A larger number counts milliseconds."""
+_EPOCH = re.compile(r"\d{10,13}(?:\.\d+)?", re.ASCII)
 _UNITS_S = {"ms": 0.001, "s": 1, "min": 60, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(rf"(\d*\.?\d+)({'|'.join(_UNITS_S)})")
 
@@ -47,6 +48,8 @@ def parse_time_s(value: Any) -> float | None:
         return None
     if isinstance(value, str):
         time_s = _text_time_s(value)
+        if time_s is None and _EPOCH.fullmatch(value):
+            return parse_time_s(float(value))
     elif isinstance(value, int | float) and 0 <= value < 1000 * _LAST_TIME_S:
         time_s = value / (1 if value < _LAST_TIME_S else 1000)
     else:
@@ -65,6 +68,9 @@ def parse_duration_s(text: str) -> float | None:
 
 
 def _text_time_s(text: str) -> float | None:
+    if text[4:5] != "-" and _EPOCH.fullmatch(text):
+        # Some such numbers would pass for a compact date.
+        return None
     for parse in (datetime.fromisoformat, _loose_iso_time, _http_time):
         try:
             moment = parse(text)

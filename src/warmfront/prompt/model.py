@@ -47,6 +47,8 @@ class Feature(StrEnum):
     TRANSIENT = "transient"
     """A system message is shown only until the next user turn."""
     DEFERRED_TOOL = "deferred_tool"
+    ADDED_TOOL = "added_tool"
+    """A message defines a tool."""
     SERVER_TOOL = "server_tool"
     """The provider may call the model several times, and bill the sum."""
     HELD_HISTORY = "held_history"

@@ -39,6 +39,7 @@ def analyze(
     since_s: float | None = None,
     until_s: float | None = None,
     excerpts: bool = True,
+    workers: int = 1,
 ) -> Report:
     """Explain and price every request in logs, folders of logs or state folders.
 
@@ -50,7 +51,9 @@ def analyze(
     catalog = load_models(models)
     diagnoses: list[Diagnosis] = []
     problems: list[Problem] = []
-    caches = read_exchanges(paths, separate=separate, on_problem=problems.append, progress=progress)
+    caches = read_exchanges(
+        paths, separate=separate, on_problem=problems.append, progress=progress, workers=workers
+    )
     for cache in caches:
         analyser = Analyser(catalog)
         for item in cache:

@@ -46,6 +46,7 @@ class Report:
             "notes": [note._asdict() for note in summary.notes],
             "agreement": {"compared": agreement.compared, **asdict(agreement)},
             "unpriced": summary.unpriced,
+            "unjudged": {reason.value: count for reason, count in summary.unjudged.items()},
             "problems": [problem._asdict() for problem in self.problems],
             **({"by": self.by, "groups": list(map(group_json, self.groups))} if self.by else {}),
         }
@@ -121,6 +122,8 @@ def finding_json(finding: Finding) -> Fields:
         "lost_tokens": finding.lost_tokens,
         "lost_usd": _usd(finding.lost_usd),
         "fix": finding.fix,
+        "avoidable": finding.avoidable,
+        "saving_usd": _usd(finding.saving_usd),
     }
 
 

@@ -1,18 +1,37 @@
 """Many diagnoses as one account: totals, findings, notes, and how well the rules predicted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.results import Cause, Diagnosis, FindingKey, Miss, Pattern, finding_key
+from warmfront.diagnosis.clients import BEYOND_CONTROL, LONGER_LIFETIME, TAILORED
+from warmfront.diagnosis.fixes import DROPPED_SYSTEM
+from warmfront.diagnosis.results import (
+    Cause,
+    Diagnosis,
+    FindingKey,
+    Miss,
+    Pattern,
+    Unjudged,
+    finding_key,
+)
 from warmfront.diagnosis.totals import Totals
 
 _CLOSE_SHARE = 0.1
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
+_UNJUDGED = {
+    Unjudged.NO_USAGE: "the response has no usage that can be read. Log the whole response",
+    Unjudged.NO_CACHE_COUNTS: "the usage has no cache counts. Log the provider's usage unchanged",
+    Unjudged.NO_CONVERSATION: "nothing says what they continue. Log a session's id, or the bodies",
+    Unjudged.NO_REQUEST: "they used no cache, and may repeat a prefix. Log the request bodies",
+    Unjudged.SEVERAL_CALLS: "the usage sums several calls. Log the request bodies",
+    Unjudged.BATCH: "a batch's lines run at once, and hit the cache by chance",
+    Unjudged.SUM: "a usage export holds only sums. Log single requests, as `warmfront proxy` does",
+}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,6 +48,13 @@ class Finding:
     lost_tokens: int = 0
     lost_usd: float | None = None
     """Of the priced misses. None if none is priced."""
+    saving_usd: float | None = None
+    """What the fix would have saved, less its own cost. None where that is not known."""
+
+    @property
+    def avoidable(self) -> bool:
+        """Whether the user can do anything about it."""
+        return self.fix not in BEYOND_CONTROL
 
     @property
     def cause(self) -> Cause:
@@ -79,6 +105,7 @@ class NoteKind(StrEnum):
     MARKERS_DO_NOTHING = "markers_do_nothing"
     CACHE_UNUSED = "cache_unused"
     REJECTED_MARKERS = "rejected_markers"
+    SYSTEM_PROMPT_DROPPED = "system_prompt_dropped"
 
 
 class TrafficNote(NamedTuple):
@@ -97,12 +124,27 @@ class Summary:
     agreement: Agreement
     unpriced: dict[str, int]
     """Requests by model, for models with no known price."""
+    unjudged: dict[Unjudged, int]
+    """Requests by reason. A sum that does not count its requests is one."""
+
+    def unjudged_texts(self) -> list[str]:
+        return [
+            f"No miss can be told in {self._amount(reason, count)}: {_UNJUDGED[reason]}."
+            for reason, count in self.unjudged.items()
+        ]
+
+    def _amount(self, reason: Unjudged, count: int) -> str:
+        if reason is Unjudged.SUM and self.totals.uncounted_rows:
+            return "these rows"
+        return f"{count:,} request{'s' * (count != 1)}"
 
 
-def summarize(diagnoses: Iterable[Diagnosis], catalog: Catalog | None = None) -> Summary:
-    """Add up diagnoses in one pass. `catalog` gives only the models' minimum lengths."""
+def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) -> Summary:
+    """`catalog` gives the models' minimum lengths, and the price of a longer lifetime."""
     agreement, catalog = Agreement(), catalog or Catalog()
-    findings: dict[FindingKey, Finding] = {}
+    findings: dict[tuple[FindingKey, str], Finding] = {}
+    unjudged: Counter[Unjudged] = Counter()
+    dropped_systems = 0
     models: dict[tuple[str, str], _ModelTraffic] = {}
     rejected: Counter[str] = Counter()
     for diagnosis in diagnoses:
@@ -112,8 +154,13 @@ def summarize(diagnoses: Iterable[Diagnosis], catalog: Catalog | None = None) ->
         model.totals.add(diagnosis)
         if diagnosis.ping:
             continue
-        model.count_markers(diagnosis)
-        agreement.add(diagnosis)
+        if diagnosis.unjudged:
+            unjudged[diagnosis.unjudged] += diagnosis.requests or 1
+        if diagnosis.dropped_system:
+            dropped_systems += 1
+        elif diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
+            model.count_markers(diagnosis)
+            agreement.add(diagnosis)
         if diagnosis.miss is not None:
             _add_miss(findings, diagnosis, diagnosis.miss)
         if diagnosis.rejection:
@@ -122,10 +169,17 @@ def summarize(diagnoses: Iterable[Diagnosis], catalog: Catalog | None = None) ->
     unpriced: Counter[str] = Counter()
     for model in models.values():
         unpriced[model.name] += model.totals.unpriced_requests
+    for finding in findings.values():
+        finding.saving_usd = _saving_usd(finding, diagnoses, catalog)
+    notes = _notes(totals, models.values(), rejected)
+    if dropped_systems:
+        text = f"In {dropped_systems:,} of the requests {DROPPED_SYSTEM}"
+        notes.insert(0, TrafficNote(NoteKind.SYSTEM_PROMPT_DROPPED, text))
     return Summary(
+        unjudged=dict(unjudged.most_common()),
         totals=totals,
         findings=sorted(findings.values(), key=lambda f: (-(f.lost_usd or 0), -f.lost_tokens)),
-        notes=_notes(totals, models.values(), rejected),
+        notes=notes,
         agreement=agreement,
         unpriced=dict(+unpriced),
     )
@@ -155,11 +209,34 @@ class _ModelTraffic:
             self.long_unmarked += usage.uncached_tokens >= self.min_tokens
 
 
-def _add_miss(findings: dict[FindingKey, Finding], diagnosis: Diagnosis, miss: Miss) -> None:
-    key = finding_key(miss)
-    finding = findings.get(key)
-    if finding is None:
-        finding = findings[key] = Finding(key=key, path=miss.path, example=diagnosis, fix=miss.fix)
+def miss_group(miss: Miss) -> tuple[FindingKey, str]:
+    """Misses of one kind are still apart where different programs' settings cure them, or none."""
+    return finding_key(miss), miss.fix if miss.fix in TAILORED else ""
+
+
+def _saving_usd(finding: Finding, diagnoses: Sequence[Diagnosis], catalog: Catalog) -> float | None:
+    if finding.lost_usd is None or finding.fix not in LONGER_LIFETIME.values():
+        known = finding.avoidable and finding.cause not in (Cause.EXPIRED, Cause.UNEXPLAINED)
+        return finding.lost_usd if known else None
+    # The setting makes every write that remains a long one.
+    saving_usd = finding.lost_usd
+    for each in diagnoses:
+        if each.client != finding.example.client or not (usage := each.usage).short_write_tokens:
+            continue
+        if rates := catalog.rates(each.provider, each.model, each.start_s, usage.prompt_tokens):
+            cured = each.miss.lost_tokens if each.miss and each.miss.fix == finding.fix else 0
+            remaining = max(usage.short_write_tokens - cured, 0)
+            saving_usd -= remaining * (rates.long_write - rates.short_write)
+    return saving_usd
+
+
+def _add_miss(
+    findings: dict[tuple[FindingKey, str], Finding], diagnosis: Diagnosis, miss: Miss
+) -> None:
+    group = miss_group(miss)
+    if (finding := findings.get(group)) is None:
+        finding = Finding(key=group[0], path=miss.path, example=diagnosis, fix=miss.fix)
+        findings[group] = finding
     finding.requests += 1
     finding.lost_tokens += miss.lost_tokens
     if miss.lost_usd is not None:

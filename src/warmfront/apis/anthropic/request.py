@@ -12,6 +12,7 @@ from warmfront.apis.parts import (
     as_object,
     canonical,
     content_items,
+    first_object,
     join,
     objects,
     read_parts,
@@ -30,20 +31,29 @@ _FEATURE_OF_KIND = {
     "thinking": Feature.THINKING,
     "redacted_thinking": Feature.THINKING,
     "compaction": Feature.COMPACTION,
+    "tool_addition": Feature.ADDED_TOOL,
 }
 _PARENT_KINDS = ("search_result", "mcp_tool_result")
 _WEB_TOOLS = ("web_search", "web_fetch")
 _SERVER_TOOLS = (*_WEB_TOOLS, "code_execution", "tool_search", "mcp_toolset", "advisor")
 
 
-def parse_messages(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:
-    """Read a request. A wrong shape raises `PromptError`; a wrong marker is listed in `faults`."""
+def parse_messages(
+    body: Mapping[str, Any], memo: Memo | None = None, *, keeps_attribution: bool = False
+) -> Prompt:
+    """Read a request. A wrong shape raises `PromptError`; a wrong marker is listed in `faults`.
+
+    Claude's hosts remove Claude Code's billing header. To other makers it is prompt text.
+    """
     parts = read_parts(memo, _read_tools, [body.get("tools")])
-    parts += _read_system(body.get("system"), memo)
+    system = body.get("system")
+    parts += [_read_whole_system(system)] if keeps_attribution else _read_system(system, memo)
     messages = required_list(body, "messages")
     whole = join(parts + read_parts(memo, _read_message, messages))
     if Feature.TRANSIENT in whole.features:
         whole = join(parts + _without_cleared(read_parts(None, _read_message, messages)))
+    if Feature.ADDED_TOOL in whole.features and not parts[0].blocks:
+        whole = join([_tools_preamble(whole), whole])
     if Feature.CODE_CALL in whole.features:
         _unmark_code_results(whole)
     if body.get("thread") is not None:
@@ -54,6 +64,27 @@ def parse_messages(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:
         return prompt
     deferred = (canonical(tool) for tool in body["tools"] if tool.get("defer_loading"))
     return replace(prompt, deferred_tools=tuple(deferred))
+
+
+def attribution(body: Mapping[str, Any]) -> str:
+    """The system prompt's first text, if it starts with Claude Code's billing header."""
+    system = body.get("system")
+    text = system if isinstance(system, str) else first_object(system).get("text")
+    return text if isinstance(text, str) and text.startswith(ATTRIBUTION_PREFIX) else ""
+
+
+def _tools_preamble(whole: Part) -> Part:
+    """A request's first tool brings the instructions on using tools, which open the prompt."""
+    part, path = Part(), next(b.path for b in whole.blocks if b.kind == "tool_addition")
+    part.add(Tier.TOOLS, "tools", "tool", path, {"type": "tool_addition"}, markable=False)
+    return part
+
+
+def _read_whole_system(value: Json) -> Part:
+    part = Part()
+    for path, raw in content_items(value, ("system",)):
+        _add_content(part, Tier.SYSTEM, "system", raw, path)
+    return part
 
 
 def _read_tools(value: Json, _: int) -> Part:
@@ -83,8 +114,7 @@ def _read_tools(value: Json, _: int) -> Part:
 def _read_system(value: Json, memo: Memo | None) -> list[Part]:
     if not isinstance(value, list):
         return read_parts(memo, _read_system_string, [value])
-    first = value[0].get("text") if value and isinstance(value[0], dict) else None
-    start = int(isinstance(first, str) and first.startswith(ATTRIBUTION_PREFIX))
+    start = int(bool(attribution({"system": value})))
     skipped = [_slots_only(_read_system_block(b, 0)) for b in value[:start] if "cache_control" in b]
     return skipped + read_parts(memo, _read_system_block, value[start:], start)
 

@@ -8,7 +8,7 @@ from warmfront.prompt.jsontext import Fields
 
 def read_bill(usage: Fields) -> Bill | None:
     """`inputTokens` leaves out reads and writes. Nova and invocation logs say `TokenCount`."""
-    if "inputTokens" not in usage and "inputTokenCount" not in usage:
+    if usage.get("inputTokens") is None and usage.get("inputTokenCount") is None:
         return None
 
     def count(name: str) -> int:

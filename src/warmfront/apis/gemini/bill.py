@@ -1,8 +1,8 @@
 """Reads the usage of Gemini."""
 
-from warmfront.apis.fields import token_count
+from warmfront.apis.fields import first_count, objects_at, text_at, token_count
 from warmfront.apis.gemini.request import camel_case
-from warmfront.cache.bill import Bill
+from warmfront.cache.bill import Bill, Share
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields
 
@@ -11,9 +11,22 @@ def read_bill(usage: Fields) -> Bill | None:
     if "total_token_count" in usage:
         # The Python SDK's own dump of the same object.
         usage = {camel_case(name): value for name, value in usage.items()}
-    if "promptTokenCount" in usage or "totalTokenCount" in usage:
-        return Bill(_generated(usage))
-    return Bill(_interaction(usage)) if "total_input_tokens" in usage else None
+    if usage.get("promptTokenCount") is not None or usage.get("totalTokenCount") is not None:
+        return Bill(_generated(usage), shares=_media(usage))
+    return None if usage.get("total_input_tokens") is None else Bill(_interaction(usage))
+
+
+def _media(usage: Fields) -> tuple[Share, ...]:
+    counts: dict[str, list[int]] = {}
+    for at, name in enumerate(("prompt", "cache", "candidates")):
+        for each in objects_at(usage, f"{name}TokensDetails"):
+            if (modality := text_at(each, "modality").lower()) != "text":
+                tokens = first_count(each, "tokenCount", "token_count") or 0
+                counts.setdefault(modality, [0, 0, 0])[at] += tokens
+    return tuple(
+        Share(Usage(max(prompt - read, 0), read, output_tokens=output), modality=modality)
+        for modality, (prompt, read, output) in counts.items()
+    )
 
 
 def _generated(usage: Fields) -> Usage:

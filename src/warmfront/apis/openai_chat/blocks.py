@@ -8,6 +8,7 @@ from typing import Any
 
 from warmfront.apis.anthropic.markers import mark_block, mark_top_level
 from warmfront.apis.api import Dialect
+from warmfront.apis.fields import text_at
 from warmfront.apis.parts import (
     Memo,
     Part,
@@ -63,20 +64,22 @@ _SETTINGS = (
 )
 
 
-def read_turns(items: Sequence[Json], memo: Memo | None, system: Read, other: Read) -> list[Part]:
-    """The system messages that lead the list are the system prompt."""
-    later = (at for at, item in enumerate(items) if not _is_system(item))
-    start = next(later, len(items))
-    return read_parts(memo, system, items[:start]) + read_parts(memo, other, items[start:], start)
+def read_turns(
+    items: Sequence[Json], memo: Memo | None, system: Read, other: Read, first: int = 0
+) -> list[Part]:
+    """The system messages that lead the list, from `first` on, are the system prompt."""
+    start = next((at for at in range(first, len(items)) if not _is_system(items[at])), len(items))
+    head = read_parts(memo, system, items[first:start], first)
+    return head + read_parts(memo, other, items[start:], start)
 
 
 def _is_system(item: Json) -> bool:
     return isinstance(item, dict) and item.get("role") in _SYSTEM_ROLES
 
 
-def read_tools(value: Json, _: int) -> Part:
+def read_tools(value: Json, _: int, holder_path: JsonPath = ()) -> Part:
     part = Part()
-    for path, raw in objects(value, ("tools",)):
+    for path, raw in objects(value, (*holder_path, "tools")):
         if raw.get("type") not in _CLIENT_TOOLS:
             part.note(Feature.SERVER_TOOL)
         if not raw.get("defer_loading"):
@@ -93,6 +96,10 @@ def read_message(message: Json, path: JsonPath, tier: Tier) -> Part:
     if role is None:
         raise PromptError(f"{dotted(path)}.role: Input should be one of {', '.join(_ROLES)}")
     part = Part()
+    if role == "assistant" and (thought := text_at(message, "reasoning_content")):
+        # The makers that return it render it into the prompt when it is sent back.
+        thought_path = (*path, "reasoning_content")
+        part.add(tier, role, "thinking", thought_path, {"text": thought}, markable=False)
     add_parts(part, message, "content", path, tier, role, "tool_call_id")
     for call_path, call in objects(message.get("tool_calls"), (*path, "tool_calls")):
         content = canonical(call)

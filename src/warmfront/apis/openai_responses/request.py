@@ -1,6 +1,7 @@
 """A Responses request."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from warmfront.apis.api import Dialect
@@ -38,12 +39,24 @@ def ping_body(body: Fields) -> Fields:
 
 def parse_responses(body: Mapping[str, Any], memo: Memo | None = None) -> Prompt:
     parts = read_parts(memo, read_tools, [body.get("tools")])
+    items = body.get("input")
+    added = list(takewhile(_adds_tools, items)) if isinstance(items, list) else []
+    parts += read_parts(memo, _read_added_tools, added)
     parts += read_parts(memo, _read_instructions, [body.get("instructions")])
-    if isinstance(items := body.get("input"), str):
+    if isinstance(items, str):
         parts += read_parts(memo, _read_input_string, [items])
     else:
-        parts += read_turns(as_list(items, ("input",)), memo, _read_input_system, _read_item)
+        items = as_list(items, ("input",))
+        parts += read_turns(items, memo, _read_input_system, _read_item, len(added))
     return to_prompt(Dialect.OPENAI_RESPONSES, body, parts)
+
+
+def _adds_tools(item: Json) -> bool:
+    return isinstance(item, dict) and item.get("type") == "additional_tools"
+
+
+def _read_added_tools(item: Json, index: int) -> Part:
+    return read_tools(item.get("tools"), index, ("input", index))
 
 
 def _read_instructions(value: Json, _: int) -> Part:

@@ -27,6 +27,10 @@ class BilledRequest(NamedTuple):
     cached_tokens: int
     long_tokens: int
     """The first of those, which have the longer lifetime."""
+    name: str = ""
+    """The model as it was named, which may be a snapshot."""
+    frozen: bool = False
+    """It read no more than its parent did, and wrote all the rest again."""
 
 
 class _Link(NamedTuple):
@@ -49,6 +53,10 @@ class UsageLineage:
             return self._recent[scope, conversation]
         except KeyError:
             return self._recent.setdefault((scope, conversation), [])
+
+    def has_seen(self, root: tuple[str, ...]) -> bool:
+        """Whether a bill that names no conversation has left anything in this cache."""
+        return root in self._last
 
     def link(self, root: tuple[str, ...], usage: Usage, rules: Rules, new_name: str) -> str:
         """The conversation of a bill that names none: `new_name` if it continues none.

@@ -21,14 +21,14 @@ class BedrockLog(LogFormat):
 
     def read(self, record: Fields, line: int) -> Iterable[Exchange]:
         if _is_invocation(record):
-            return placed(_exchange(record, self.find_body), line)
+            return placed(_exchange(record, self.origin.find_body), line)
         return self.each(_cloudwatch_events(record), self._from_event)
 
     def _from_event(self, event: Fields) -> Exchange | None:
         # Bedrock also writes a sentence to the log group, to test its permissions.
         message = text_at(event, "message")
         record = parse_json(message) if message.startswith("{") else {}
-        return _exchange(record, self.find_body) if _is_invocation(record) else None
+        return _exchange(record, self.origin.find_body) if _is_invocation(record) else None
 
 
 def _cloudwatch_events(record: Fields) -> list[Fields]:

@@ -35,6 +35,7 @@ def _exchange(interaction: Fields) -> Exchange | None:
         {
             # Scrubbers put a word in place of the date.
             "time": date if date.endswith("GMT") else interaction.get("recorded_at"),
+            "method": text_at(request, "method").strip(),
             "url": url,
             "headers": request.get("headers"),
             "status": status.get("code") if isinstance(status, dict) else _code(status),

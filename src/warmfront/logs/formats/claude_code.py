@@ -5,100 +5,131 @@ the final output count. Lines link to their parent, so a rewind shows as a fork.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange, make_exchange
 from warmfront.apis.fields import object_at, text_at
-from warmfront.apis.reader import read_response
-from warmfront.logs.formats.base import LogFormat
-from warmfront.logs.values import parse_time_s
+from warmfront.apis.reader import Response, read_response
+from warmfront.logs.formats.base import Branches, LogFormat, Origin, only
+from warmfront.logs.values import parse_json, parse_time_s
 from warmfront.prompt.jsontext import Fields
 
 _OWN_FIELDS = ("sessionId", "session_id", "uuid", "leafUuid", "messageId")
+_INPUTS = ("user", "attachment", "system")
 
 
 class _Place(NamedTuple):
     """Where a line stands in its conversation."""
 
     thread: str
-    last_message: str
-    """The id of the response that it follows."""
+    follows: int
+    """The first line of the response that it follows."""
     input_s: float | None
     """When the latest input since that response was written: the next request starts then."""
 
 
 class Transcript(LogFormat):
     name = "a Claude Code transcript"
+    skim = only(
+        "type subtype timestamp cwd uuid parentUuid sessionId session_id agentId isSidechain "
+        "parent_tool_use_id requestId leafUuid messageId payload request response",
+        message=only("id model usage stop_reason stop_details diagnostics", content=msgspec.Raw),
+    )
 
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
-        self._messages: dict[tuple[str, str], Exchange] = {}
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin)
+        self._exchanges: list[Exchange] = []
+        self._messages: dict[object, Exchange] = {}
+        self._last_message: object = None
+        self._last_exchange: Exchange | None = None
         self._places: dict[str, _Place] = {}
         self._latest: dict[str, _Place] = {}
-        self._heads: dict[str, str] = {}
-        self._threads: dict[str, int] = {}
+        self._projects: dict[str, str] = {}
+        self._branches = Branches()
 
     def recognises(self, record: Fields) -> bool:
         """Each release adds kinds of line, so within a transcript any kind is taken."""
         return isinstance(record.get("type"), str) and (
-            bool(self._latest)
+            (bool(self._latest) and "payload" not in record and "request" not in record)
             or record["type"] in ("assistant", "user", "summary")
             or any(name in record for name in _OWN_FIELDS)
         )
 
     def read(self, record: Fields, line: int) -> Iterable[Exchange]:
-        agent = _agent(record)
-        time_s = parse_time_s(record.get("timestamp"))
+        agent, kind = _agent(record), record["type"]
         place = self._parent(record, agent)
-        if record["type"] == "assistant":
-            place = self._add_response(record, line, agent, place, time_s)
-        elif record["type"] in ("user", "attachment", "system") and time_s is not None:
-            place = place._replace(input_s=max(time_s, place.input_s or 0))
+        if kind == "assistant":
+            place = self._add_response(record, line, agent, place)
+        elif kind in _INPUTS and (time_s := parse_time_s(record.get("timestamp"))) is not None:
+            place = _Place(place.thread, place.follows, max(time_s, place.input_s or 0))
         self._latest[agent] = place
         if uuid := text_at(record, "uuid"):
             self._places[uuid] = place
         return ()
 
     def finish(self) -> Iterable[Exchange]:
-        return self._messages.values()
+        return self._exchanges
 
     def _parent(self, record: Fields, agent: str) -> _Place:
         # Old releases wrote all subagents into the main file, with no id.
         starts_subagent = agent.endswith("/subagent") and not record.get("parentUuid")
         if starts_subagent or record.get("subtype") == "compact_boundary":
-            return _Place(self._new_thread(agent), "", None)
+            return _Place(self._branches.start(agent), 0, None)
         known = self._places.get(text_at(record, "parentUuid")) or self._latest.get(agent)
-        return known or _Place(self._new_thread(agent), "", None)
+        return known or _Place(self._branches.start(agent), 0, None)
 
-    def _new_thread(self, agent: str) -> str:
-        number = self._threads[agent] = self._threads.get(agent, 0) + 1
-        return agent if number == 1 else f"{agent}#{number}"
-
-    def _add_response(
-        self, record: Fields, line: int, agent: str, place: _Place, time_s: float | None
-    ) -> _Place:
-        message = object_at(record, "message")
+    def _add_response(self, record: Fields, line: int, agent: str, place: _Place) -> _Place:
+        message, request_id = object_at(record, "message"), text_at(record, "requestId")
+        usage, content = object_at(message, "usage"), message.pop("content", None)
+        said, exchange = (agent, request_id, message), self._last_exchange
+        if exchange and said == self._last_message and message.get("id") and not place.input_s:
+            return _Place(exchange.conversation or "", exchange.line, None)
+        if isinstance(calls := usage.get("iterations"), list) and len(calls) > 1:
+            # Only a fallback's block says whether the declined attempt was billed.
+            content = parse_json(bytes(content)) if isinstance(content, msgspec.Raw) else content
+            message["content"] = content
         reply = read_response(message)
         # The client writes errors and interruptions as messages that no API sent.
-        if reply.usage is None or not any(reply.usage) or reply.model == "<synthetic>":
+        if reply.model == "<synthetic>" or (reply.usage and not any(reply.usage)):
             return place
-        message_id = text_at(message, "id") or text_at(record, "requestId") or f"line {line}"
-        key = message_id, text_at(record, "requestId")
-        exchange = self._messages.get(key)
+        if reply.usage is None:
+            if "usage" in message:
+                self.origin.on_problem(
+                    line, "an answer whose usage has no counts, so it is left out"
+                )
+            return place
+        key = reply.id or request_id or line, request_id
+        # A gateway may give every answer one id. After new input, other counts are another answer.
+        by_counts = key if request_id else (key, reply.usage[:4])
+        exchange = self._messages.get(by_counts)
+        if exchange is None and place.input_s is None:
+            exchange = self._messages.get(key)
+            exchange = exchange if exchange and exchange.line == place.follows else None
         if exchange is None:
-            exchange = make_exchange(None, reply, provider=Provider.ANTHROPIC)
-            exchange.line = line
-            exchange.start_s = time_s and min(time_s, place.input_s or time_s)
-            exchange.first_token_s = time_s if place.input_s else None
-            forks = self._heads.get(place.thread, place.last_message) != place.last_message
-            exchange.conversation = self._new_thread(agent) if forks else place.thread
-            self._heads[exchange.conversation] = message_id
-            self._messages[key] = exchange
+            exchange = self._begin(record, reply, line, agent, place)
         elif exchange.usage and reply.usage.output_tokens >= exchange.usage.output_tokens:
             exchange.bill = reply.bill
             exchange.stop_reason = reply.stop_reason or exchange.stop_reason
-        return _Place(exchange.conversation or "", message_id, None)
+        self._messages[key] = self._messages[by_counts] = self._last_exchange = exchange
+        self._last_message = said
+        return _Place(exchange.conversation or "", exchange.line, None)
+
+    def _begin(
+        self, record: Fields, reply: Response, line: int, agent: str, place: _Place
+    ) -> Exchange:
+        time_s = parse_time_s(record.get("timestamp"))
+        exchange = make_exchange(None, reply, provider=Provider.ANTHROPIC)
+        exchange.line, exchange.client = line, "claude-code"
+        exchange.start_s = time_s and min(time_s, place.input_s or time_s)
+        exchange.first_token_s = time_s if place.input_s else None
+        exchange.conversation = self._branches.extend(agent, place.thread, place.follows, line)
+        # The folder moves with each `cd`, and a session is known by its first.
+        exchange.project = self._projects.setdefault(agent, text_at(record, "cwd"))
+        self._exchanges.append(exchange)
+        return exchange
 
 
 def _agent(record: Fields) -> str:

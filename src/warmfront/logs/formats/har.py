@@ -36,6 +36,7 @@ def _exchange(entry: Fields) -> Exchange | None:
         {
             "time": start_s,
             "first_token_time": start_s + waited_s if start_s and waited_s else None,
+            "method": text_at(request, "method").strip(),
             "url": url,
             "headers": request.get("headers"),
             "status": response.get("status"),

@@ -4,27 +4,25 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmfront.apis.api import Provider
-from warmfront.apis.exchange import Exchange, make_exchange
+from warmfront.apis.exchange import Exchange, make_exchange, named_provider
 from warmfront.apis.fields import RecordError, text_at
+from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import read_response
 from warmfront.apis.table import counts_tokens
+from warmfront.diagnosis.results import Unjudged
 from warmfront.logs.formats.base import LogFormat, placed
 from warmfront.logs.values import header, parse_json, parse_time_s
 from warmfront.prompt.jsontext import Fields
 
-_PROVIDERS = {
-    **{provider.value: provider for provider in Provider},
-    "aws": Provider.BEDROCK,
-    "google": Provider.GEMINI,
-}
 _FAILED = 500
+_BODIES = (dict, list, str, bytes)
 
 
 class Native(LogFormat):
     name = "warmfront's JSON Lines"
 
     def recognises(self, record: Fields) -> bool:
-        return "request" in record or "response" in record
+        return "request" in record or "response" in record or record.get("method") == "DELETE"
 
     def read(self, record: Fields, line: int) -> Iterable[Exchange]:
         return placed(exchange_from_record(record), line)
@@ -32,28 +30,37 @@ class Native(LogFormat):
 
 def exchange_from_record(record: Fields) -> Exchange | None:
     """None for a call that used no cache and cost nothing."""
-    request, response = request_body(record.get("request")), record.get("response")
-    if request is None and response is None:
+    get = record.get
+    request, response = get("request"), get("response")
+    request = request if request is None else request_body(request)
+    url = text_at(record, "url") if "url" in record else None
+    method = (text_at(record, "method").upper() if "method" in record else "") or "POST"
+    changes_cache = url and changed_cache(method, url)
+    if request is None and response is None and not changes_cache:
         raise RecordError("the line has neither `request` nor `response`")
-    if not isinstance(response, dict | list | str | bytes | None):
+    if not (response is None or isinstance(response, _BODIES)):
         raise RecordError("`response` is neither a JSON body nor the text of a stream")
-    url, provider = text_at(record, "url") or None, text_at(record, "provider").strip().lower()
+    name = text_at(record, "provider").strip().lower()
+    provider = named_provider(name)
     if url and counts_tokens(url):
         return None
     exchange = make_exchange(
         request,
         None if response is None else read_response(response),
-        url=url,
-        betas=header(record.get("headers"), "anthropic-beta"),
-        provider=Provider.OPENAI if provider == "azure" else _PROVIDERS.get(provider),
+        url=url or None,
+        betas=header(record["headers"], "anthropic-beta") if "headers" in record else "",
+        provider=Provider.OPENAI if name == "azure" else provider,
+        method=method,
         status=_status(record.get("status")),
     )
-    if request is None and exchange.bill is None:
+    if exchange.bill is None and response and not changes_cache and (exchange.status or 0) < 400:
+        exchange.unjudged = Unjudged.NO_USAGE
+    if request is None and exchange.bill is None and not changes_cache:
         if exchange.status is not None and exchange.status >= 400:
             return None
         raise RecordError("there is no request, and the response has no usage")
-    if provider not in _PROVIDERS:
-        exchange.platform = exchange.platform or provider
+    if provider is None:
+        exchange.platform = exchange.platform or name
     exchange.start_s = parse_time_s(record.get("time"))
     exchange.first_token_s = parse_time_s(record.get("first_token_time"))
     exchange.workspace = text_at(record, "workspace")
@@ -63,12 +70,12 @@ def exchange_from_record(record: Fields) -> Exchange | None:
 
 def request_body(value: Any) -> Fields | None:
     """A request's body, parsed or still as text."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         try:
             value = parse_json(value) if value else None
         except RecordError as error:
             raise RecordError(f"the request's body is {error}") from None
-    if not isinstance(value, dict | None):
+    if value is not None and not isinstance(value, dict):
         raise RecordError("the request's body is not a JSON object")
     return value
 

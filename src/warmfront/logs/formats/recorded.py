@@ -6,6 +6,7 @@ from typing import Any
 from warmfront.apis.codings import Decoder
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import RecordError, text_at
+from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import read_response
 from warmfront.apis.table import find_route, holds_prompt
 from warmfront.logs.formats.native import exchange_from_record, request_body
@@ -18,7 +19,8 @@ _COMPRESSED = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
 def is_model_call(request: Fields, url: str) -> bool:
     method = text_at(request, "method").strip().upper()
-    return method not in _OTHER_METHODS and find_route(url) is not None
+    takes_prompt = method not in _OTHER_METHODS and find_route(url) is not None
+    return takes_prompt or changed_cache(method, url) is not None
 
 
 def as_bytes(body: Any) -> bytes:
@@ -37,7 +39,8 @@ def from_base64(text: Any) -> bytes:
 def recorded_exchange(record: Fields, sent: bytes, answered: bytes, coding: str) -> Exchange | None:
     """`record` has the other fields of the log format, and `coding` is the response's."""
     sent, answered = _plain(sent, ""), _plain(answered, coding)
-    billed = read_response(answered).bill is not None
+    changes_cache = changed_cache(text_at(record, "method").upper(), record.get("url")) is not None
+    billed = changes_cache or read_response(answered).bill is not None
     # Other services have paths such as /messages too.
     if not billed and not sent.lstrip().startswith(b"{"):
         return None

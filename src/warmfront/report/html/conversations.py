@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from warmfront.diagnosis.results import Diagnosis, FindingKey, Miss, Stretch, finding_key
+from warmfront.diagnosis.results import Diagnosis, Miss, Stretch
 from warmfront.prompt.jsontext import Fields, encode
+from warmfront.report.summary import miss_group
 
 
 class _Pool(dict[Hashable, int]):
@@ -28,8 +29,8 @@ def pack_conversations(diagnoses: Iterable[Diagnosis]) -> Fields:
     }
 
 
-def finding_id(key: FindingKey) -> str:
-    return encode(list(key)).decode()
+def finding_id(miss: Miss) -> str:
+    return encode(miss_group(miss)).decode()
 
 
 def _request(diagnosis: Diagnosis, pool: _Pool) -> list[object]:
@@ -52,7 +53,7 @@ def _request(diagnosis: Diagnosis, pool: _Pool) -> list[object]:
 def _miss(miss: Miss, pool: _Pool) -> list[object]:
     texts = (miss.cause, miss.path, miss.pattern, miss.fix, miss.before, miss.after)
     return [
-        [pool[text] for text in (finding_id(finding_key(miss)), *texts)],
+        [pool[text] for text in (finding_id(miss), *texts)],
         miss.offset,
         miss.lost_tokens,
         miss.lost_usd,

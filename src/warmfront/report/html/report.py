@@ -10,6 +10,7 @@ from warmfront.report.html.conversations import finding_id, pack_conversations
 from warmfront.report.html.figures import page_series, page_totals, step_s_for
 from warmfront.report.html.page import build_page
 from warmfront.report.result import Report, finding_json
+from warmfront.report.terminal.text import advice
 
 _MOST_PROBLEMS = 100
 _MOST_FILES = 2
@@ -21,14 +22,17 @@ def render_report(report: Report) -> str:
     for finding in summary.findings:
         tokens_by_cause[finding.cause] += finding.lost_tokens
     data = {
-        "totals": page_totals(summary.totals),
+        "totals": page_totals(summary.totals) | {"unjudged": sum(summary.unjudged.values())},
         **_period(report.diagnoses, summary.totals),
         "findings": [
-            {"id": finding_id(each.key)} | finding_json(each) for each in summary.findings
+            finding_json(each) | {"id": finding_id(each.example.miss), "fix": advice(each)}
+            for each in summary.findings
+            if each.example.miss
         ],
         "causes": [{"cause": c, "lost_tokens": tokens} for c, tokens in tokens_by_cause.items()],
         "models": _models(report.diagnoses),
         "notes": [note.text for note in summary.notes],
+        "unjudged": summary.unjudged_texts(),
         "unbilled_requests": summary.totals.unbilled_requests,
         "compared": summary.agreement.compared,
         "agreed": summary.agreement.agreed,

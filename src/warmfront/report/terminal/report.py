@@ -10,7 +10,7 @@ from warmfront.diagnosis.totals import Totals
 from warmfront.report.result import Report
 from warmfront.report.summary import Finding
 from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
-from warmfront.report.terminal.text import counted, dollars, plain, tokens
+from warmfront.report.terminal.text import advice, counted, dollars, plain, tokens
 
 _FEWEST_ROWS = 24
 _PIPED_ROWS = 40
@@ -32,8 +32,14 @@ def print_report(report: Report, *, everything: bool = False) -> None:
         _print_groups(console, report, everything=everything)
         top = [Text()]
     rows = max(console.height, _FEWEST_ROWS) - 1 if console.is_terminal else _PIPED_ROWS
-    room = None if everything else rows - _rows(console, top + notes)
-    lines = [*top, *_findings(console, report.summary.findings, room), *notes]
+    findings = report.summary.findings
+    apart = _beyond_control(console, [f for f in findings if not f.avoidable], everything)
+    room = None if everything else rows - _rows(console, top + apart + notes)
+    if avoidable := [each for each in findings if each.avoidable]:
+        middle = [*_findings(console, avoidable, room), *([Text()] if apart else []), *apart]
+    else:
+        middle = apart or [_verdict(report)]
+    lines = [*top, *middle, *notes]
     console.print(Text("\n").join(lines), soft_wrap=True)
 
 
@@ -61,8 +67,10 @@ def _print_groups(console: Console, report: Report, *, everything: bool) -> None
 def _title(report: Report) -> Text:
     files = report.files
     source = plain(files[0]) if len(files) == 1 else counted(len(files), "file")
+    totals = report.summary.totals
+    counts = {"request": totals.requests, "summed row": totals.uncounted_rows}
     title = Text.assemble(
-        (counted(report.summary.totals.requests, "request"), "bold"),
+        (" and ".join(counted(n, noun) for noun, n in counts.items() if n) or "0 requests", "bold"),
         f" in {'standard input' if source == '-' else source}",
     )
     if times_s := [each.start_s for each in report.diagnoses if each.start_s is not None]:
@@ -133,9 +141,29 @@ def _reuse(totals: Totals) -> str:
     return ", ".join(parts)
 
 
+def _verdict(report: Report) -> Text:
+    summary, totals = report.summary, report.summary.totals
+    if not summary.unjudged:
+        if any(not problem.skipped_file for problem in report.problems):
+            return Text("No misses in what could be read, which is not all of the input.")
+        return Text("No misses: nothing reusable was lost.", "green")
+    if judged := totals.requests - totals.unjudged_requests - totals.failed_requests:
+        return Text(f"Only {judged:,} of the requests could be judged, and none of those missed.")
+    return Text("No request could be judged, so misses cannot be ruled out.", "yellow")
+
+
+def _beyond_control(console: Console, findings: list[Finding], everything: bool) -> list[Text]:
+    lines = [Text("Beyond your control", "bold")] if findings else []
+    for finding in findings if everything else findings[:_NOTES]:
+        lines += hanging(console, _amount(finding), _headline(finding))
+        detail = _detail(console, finding)[:-1]
+        lines += detail if everything else hanging(console, _label(""), Text(finding.fix, "dim"))
+    if not everything and len(findings) > _NOTES:
+        lines.append(_label("") + Text(f"--all shows {len(findings) - _NOTES} more.", "dim"))
+    return lines
+
+
 def _findings(console: Console, findings: list[Finding], room: int | None) -> list[Text]:
-    if not findings:
-        return [Text("No misses: nothing reusable was lost.", "green")]
     shown = findings if room is None else findings[: max(1, min(_HEADLINES, room // 3))]
     blocks = [hanging(console, _amount(finding), _headline(finding)) for finding in shown]
     # The last two rows are kept for the hint.
@@ -177,7 +205,7 @@ def _detail(console: Console, finding: Finding) -> list[Text]:
         where += f", character {miss.offset:,}"
     excerpts = excerpt_lines(miss.before, miss.after, console.width - _GUTTER) if miss else []
     lines = [_label("") + line for line in excerpts]
-    lines += hanging(console, _label(""), Text(plain(finding.fix)))
+    lines += hanging(console, _label(""), Text(plain(advice(finding))))
     # A path is left for the terminal to wrap, so that it can be copied or clicked.
     return [*lines, _label("") + Text(where, "dim"), Text()]
 
@@ -187,6 +215,7 @@ def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
     texts = [note.text for note in summary.notes]
     if not everything and len(texts) > _NOTES:
         texts[_NOTES - 1 :] = [f"--all shows {len(texts) - _NOTES + 1} more notes."]
+    texts += summary.unjudged_texts()
     if summary.unpriced:
         names = list(summary.unpriced)
         if not everything and len(names) > _UNPRICED_MODELS:

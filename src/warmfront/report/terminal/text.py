@@ -1,8 +1,12 @@
 """Words and figures for a terminal. A log's text is shown, never obeyed."""
 
 import json
+from typing import TYPE_CHECKING
 
 import msgspec
+
+if TYPE_CHECKING:
+    from warmfront.report.summary import Finding
 
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
@@ -34,6 +38,16 @@ def tokens(count: int) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def advice(finding: "Finding") -> str:
+    """The fix, and its saving where that is not simply the loss."""
+    usd = finding.saving_usd
+    if usd is None or usd == finding.lost_usd:
+        return finding.fix
+    if usd > 0:
+        return f"{finding.fix} After its dearer writes, that would have saved {dollars(usd)}."
+    return f"{finding.fix} But not on this traffic: it would have cost {dollars(-usd)} more."
 
 
 def json_text(value: object, *, indent: bool = False) -> str:

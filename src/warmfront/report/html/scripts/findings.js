@@ -13,14 +13,14 @@ const FINDINGS_A_PAGE = 8;
  * `source.misses(finding)` lists an open finding's misses, or is null while they load.
  * `source.load(finding)` hears that one opens, and `source.extra(miss)` adds to its view.
  */
-export function findingsCard(findings, source) {
+export function findingsCard(findings, source, id = "findings", title = "Findings") {
   const shown = state.findingsShown ?? FINDINGS_A_PAGE;
   const loss = lossMeasure(findings);
   // An open finding stays in view when others overtake it.
   const isShown = (finding, rank) => rank < shown || finding.id === state.openFinding;
   return card(
-    "findings",
-    "Findings",
+    id,
+    title,
     findings.length > 1 && h("span.muted", "Dearest first"),
     findings.length === 0 && h("p.nothing", verdict("good", "Every reusable prefix was read from the cache.")),
     h("ol.findings", findings.map((f, rank) => isShown(f, rank) && findingRow(f, rank, loss, source))),

@@ -8,7 +8,10 @@ export const isPriced = (totals) => totals.cost_usd != null;
 
 export const readShare = (usage) => (promptTokens(usage) > 0 ? usage.cache_read_input_tokens / promptTokens(usage) : null);
 
+export const isClear = (totals) => totals.misses === 0 && !totals.unjudged;
+
 export function headline(totals) {
+  if (totals.misses === 0 && totals.unjudged) return h("h1", "The log holds too little to rule out misses");
   if (totals.misses === 0) return h("h1", `No cache misses in ${plural(totals.requests, "request")}`);
   const loss = totals.lost_usd > 0 ? usd(totals.lost_usd) : `${compact(totals.lost_tokens)} tokens`;
   return h("h1", h("em", loss), ` lost to ${plural(totals.misses, "cache miss", "cache misses")}`);
@@ -20,7 +23,7 @@ export function tiles(totals) {
     { "aria-label": "Totals" },
     isPriced(totals) ? costTile(totals) : tokensTile(totals),
     lostTile(totals),
-    readRatioTile(totals),
+    readShareTile(totals),
     amortisationTile(totals),
     (totals.hit_first_token_s ?? totals.miss_first_token_s) != null && firstTokenTile(totals),
   );
@@ -64,21 +67,19 @@ function lostTile(totals) {
     inDollars ? usd(dollars ?? 0) : compact(tokens),
     inDollars ? bar(dollars, totals.cost_usd, "lost") : bar(tokens, promptTokens(totals), "lost"),
     misses === 0
-      ? verdict("good", "Nothing reusable was lost")
+      ? (isClear(totals) ? verdict("good", "Nothing reusable was lost") : "Not every request could be judged")
       : [inDollars ? `${compact(tokens)} tokens in ` : "In ", share],
   );
 }
 
-/** The ratio leaves out writes, so a cache that rewrites half of its prompts can score 100%. */
-function readRatioTile(totals) {
+/** Not the read ratio: that leaves out writes, so a cache that rewrites half of its prompts can score 100%. */
+function readShareTile(totals) {
   return tile(
-    "Read ratio",
-    "read / (read + uncached)",
-    percent(totals.read_ratio),
+    "Prompt tokens read",
+    "read / (read + written + uncached)",
+    percent(readShare(totals)),
     usageBar(totals),
-    totals.cache_creation_input_tokens > 0
-      ? `${percent(readShare(totals))} with written tokens counted too`
-      : `${compact(totals.cache_read_input_tokens)} tokens read, ${compact(totals.input_tokens)} uncached`,
+    `${compact(totals.cache_read_input_tokens)} of ${compact(promptTokens(totals))} tokens`,
   );
 }
 

@@ -4,7 +4,7 @@ import { conversationsCard, showRequest } from "./conversations.js";
 import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { count, fullDate, percent, plural, times, usd } from "./format.js";
-import { headline, tiles } from "./headline.js";
+import { headline, isClear, tiles } from "./headline.js";
 import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
 import { topBar } from "./shell.js";
 import { embedded, mount } from "./state.js";
@@ -20,6 +20,8 @@ const missSource = {
   extra: (miss) => h("p", button("Show in its conversation", () => showRequest(miss))),
 };
 
+const [avoidable, unavoidable] = [true, false].map((is) => report.findings.filter((finding) => finding.avoidable === is));
+
 function reportPage() {
   const links = Object.entries(SECTIONS).map(([id, text]) => h("a", { href: `#${id}` }, text));
   return [
@@ -31,7 +33,8 @@ function reportPage() {
       report.notes.map((note) => h("p.notice.alarm", prose(note))),
       caveats().map((caveat) => h("p.notice", caveat)),
       h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
-      findingsCard(report.findings, missSource),
+      (avoidable.length > 0 || isClear(report.totals)) && findingsCard(avoidable, missSource),
+      unavoidable.length > 0 && findingsCard(unavoidable, missSource, "unavoidable", "Beyond your control"),
       conversationsCard(conversations),
       modelsCard(),
       problemsCard(),
@@ -58,6 +61,7 @@ function caveats() {
   const unpriced = report.models.filter((model) => model.unpriced_requests > 0).map(({ model }) => model || "an unnamed model");
   const some = unpriced.length > 3 ? [...unpriced.slice(0, 3), `${count(unpriced.length - 3)} more`] : unpriced;
   return [
+    ...report.unjudged.map((text) => [prose(text)]),
     unpriced.length > 0 && [`No price is known for ${some.join(", ")}. Tokens are counted, dollars are not. `, prose("Give prices with `--models`.")],
     unbilled > 0 && `Usage is predicted from the rules, not billed, for ${plural(unbilled, "request")}.`,
     untimed > 0 && `The timeline leaves out ${plural(untimed, "request")} with no time.`,
@@ -72,7 +76,7 @@ function modelsCard() {
     { title: "Prompt tokens", class: "gauge", cell: (row) => usageBar(row) },
     number("Requests", (row) => count(row.requests)),
     number("Misses", (row) => count(row.misses)),
-    number("Read ratio", (row) => percent(row.read_ratio)),
+    number("Read", (row) => percent(row.read_share)),
     number("Amortisation", (row) => times(row.write_amortization)),
     number("Cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.cost_usd))),
     number("With no caching", (row) => usd(row.uncached_cost_usd)),
