@@ -1,9 +1,13 @@
 """`warmfront report` against a Python process that only parses the same log with `json.loads`.
 
     python -m benchmarks.report [--megabytes 200] [--runs 3]
+    python -m benchmarks.report --formats [--megabytes 200] [--runs 3]
 
 The logs are generated: 50 interleaved, growing agent conversations with full bodies and a miss in
 every tenth request. Times are of whole processes, start-up included, and the best of the runs.
+
+With `--formats`, each other format is timed on a folder of 2 MB and on one of `--megabytes`. A file
+is a session of 100 turns, each with 6 KB of text where the format keeps text.
 """
 
 import argparse
@@ -20,13 +24,21 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tests.logs.writers import WRITERS
+
 CONVERSATIONS = 50
 MOST_TIMES_BASELINE = 3.0
 MOST_MEGABYTES = 300
 MOST_SCALING = 12.0
 SCALING_TURNS = 10
 USAGE_ONLY_REQUESTS = 100_000
-BASELINE = "import json, sys\nfor line in open(sys.argv[1], 'rb'): json.loads(line)"
+SESSION_TURNS = 100
+SMALL_BYTES = 2e6
+BASELINE = """
+import glob, json, os, sys
+for name in glob.glob(f"{sys.argv[1]}/*") if os.path.isdir(sys.argv[1]) else sys.argv[1:]:
+    for line in open(name, "rb"): json.loads(line)
+"""
 WORDS = "the a of to parcel depot invoice route weight late refund label carrier order is".split()  # noqa: SIM905
 MARKER = {"type": "ephemeral"}
 START = datetime(2026, 12, 1, tzinfo=UTC)
@@ -145,6 +157,34 @@ def write_log(path: Path, lines: Iterator[Json], most_bytes: float = float("inf"
     return written
 
 
+def write_sessions(folder: Path, name: str, most_bytes: float) -> int:
+    """Text with a line break and a quote every few words, as code and tool output have."""
+    rng, sessions, size_bytes = random.Random(0), 0, 0
+    said = text(rng, 6000).replace("late", '"late"').replace(" depot ", "\n")
+    folder.mkdir()
+    while size_bytes < most_bytes:
+        lines: list[Json] = []
+        for n in range(SESSION_TURNS):
+            read = 0 if n % 25 == 0 else 10_000 + 1500 * (n - 1)
+            call = 3, read, 10_000 + 1500 * n - read, 100
+            at_s = 7200 * sessions + 20 * n + 600 * (n // 25)
+            lines += WRITERS[name](n, at_s, call, f"{sessions} {n} {said}", f"s{sessions}")
+        write_log(path := folder / f"{sessions}.jsonl", iter(lines))
+        sessions, size_bytes = sessions + 1, size_bytes + path.stat().st_size
+    return sessions * SESSION_TURNS
+
+
+def race_formats(size_bytes: float, runs: int) -> bool:
+    ratios = []
+    for name in WRITERS:
+        for most_bytes in (SMALL_BYTES, size_bytes):
+            with tempfile.TemporaryDirectory() as parent:
+                folder = Path(parent, "logs")
+                ratio = race(name, folder, write_sessions(folder, name, most_bytes), runs)[1]
+        ratios.append(ratio)
+    return max(ratios) <= MOST_TIMES_BASELINE
+
+
 def timed(*arguments: str) -> Run:
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
@@ -164,8 +204,9 @@ def race(name: str, path: Path, requests: int, runs: int) -> tuple[Run, float]:
     ]
     baseline, report = (min(each) for each in zip(*pairs, strict=True))
     ratio = report.seconds / baseline.seconds
+    size_bytes = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
     print(
-        f"{name:<22}{requests:>9,}{path.stat().st_size / 1e6:>7.0f}{baseline.seconds:>12.2f}"
+        f"{name:<22}{requests:>9,}{size_bytes / 1e6:>7.0f}{baseline.seconds:>12.2f}"
         f"{report.seconds:>10.2f}{ratio:>7.2f}{report.megabytes:>9.0f}",
         flush=True,
     )
@@ -176,9 +217,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Time `warmfront report` on generated logs.")
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--formats", action="store_true", help="time the other log formats")
     arguments = parser.parse_args()
     size_bytes, runs, met = arguments.megabytes * 1e6, arguments.runs, True
     print(f"{'log':<22} requests     MB  json.loads s  report s  ratio  peak MB")
+    if arguments.formats:
+        return 0 if race_formats(size_bytes, runs) else 1
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.jsonl")
         for name, turn_chars in (("turns of 1.5 KB", 1500), ("turns of 6 KB", 6000)):

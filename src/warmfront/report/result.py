@@ -64,7 +64,6 @@ def totals_json(totals: Totals, *, priced: bool) -> Fields:
         "cost_usd": _usd(totals.cost_usd) if priced else None,
         "uncached_cost_usd": _usd(totals.uncached_cost_usd) if priced else None,
         "lost_usd": _usd(totals.lost_usd) if priced else None,
-        "read_share": totals.read_share,
         "read_ratio": totals.read_ratio,
         "write_amortization": totals.write_amortization,
         "break_even": totals.break_even,
@@ -79,6 +78,7 @@ def _report_totals_json(totals: Totals) -> Fields:
     priced = totals.priced
     return totals_json(totals, priced=priced) | {
         "requests": totals.requests or (None if totals.uncounted_rows else 0),
+        "read_share": totals.read_share,
         "unjudged_requests": totals.unjudged_requests,
         "missed_requests": totals.misses,
         "failed_requests": totals.failed_requests,

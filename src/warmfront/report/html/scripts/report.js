@@ -4,7 +4,7 @@ import { conversationsCard, showRequest } from "./conversations.js";
 import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { count, fullDate, percent, plural, times, usd } from "./format.js";
-import { headline, isClear, tiles } from "./headline.js";
+import { headline, isClear, readShare, tiles } from "./headline.js";
 import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
 import { topBar } from "./shell.js";
 import { embedded, mount } from "./state.js";
@@ -76,7 +76,7 @@ function modelsCard() {
     { title: "Prompt tokens", class: "gauge", cell: (row) => usageBar(row) },
     number("Requests", (row) => count(row.requests)),
     number("Misses", (row) => count(row.misses)),
-    number("Read", (row) => percent(row.read_share)),
+    number("Read", (row) => percent(readShare(row))),
     number("Amortisation", (row) => times(row.write_amortization)),
     number("Cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.cost_usd))),
     number("With no caching", (row) => usd(row.uncached_cost_usd)),
