@@ -94,7 +94,7 @@ def make_exchange(
 
     A PATCH or DELETE of a Gemini cache needs its `method` and `url`, and only the PATCH's body.
     """
-    response, route = response or Response(), find_route(url)
+    response, route = response or Response(), url and find_route(url)
     if url and changed_cache(method, url):
         provider = Provider.GEMINI
     provider = provider or (route.provider if route else _body_provider(request, response))
@@ -139,10 +139,10 @@ def _body_provider(request: Fields | None, response: Response) -> Provider:
 
 
 def _model(provider: Provider, request: Fields | None, response: Response, url: str | None) -> str:
-    asked = model_in(url)
+    asked = model_in(url) if url else ""
     if request and not asked:
         asked = text_at(request, "model") or text_at(request, "modelId")
     # Bedrock's id tells regional from global prices, unless it is a profile that names no model.
-    if provider is Provider.BEDROCK and "." in asked:
+    if "." in asked and provider is Provider.BEDROCK:
         return asked
     return (response.model or asked).removeprefix("models/") or "unknown"

@@ -24,14 +24,18 @@ def objects_at(fields: Fields, name: str) -> list[Fields]:
 def text_at(fields: Fields, name: str) -> str:
     """The string under a name. Ids are often numbers."""
     value = fields.get(name)
-    if value is None or isinstance(value, str):
-        return value or ""
-    return str(value) if isinstance(value, int | float) else ""
+    if type(value) is str:
+        return value
+    return str(value) if value is not None and isinstance(value, (str, int, float)) else ""
 
 
 def first_count(fields: Fields, *names: str) -> int | None:
     """The largest of a count's spellings, since writers leave zeros beside it. None if none is."""
-    return max((token_count(fields, n) for n in names if fields.get(n) is not None), default=None)
+    found = None
+    for name in names:
+        if fields.get(name) is not None:
+            found = max(token_count(fields, name), found or 0)
+    return found
 
 
 def token_count(fields: Fields, name: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from warmfront.apis.anthropic import MESSAGES
 from warmfront.apis.anthropic.bill import as_charged, merge_message_delta
-from warmfront.apis.api import Provider
+from warmfront.apis.api import Api, Provider
 from warmfront.apis.codings import Decoder
 from warmfront.apis.fields import RecordError, object_at, text_at, token_count
 from warmfront.apis.frames import Framing, WholeBody, framing_for
@@ -30,6 +30,12 @@ _EVENT_FIELDS = (
     "amazon-bedrock-invocationMetrics",
 )
 _WRAPPERS = ("message", "response", "interaction", "metadata", "messageStop")
+_CLAUDES_FIRST = (MESSAGES, *APIS.values())
+_TIERS = ("service_tier", "serviceTier")
+_TERMS = frozenset((*_TIERS, "trafficType", "traffic_type", "speed", "inference_geo"))
+_ABOUT_THE_BILL = frozenset(
+    (*_TIERS, "usage_at_message_start", "diagnostics", "prompt_cache_diagnostics")
+)
 _STANDARD_TIERS = ("standard", "default", "auto", "on_demand", "traffic_type_unspecified")
 
 _DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
@@ -196,7 +202,9 @@ def _response(fields: Fields) -> Response:
     model = get("model") or get("modelVersion") or get("model_version")
     reason = get("stop_reason") or get("stopReason") or get("status")
     return Response(
-        text_at(fields, "id") or text_at(fields, "name"),
+        text_at(fields, "id" if get("id") else "name")
+        if "id" in fields or "name" in fields
+        else "",
         model if isinstance(model, str) else "",
         bill,
         reason if isinstance(reason, str) else None,
@@ -207,13 +215,22 @@ def _response(fields: Fields) -> Response:
 
 def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:
     """The field names tell how to count, so a model behind another's format is counted right."""
-    for api in (MESSAGES,) if _is_claudes(usage) else APIS.values():
+    of_openai = "prompt_tokens" in usage or "input_tokens_details" in usage
+    for api in APIS.values() if of_openai else _CLAUDES_FIRST:
         if bill := api.read_bill(usage):
             break
     else:
         return None, None
     if api is MESSAGES and ("iterations" in usage or fields.get("stop_reason") == "refusal"):
         bill = as_charged(bill, usage, fields)
+    if not (_TERMS.isdisjoint(usage) and _ABOUT_THE_BILL.isdisjoint(fields)):
+        bill = _annotated(bill, api, usage, fields)
+    # Everyone's shortest usage object looks like Anthropic's.
+    unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
+    return bill, None if unsure else api.provider
+
+
+def _annotated(bill: Bill, api: Api, usage: Fields, fields: Fields) -> Bill:
     at_start = fields.get("usage_at_message_start")
     if isinstance(at_start, dict) and (first := api.read_bill(at_start)):
         bill = bill._replace(first_call=first.usage)
@@ -221,16 +238,7 @@ def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:
         bill = bill._replace(terms=terms)
     if fields.get("diagnostics") or fields.get("prompt_cache_diagnostics"):
         bill = bill._replace(stated_miss=_stated_miss(fields))
-    # Everyone's shortest usage object looks like Anthropic's.
-    unsure = api is MESSAGES and "cache_read_input_tokens" not in usage
-    return bill, None if unsure else api.provider
-
-
-def _is_claudes(usage: Fields) -> bool:
-    """A short cut for the commonest bill."""
-    return "input_tokens" in usage and not (
-        "prompt_tokens" in usage or "input_tokens_details" in usage
-    )
+    return bill
 
 
 def read_terms(usage: Fields, fields: Fields) -> Terms:

@@ -20,9 +20,14 @@ class Usage(NamedTuple):
 
     @property
     def prompt_tokens(self) -> int:
-        return self.uncached_tokens + self.read_tokens + self.written_tokens
+        return (
+            self.uncached_tokens
+            + self.read_tokens
+            + self.short_write_tokens
+            + self.long_write_tokens
+        )
 
     @property
     def cached_tokens(self) -> int:
         """Read or written."""
-        return self.read_tokens + self.written_tokens
+        return self.read_tokens + self.short_write_tokens + self.long_write_tokens

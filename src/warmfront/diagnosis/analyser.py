@@ -73,7 +73,9 @@ class Analyser:
         rules = self._catalog.rules(exchange.provider, exchange.model)
         moment = self._moment(exchange)
         try:
-            prompt = prompt_of(exchange, self._memo)
+            prompt = (
+                exchange.prompt if exchange.request is None else prompt_of(exchange, self._memo)
+            )
         except PromptError:
             # A body that is no prompt still has a bill.
             prompt = None
@@ -191,7 +193,8 @@ class Analyser:
             diagnosis.conversation = self._by_usage.link(root, usage, rules, new_name)
             if follows_another and diagnosis.conversation == new_name and _is_long(usage, rules):
                 diagnosis.unjudged = Unjudged.NO_CONVERSATION
-        self._name_conversation(diagnosis)
+        if not diagnosis.conversation:
+            self._name_conversation(diagnosis)
         if read_tokens is None:
             recent = self._by_usage.recent(scope, diagnosis.conversation)
             if not nameless:
@@ -256,8 +259,9 @@ class Analyser:
         if start_s is None:
             self._clock_s += _TICK_S
             return Moment(self._clock_s, self._clock_s)
-        visible_s = max(start_s, exchange.first_token_s or start_s)
-        self._clock_s = max(self._clock_s, visible_s)
+        visible_s = max(start_s, exchange.first_token_s) if exchange.first_token_s else start_s
+        if visible_s > self._clock_s:
+            self._clock_s = visible_s
         return Moment(start_s, visible_s)
 
     def _name_conversation(self, diagnosis: Diagnosis) -> str:
@@ -277,5 +281,6 @@ def _is_long(usage: Usage, rules: Rules) -> bool:
 
 def _lacks_counts(exchange: Exchange, usage: Usage, rules: Rules) -> bool:
     """Bedrock itself leaves the counts out where nothing was cached."""
-    bill, on_wire = exchange.bill, exchange.provider is Provider.BEDROCK and exchange.url
-    return bill is not None and not bill.counts_cache and not on_wire and _is_long(usage, rules)
+    if exchange.bill is None or exchange.bill.counts_cache:
+        return False
+    return _is_long(usage, rules) and not (exchange.provider is Provider.BEDROCK and exchange.url)

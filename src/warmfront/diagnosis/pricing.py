@@ -20,7 +20,7 @@ def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None
         exchange.model,
         exchange.start_s,
         # A sum's size says nothing of its requests' sizes.
-        0 if exchange.unjudged == Unjudged.SUM else usage.prompt_tokens,
+        0 if exchange.unjudged and exchange.unjudged == Unjudged.SUM else usage.prompt_tokens,
         terms,
         exchange.platform,
         exchange.url or "",
@@ -36,7 +36,7 @@ def billed_cost(exchange: Exchange, usage: Usage, catalog: Catalog) -> Cost | No
     if rates is None:
         return None
     cost = cost_of(usage, rates)
-    if bill is None:
+    if bill is None or not bill.shares:
         return cost
     for share in bill.shares:
         terms = bill.terms._replace(modality=share.modality)
@@ -52,8 +52,12 @@ def billed_cost(exchange: Exchange, usage: Usage, catalog: Catalog) -> Cost | No
 
 
 def cost_of(usage: Usage, rates: Rates) -> Cost:
-    usd = rates.input_usd(usage), rates.output_usd(usage), rates.no_cache_input_usd(usage)
-    return Cost(*usd, rates.break_even_tokens(usage))
+    return Cost(
+        rates.input_usd(usage),
+        rates.output_usd(usage),
+        rates.no_cache_input_usd(usage),
+        rates.break_even_tokens(usage),
+    )
 
 
 def priced_miss(loss: Loss, usage: Usage, rules: Rules, rates: Rates | None) -> Miss:

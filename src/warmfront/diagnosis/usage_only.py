@@ -70,16 +70,15 @@ def record(
     ttl_s = lifetime_s(usage, parent.entry.ttl_s if parent else None, rules)
     writes = usage.written_tokens or rules.step_tokens
     entry = Entry(ttl_s, moment.start_s, moment.visible_s if writes else moment.start_s)
-    long_tokens = min(parent.long_tokens, usage.read_tokens) if parent else 0
+    long_tokens = min(parent.long_tokens, usage.read_tokens) if parent and parent.long_tokens else 0
     if usage.long_write_tokens:
         long_tokens = usage.read_tokens + usage.long_write_tokens
     new = BilledRequest(model, usage, entry, cached_tokens(usage, rules), long_tokens, name)
-    loss = _loss(parent, new, rules) if parent else None
+    hit = parent and usage.read_tokens >= parent.cached_tokens
+    loss = _loss(parent, new, rules) if parent and not hit else None
     if loss and loss.fix is fixes.FROZEN_READ:
-        new = new._replace(frozen=True)
-    succeeds = parent and (
-        (loss and not loss.tentative) or usage.read_tokens >= parent.cached_tokens
-    )
+        new.frozen = True
+    succeeds = hit or (loss and not loss.tentative)
     remember(recent, new, parent if succeeds else None)
     return loss
 

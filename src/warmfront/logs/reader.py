@@ -8,8 +8,10 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import RecordError
@@ -85,7 +87,7 @@ class _Source:
     usable: bool = False
 
 
-class _Position(NamedTuple):
+class _Position(Struct):
     order_s: float | None
     source: _Source
     line: int
@@ -125,7 +127,7 @@ class _Reader:
 
     def replay(self, entries: list[_Position]) -> Iterator[Exchange]:
         # Popped from the end, so the index shrinks as the results grow.
-        entries.sort(key=itemgetter(0))
+        entries.sort(key=attrgetter("order_s"))
         entries.reverse()
         while entries:
             entry = entries.pop()
@@ -159,9 +161,11 @@ class _Reader:
             self._progress("Reading", self._scanned, None)
         name = source.scan.file.name
         if isinstance(item, RawLine):
-            line, start_s, offset, size_bytes, data = item
-            path, offset = (name, offset) if data is None else (None, self._spool.append(data))
-            return _Position(start_s, source, line, None, None, path, offset, size_bytes)
+            data = item.data
+            path, offset = (name, item.offset) if data is None else (None, self._spool.append(data))
+            return _Position(
+                item.start_s, source, item.line, None, None, path, offset, item.size_bytes
+            )
         try:
             key = self._rank(item, source)
             if item.request is None:
@@ -227,9 +231,9 @@ def _with_order(entries: list[_Position]) -> tuple[list[_Position], bool]:
     """An entry with no time keeps its place after the one before it."""
     first_s = next((entry.order_s for entry in entries if entry.order_s is not None), None)
     order_s = first_s or 0.0
-    for index, entry in enumerate(entries):
+    for entry in entries:
         if entry.order_s is None:
-            entries[index] = entry._replace(order_s=order_s)
+            entry.order_s = order_s
         else:
             order_s = entry.order_s
     return entries, first_s is not None

@@ -9,7 +9,7 @@ from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from io import BufferedReader
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -34,7 +34,7 @@ _SEPARATORS = re.compile(r"[\s,\[\]]*")
 _NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
 
 
-class RawLine(NamedTuple):
+class RawLine(msgspec.Struct):
     line: int
     start_s: float | None
     offset: int

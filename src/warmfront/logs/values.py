@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -46,10 +47,17 @@ def parse_time_s(value: Any) -> float | None:
     """Read ISO 8601, an HTTP date, or seconds or milliseconds since the epoch. No zone is UTC."""
     if value is None or value == "":
         return None
+    time_s: float | None
     if isinstance(value, str):
-        time_s = _text_time_s(value)
-        if time_s is None and _EPOCH.fullmatch(value):
-            return parse_time_s(float(value))
+        try:
+            # Some epoch numbers would pass for a compact date.
+            moment = datetime.fromisoformat(value) if value[4:5] == "-" else _other_time(value)
+        except ValueError:
+            moment = _other_time(value)
+        if moment is not None:
+            time_s = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        else:
+            time_s = parse_time_s(float(value)) if _EPOCH.fullmatch(value) else None
     elif isinstance(value, int | float) and 0 <= value < 1000 * _LAST_TIME_S:
         time_s = value / (1 if value < _LAST_TIME_S else 1000)
     else:
@@ -67,16 +75,10 @@ def parse_duration_s(text: str) -> float | None:
     return sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION.findall(text))
 
 
-def _text_time_s(text: str) -> float | None:
-    if text[4:5] != "-" and _EPOCH.fullmatch(text):
-        # Some such numbers would pass for a compact date.
-        return None
-    for parse in (datetime.fromisoformat, _loose_iso_time, _http_time):
-        try:
-            moment = parse(text)
-        except (ValueError, OverflowError):
-            continue
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+def _other_time(text: str) -> datetime | None:
+    for parse in () if _EPOCH.fullmatch(text) else (_loose_iso_time, _http_time):
+        with suppress(ValueError, OverflowError):
+            return parse(text)
     return None
 
 

@@ -158,7 +158,7 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
             unjudged[diagnosis.unjudged] += diagnosis.requests or 1
         if diagnosis.dropped_system:
             dropped_systems += 1
-        elif diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
+        elif not diagnosis.unjudged or diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
             model.count_markers(diagnosis)
             agreement.add(diagnosis)
         if diagnosis.miss is not None:

@@ -8,6 +8,7 @@ linked whose figures leave little doubt.
 from typing import NamedTuple
 
 from cachetools import LRUCache
+from msgspec import Struct
 
 from warmfront.cache.lookup import in_steps
 from warmfront.cache.prompt_cache import Entry
@@ -19,7 +20,7 @@ _MOST_RECENT = 6
 _MAX_CONVERSATIONS = 20_000
 
 
-class BilledRequest(NamedTuple):
+class BilledRequest(Struct, eq=False, gc=False):
     model: str
     usage: Usage
     entry: Entry
@@ -81,11 +82,11 @@ class UsageLineage:
 
 
 def parent_among(recent: list[BilledRequest], model: str, usage: Usage) -> BilledRequest | None:
-    read, total = usage.read_tokens, usage.prompt_tokens
-    own = [each for each in recent if each.model == model]
-    for each in own:
-        if read and read == each.cached_tokens:
+    read = usage.read_tokens
+    for each in recent:
+        if read and read == each.cached_tokens and each.model == model:
             return each
+    own, total = [each for each in recent if each.model == model], usage.prompt_tokens
     if own:
         return own[0] if own[0].usage.prompt_tokens <= total else None
     # Another model's request is the parent only if it accounts for most of this prompt.

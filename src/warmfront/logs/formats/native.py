@@ -51,7 +51,7 @@ def exchange_from_record(record: Fields) -> Exchange | None:
         betas=header(record["headers"], "anthropic-beta") if "headers" in record else "",
         provider=Provider.OPENAI if name == "azure" else provider,
         method=method,
-        status=_status(record.get("status")),
+        status=_status(record["status"]) if "status" in record else None,
     )
     if exchange.bill is None and response and not changes_cache and (exchange.status or 0) < 400:
         exchange.unjudged = Unjudged.NO_USAGE
@@ -62,8 +62,10 @@ def exchange_from_record(record: Fields) -> Exchange | None:
     if provider is None:
         exchange.platform = exchange.platform or name
     exchange.start_s = parse_time_s(record.get("time"))
-    exchange.first_token_s = parse_time_s(record.get("first_token_time"))
-    exchange.workspace = text_at(record, "workspace")
+    if "first_token_time" in record:
+        exchange.first_token_s = parse_time_s(record["first_token_time"])
+    if "workspace" in record:
+        exchange.workspace = text_at(record, "workspace")
     exchange.conversation = text_at(record, "conversation") or None
     return exchange
 
@@ -81,8 +83,6 @@ def request_body(value: Any) -> Fields | None:
 
 
 def _status(value: Any) -> int | None:
-    if value is None:
-        return None
     try:
         # Browsers record 0 for a request that got no answer.
         return int(value) or _FAILED

@@ -12,7 +12,7 @@ from warmfront.report.terminal.text import counted, plain
 if TYPE_CHECKING:
     import rich.progress
 
-_FIRST_DRAW_S = 0.7
+_FIRST_DRAW_S = 0.1
 _REDRAW_S = 0.15
 _PROBLEMS = 8
 
