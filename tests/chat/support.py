@@ -28,12 +28,12 @@ WEATHER = {
 CLOCK = {"name": "clock", "input_schema": {"type": "object", "properties": {}}}
 
 
-def with_tags(spec):
+def with_tags(spec, tags=TAGS, special=False):
     """Add tokens that are not `special`, as Qwen's tags are."""
     first = len(spec["model"]["vocab"])
     spec["added_tokens"] += [
-        spec["added_tokens"][0] | {"id": first + at, "content": tag, "special": False}
-        for at, tag in enumerate(TAGS)
+        spec["added_tokens"][0] | {"id": first + at, "content": tag, "special": special}
+        for at, tag in enumerate(tags)
     ]
     return json.dumps(spec)
 

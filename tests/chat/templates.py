@@ -85,4 +85,73 @@ BARE_CALLS = (
     + _REPLY
 )
 
+
+def _calling(call, *, between="", around="{}", tools=_TOOL_LIST, result="{{ m.content }}"):
+    """A template whose calls `c` are written so, and which shows thoughts in square tags."""
+    calls = "{% for c in m.tool_calls | map(attribute='function') %}" + call
+    calls += "{{ '" + between + "' if not loop.last }}{% endfor %}"
+    turn = (
+        "<|im_start|>{{ m.role }}\n{{ '[THINK]' + m.thinking + '[/THINK]' if m.thinking }}"
+        "{% if m.role == 'tool' %}" + result + "{% else %}{{ m.content }}{% endif %}"
+        "{% if m.tool_calls %}" + around.replace("{}", calls) + "{% endif %}<|im_end|>\n"
+    )
+    return "{% if tools %}<|im_start|>" + tools + "<|im_end|>\n{% endif %}" + _turns(turn) + _REPLY
+
+
+_EACH_ARGUMENT = "{% for k, v in c.arguments.items() %}"
+# Values stand bare between tags, calls share a section, and tools have a notation of their own.
+TAGGED_FIELDS = _calling(
+    "<do {{ c.name }}>\n" + _EACH_ARGUMENT + "<with {{ k }}>\n"
+    "{{ v if v is string or v is boolean else v | tojson }}\n</with>\n{% endfor %}</do>",
+    between="\\n",
+    around="<tool_call>\n{}\n</tool_call>",
+    tools="{% for t in tools | map(attribute='function') %}~ {{ t.description }}\n{{ t.name }}("
+    "{% for k in t.parameters.properties %}<{{ k }}><think>{% endfor %})\n{% endfor %}",
+)
+FLAGGED_FIELDS = _calling(
+    "<tool_call>{{ c.name }}" + _EACH_ARGUMENT + "<set {{ k }} as {{ 'text' if v is string else "
+    "'json' }}>{{ v if v is string else v | tojson }}<|endoftext|>{% endfor %}</tool_call>"
+)
+PYTHON_CALLS = _calling(
+    "{{ c.name }}(" + _EACH_ARGUMENT + '{{ k }}={{ "\'" + v + "\'" if v is string else v }}'
+    "{{ ', ' if not loop.last }}{% endfor %})",
+    between=", ",
+    around="<tool_call>[{}]</tool_call>",
+)
+# Strings stand between control tokens, at any depth, and a result names its tool.
+QUOTED_FIELDS = (
+    "{% macro put(v) %}{% if v is string %}<|endoftext|>{{ v }}<|endoftext|>"
+    "{% elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}"
+    "{{ ',' if not loop.last }}{% endfor %}}{% elif v is sequence %}[{% for x in v %}{{ put(x) }}"
+    "{{ ',' if not loop.last }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+) + _calling(
+    "<tool_call>run:{{ c.name }}{{ put(c.arguments) }}</tool_call>",
+    result="{{ m.name }} gave {{ m.content }}",
+)
+# Nothing ends a call but its JSON, and ids must have nine characters.
+NAMED_JSON = _calling(
+    "<tool_call>{{ c.name }}#{{ m.tool_calls[loop.index0].id }}<think>{{ c.arguments | tojson }}",
+    result="{{ raise_exception('Bad id') if m.tool_call_id | length != 9 }}"
+    "{{ m.tool_call_id }}: {{ m.content }}",
+)
+NUMBERED_CALLS = _calling(
+    "<tool_call>fn.{{ c.name }}:{{ loop.index0 }}<think>{{ c.arguments | tojson }}</tool_call>",
+    result="For {{ m.tool_call_id }}: {{ m.content }}",
+)
+
 ALL = {name: value for name, value in dict(vars()).items() if name[0] != "_"}
+
+# These two need more tags than the tiny tokenizer has, or change the start of a prompt.
+CHANNELS = (
+    "{% if tools %}<|start|>{{ tools | tojson }}<|end|>{% endif %}"
+    + _turns(
+        "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+        "{% endif %}<|start|>{{ m.role }}{% if m.tool_calls %}"
+        "{% set c = m.tool_calls[0].function %}"
+        " to=functions.{{ c.name }}<|channel|>commentary<|message|>{{ c.arguments | tojson }}"
+        "<|im_end|>{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|end|>{% endif %}"
+    )
+    + "<|start|>assistant"
+)
+SWITCHES = "{{ 'Think. ' if enable_thinking }}{{ reasoning_effort }}<|im_end|>" + NO_TOOLS

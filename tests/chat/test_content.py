@@ -53,7 +53,6 @@ def test_whatever_is_text_is_accepted(block, written):
     ("body", "message"),
     [
         (ask([text("See"), IMAGE]), "messages.0.content.1: images are not supported"),
-        (ask([result([IMAGE])]), "messages.0.content.0.content.0: images are not supported"),
         (ask([PDF]), "messages.0.content.0: PDF"),
         (ask("A", [{"type": "server_tool_use"}]), "messages.1.content.0: `server_tool_use`"),
         (
@@ -65,6 +64,19 @@ def test_whatever_is_text_is_accepted(block, written):
 def test_what_a_text_model_cannot_do_is_refused_by_name(body, message):
     with pytest.raises(UnsupportedError, match="^" + re.escape(message)):
         chat(NO_TOOLS).render(body)
+
+
+@pytest.mark.parametrize(("media", "name"), [(IMAGE, "images"), (PDF, "PDF and file documents")])
+def test_media_in_a_result_or_an_earlier_message_become_a_notice(media, name):
+    retried = {"messages": [*ask([media])["messages"], *ask("Never mind.")["messages"]]}
+
+    for body in (
+        ask([result([media])]),
+        ask([result("A"), media]),
+        ask([media], "A", "B"),
+        retried,
+    ):
+        assert f"[Left out: this model cannot read {name}.]" in chat(NO_TOOLS).text(body)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def tagged(body):
 
 
 def parse_pieces(pieces, syntax, options):
-    parser = ReplyParser(syntax, {"weather", "clock"}, **options)
+    parser = ReplyParser(syntax, {"weather": {}, "clock": {}}, **options)
     events = [event for piece in pieces for event in parser.feed(piece)]
     return blocks_of(events + parser.finish()), parser.stop
 
@@ -131,7 +131,7 @@ def test_stop_sequences_do_not_look_into_thoughts_or_calls():
 
 
 def test_only_text_that_could_start_something_is_held_back():
-    parser = ReplyParser(QWEN, {"weather"}, stop_sequences=["END"])
+    parser = ReplyParser(QWEN, {"weather": {}}, stop_sequences=["END"])
 
     assert parser.feed("Hi <to") == [BlockStart("text"), Delta("Hi")]
     assert parser.feed("p> EN") == [Delta(" <top> ")]

@@ -10,7 +10,7 @@ TOKENS = [3, 255, 256, 699]
 def draws(count, **options):
     logits = np.full(700, -np.inf, np.float32)
     logits[TOKENS] = np.log([0.5, 0.3, 0.15, 0.05]) + 100
-    sampler = Sampler(ReplyOptions(**{"seed": 0} | options))
+    sampler = Sampler(ReplyOptions(**{"seed": 0} | options), {})
     return [sampler.choose(logits.copy()) for _ in range(count)]
 
 
@@ -21,6 +21,9 @@ def draws(count, **options):
         ({"temperature": 0.5}, [2500, 900, 225, 25]),
         ({"temperature": 0}, [1, 0, 0, 0]),
         ({"temperature": 1e-44}, [1, 0, 0, 0]),
+        ({"min_p": 0.4}, [50, 30, 0, 0]),
+        ({"min_p": 0.4, "top_p": 0.9}, [50, 30, 0, 0]),
+        ({"top_k": -1}, [50, 30, 15, 5]),
         ({"top_k": 2}, [50, 30, 0, 0]),
         ({"top_k": 100}, [50, 30, 15, 5]),
         ({"top_k": 10**9}, [50, 30, 15, 5]),
@@ -43,7 +46,7 @@ def test_a_nucleus_reaches_far_into_a_long_tail():
     logits[0] = 0
     weights = np.exp(logits, dtype=np.float64)
     size = (weights.cumsum() < 0.9 * weights.sum()).sum() + 1
-    sampler = Sampler(ReplyOptions(top_p=0.9, seed=1))
+    sampler = Sampler(ReplyOptions(top_p=0.9, seed=1), {})
 
     assert 0.95 * size < max(sampler.choose(logits.copy()) for _ in range(300)) <= size
 
@@ -52,3 +55,19 @@ def test_a_seed_repeats_its_draws_and_no_other_does():
     assert draws(50, seed=7) == draws(50, seed=7)
     assert draws(50, seed=7) != draws(50, seed=-7)
     assert draws(50, seed=None) != draws(50, seed=None)
+
+
+def greedy(defaults=(), prompt=(), **options):
+    sampler = Sampler(ReplyOptions(**options), {"temperature": 0, **dict(defaults)}, prompt)
+    return [sampler.choose(np.float32([3, 2.5, 1.2, -1])) for _ in range(4)]
+
+
+def test_penalties_count_the_reply_and_only_repetition_counts_the_prompt_too():
+    assert greedy(prompt=[0], presence_penalty=1) == [0, 1, 0, 0]
+    assert greedy(prompt=[0], frequency_penalty=1) == [0, 1, 0, 1]
+    assert greedy(prompt=[0], repetition_penalty=3) == [1, 2, 0, 0]
+
+
+def test_the_models_defaults_hold_only_where_the_request_is_silent():
+    assert greedy({"repetition_penalty": 3}) == [0, 1, 2, 0]
+    assert greedy({"repetition_penalty": 3}, repetition_penalty=1) == [0, 0, 0, 0]

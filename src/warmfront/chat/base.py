@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, Literal, Protocol
 
+from numpy.typing import ArrayLike
+
 from warmfront.apis.answer import Event
 from warmfront.engine.base import Logits
 from warmfront.errors import InputError
@@ -19,18 +21,29 @@ class UnsupportedError(InputError):
 class ReplyOptions:
     """How to answer, in the Messages API's terms. All are validated already."""
 
-    temperature: float = 1.0
-    top_p: float = 1.0
+    # Where one of these five is None, the model's own default holds.
+    temperature: float | None = None
+    top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int | None = None
     stop_sequences: tuple[str, ...] = ()
     tool_choice: Literal["auto", "any", "tool", "none"] = "auto"
     tool_name: str | None = None
+    allowed_tools: frozenset[str] | None = None
+    """The tools that may be called, where that is not all that the prompt shows."""
     parallel_calls: bool = True
     thinking: bool = False
     thinking_budget_tokens: int | None = None
     output_schema: dict[str, Any] | None = None
     """A JSON schema that the reply's text must match."""
+    grammar: str | None = None
+    """Or a grammar that it must follow, in llama.cpp's notation."""
+    template_variables: tuple[tuple[str, str | int], ...] = ()
+    """Flags, numbers and single words. Those that the template does not name have no effect."""
 
 
 class Reply(Protocol):
@@ -79,5 +92,8 @@ class ChatFormat(Protocol):
         `day` is the template's "today", and by default the real one.
         """
 
-    def reply(self, prompt: Prompt, options: ReplyOptions) -> Reply:
-        """Prepare to answer, or raise `UnsupportedError`."""
+    def reply(self, prompt: Prompt, options: ReplyOptions, ids: ArrayLike = ()) -> Reply:
+        """Prepare to answer, or raise `UnsupportedError`.
+
+        `ids` are the prompt's tokens, which a repetition penalty covers as well as the reply's.
+        """

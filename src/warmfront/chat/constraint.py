@@ -1,4 +1,4 @@
-"""Hold sampling to a JSON grammar, with llguidance."""
+"""Hold sampling to a grammar, with llguidance."""
 
 import re
 from collections import Counter
@@ -9,14 +9,15 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from warmfront.chat.base import UnsupportedError
+from warmfront.chat.grammar import LONGEST_SHORTEST_VALUE
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.engine.base import Logits
 
 _CONTROL_PREFIX = b"\xff"
 """How llguidance tells a control token from text that spells it."""
-_CLOSING_BYTES = b'}],"'
+_CLOSING_BYTES = b'}])/,"'
 _FILLING_BYTES = b"0a@:.-"
-_LONGEST_ENDING_TOKENS = 2048
+_LONGEST_ENDING_TOKENS = 2 * LONGEST_SHORTEST_VALUE
 # JSON puts no end to a number, and past these lengths readers take it for infinity or refuse it.
 _LONGEST_NUMBER = 24
 _LONGEST_EXPONENT = 2
@@ -35,6 +36,7 @@ class TokenIndex:
         controls = sorted({*vocabulary.control_ids.values(), *vocabulary.stop_ids})
         for token_id in controls:
             tokens[token_id] = _CONTROL_PREFIX + tokens[token_id]
+        self.control_ids = frozenset(controls)
         stop_ids = sorted(vocabulary.stop_ids)
         source = _TokenSource(
             vocabulary=vocabulary,
@@ -48,6 +50,8 @@ class TokenIndex:
         by_byte = {token[0]: at for at, token in enumerate(tokens) if len(token) == 1}
         self.closing_ids = [by_byte[byte] for byte in _CLOSING_BYTES]
         self.quote_id = by_byte[ord('"')]
+        self.bare_text_id = by_byte[ord("\n")]
+        """A line break. Three in a row fit no JSON and no framing, but only bare text."""
         order = sorted(
             by_byte, key=lambda byte: (byte not in _FILLING_BYTES, byte < ord("0"), byte)
         )
@@ -61,8 +65,8 @@ class Constraint:
     at a shared `{`. They are keyed by the request field to blame for an error.
     """
 
-    def __init__(self, index: TokenIndex, grammars: Mapping[str, str]) -> None:
-        self._index = index
+    def __init__(self, index: TokenIndex, grammars: Mapping[str, str], *, all_json: bool) -> None:
+        self._index, self._all_json = index, all_json
         limits = LLParserLimits(verbose_errors=False)
         self._matchers = {
             field: LLMatcher(index.tokenizer, grammar, log_level=0, limits=limits)
@@ -99,11 +103,14 @@ class Constraint:
 
     def advance(self, token_id: int) -> bool:
         """Take a token if some grammar allows it."""
-        matchers = self._matchers.items()
+        matchers, is_bare = self._matchers.items(), self._in_bare_text()
         following = {field: each for field, each in matchers if each.try_consume_tokens([token_id])}
         if not following:
             return False
         self._matchers = following
+        if is_bare or token_id in self._index.control_ids or "grammar" in following:
+            self._in_string, self._unfinished = False, b""
+            return True
         written = _ESCAPES.sub(b"", self._unfinished + self._index.vocabulary.token_bytes(token_id))
         self._in_string ^= written.count(b'"') % 2 == 1
         if self._in_string:
@@ -112,25 +119,38 @@ class Constraint:
             self._unfinished = number[0] if (number := _OPEN_NUMBER.search(written)) else b""
         return True
 
-    def ending(self, tags: list[int]) -> list[int]:
+    def ending(self, tags: list[int], text_closer: list[int]) -> list[int]:
         """Take tokens that satisfy a grammar soon, without the model. `tags` may be needed."""
         ids: list[int] = []
         uses: Counter[int] = Counter()
+        tags = tags + text_closer[:1]  # It ends a number too.
         while not self.satisfied and len(ids) < _LONGEST_ENDING_TOKENS:
+            if self._in_bare_text() and (taken := list(filter(self.advance, text_closer))):
+                ids += taken
+                continue
             closers = [self._index.quote_id] if self._in_string else self._index.closing_ids + tags
-            # Taking turns gets out of patterns such as `[a-z]+@`, which one letter never would.
-            fillers = sorted(self._index.filling_ids, key=uses.__getitem__)
-            if (token_id := next(filter(self.advance, closers + fillers), None)) is None:
+            token_id = next(filter(self.advance, closers), None)
+            if token_id is None:
+                # Taking turns gets out of patterns such as `[a-z]+@`. One letter never would.
+                fillers = sorted(self._index.filling_ids, key=uses.__getitem__)
+                token_id = next(filter(self.advance, fillers), None)
+            if token_id is None:
                 break
             uses[token_id] += 1
             ids.append(token_id)
         return ids
 
+    def _in_bare_text(self) -> bool:
+        breaks = [self._index.bare_text_id] * 3
+        matchers = () if self._all_json else self._matchers.values()
+        return any(matcher.validate_tokens(breaks) == len(breaks) for matcher in matchers)
+
     def _check(self) -> None:
         for field, matcher in self._matchers.items():
             if matcher.is_error():
                 reason = matcher.get_error().strip().splitlines()[0]
-                raise UnsupportedError(f"{field}: this schema cannot be enforced: {reason}")
+                what = "grammar" if field == "grammar" else "schema"
+                raise UnsupportedError(f"{field}: this {what} cannot be enforced: {reason}")
 
 
 class _TokenSource(SimpleNamespace):

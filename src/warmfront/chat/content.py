@@ -1,7 +1,7 @@
 """Check the shape of each block, and turn it into the text that a text model can read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -77,11 +77,27 @@ def check_role(block: Block) -> None:
         )
 
 
-def read_call(block: Block) -> tuple[str, dict[str, Any]]:
-    """The name and the input of a `tool_use` block."""
-    path = (*block.path, "tool_use")
-    _field(block.content, "id", str, path)
-    return _field(block.content, "name", str, path), _field(block.content, "input", dict, path)
+def check_question(blocks: Sequence[Block]) -> None:
+    """Refuse media that the user is asking about now. Elsewhere a notice stands for it.
+
+    Clients send their history again on every turn, so refusing there would end the conversation.
+    """
+    turn = list(takewhile(lambda block: block.role != "assistant", reversed(blocks)))
+    asked = [block for block in turn if block.role == "user"]
+    if any(block.kind == "tool_result" for block in asked):
+        return
+    for block in reversed(asked):
+        if block.path[:2] == asked[0].path[:2] and (media := _media(block.content)):
+            raise UnsupportedError(
+                f"{dotted(block.path)}: {media} are not supported. This model reads text only."
+            )
+
+
+def read_call(block: Block) -> tuple[str, str, dict[str, Any]]:
+    """The id, the name and the input of a `tool_use` block."""
+    content, path = block.content, (*block.path, "tool_use")
+    call_id, name = _field(content, "id", str, path), _field(content, "name", str, path)
+    return call_id, name, _field(content, "input", dict, path)
 
 
 def read_thought(block: Block) -> str:
@@ -103,14 +119,26 @@ def read_text(content: Mapping[str, Any], path: JsonPath) -> str:
     kind = _field(content, "type", str, path)
     if kind == "text":
         return str(_field(content, "text", str, path))
+    if media := _media(content):
+        return f"[Left out: this model cannot read {media}.]"
     if kind == "document":
         return _document(content, path)
     if kind == "search_result":
         fields = {name: _field(content, name, str, (*path, kind)) for name in ("title", "source")}
         children = _field(content, "content", list, (*path, kind))
         return _tagged(kind, fields, _children(children, (*path, "content")))
-    what = "images are" if kind == "image" else f"`{kind}` blocks are"
-    raise UnsupportedError(f"{dotted(path)}: {what} not supported. This model reads text only.")
+    raise UnsupportedError(
+        f"{dotted(path)}: `{kind}` blocks are not supported. This model reads text only."
+    )
+
+
+def _media(content: Mapping[str, Any]) -> str | None:
+    """What to call a block that a text model cannot read."""
+    source = content.get("source")
+    if content["type"] == "document" and isinstance(source, dict):
+        is_file = source.get("type") in ("base64", "url", "file")
+        return "PDF and file documents" if is_file else None
+    return {"image": "images", "audio": "audio clips"}.get(content["type"])
 
 
 def _document(content: Mapping[str, Any], path: JsonPath) -> str:
@@ -122,10 +150,7 @@ def _document(content: Mapping[str, Any], path: JsonPath) -> str:
     elif kind == "content":
         text = _children(source.get("content", []), (*path, "source", "content"))
     else:
-        raise UnsupportedError(
-            f"{dotted(path)}: PDF and file documents (source type {kind!r}) are not supported. "
-            "Send the document's text, with the source type 'text'."
-        )
+        raise PromptError(f"{dotted(inner)}.source.type: Input should be 'text' or 'content'")
     fields = {name: _field(content, name, str, inner, "") for name in ("title", "context")}
     return _tagged("document", fields, text)
 

@@ -1,21 +1,25 @@
 """A model's chat format: its template, tokenizer and reply syntax, put together."""
 
+import re
 from datetime import date
 from threading import Condition
 
 from cachetools import LRUCache, cached
+from numpy.typing import ArrayLike
 
 from warmfront.chat.base import ChatFormat, Rendering, Reply, ReplyOptions
 from warmfront.chat.constraint import TokenIndex
 from warmfront.chat.layout import ChatLayout
 from warmfront.chat.rendering import render
 from warmfront.chat.reply import SampledReply, will_think
+from warmfront.chat.sampling import Sampler
 from warmfront.chat.template import Template
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.models.model import Model
 from warmfront.prompt.model import Prompt
 
-_DAYS_KEPT = 32
+_LAYOUTS_KEPT = 32
+_Variables = tuple[tuple[str, str | int], ...]
 
 
 def load_chat_format(model: Model) -> ChatFormat:
@@ -26,22 +30,29 @@ def load_chat_format(model: Model) -> ChatFormat:
 class _TemplateFormat:
     def __init__(self, model: Model) -> None:
         self.prints_date = "strftime_now" in model.chat_template
-        vocabulary = Vocabulary(model)
-
-        @cached(LRUCache(_DAYS_KEPT), condition=Condition())
-        def layout_on(day: date) -> ChatLayout:
-            return ChatLayout(Template(model.chat_template, model.template_tokens, day), vocabulary)
-
-        self._layout_on = layout_on
-        self._layout = layout_on(date.today())
+        self._model = model
+        self._words = set(re.findall(r"\w+", model.chat_template)) - model.template_tokens.keys()
+        self._vocabulary = vocabulary = Vocabulary(model)
+        self._learnt = cached(LRUCache(_LAYOUTS_KEPT), condition=Condition())(self._learn)
         # Built by the first reply that needs a grammar, while any others wait.
         self._index = cached({}, condition=Condition())(lambda: TokenIndex(vocabulary))
+        self._layout(ReplyOptions())
 
     def render(
         self, prompt: Prompt, options: ReplyOptions, *, day: date | None = None
     ) -> Rendering:
-        layout = self._layout_on(day or date.today()) if self.prints_date else self._layout
+        layout = self._layout(options, day)
         return render(prompt, layout, thinking=will_think(layout, options))
 
-    def reply(self, prompt: Prompt, options: ReplyOptions) -> Reply:
-        return SampledReply(prompt, options, self._layout, self._index)
+    def reply(self, prompt: Prompt, options: ReplyOptions, ids: ArrayLike = ()) -> Reply:
+        sampler = Sampler(options, self._model.sampling, ids)
+        return SampledReply(prompt, options, self._layout(options), self._index, sampler)
+
+    def _layout(self, options: ReplyOptions, day: date | None = None) -> ChatLayout:
+        stated = {**dict(options.template_variables), "enable_thinking": options.thinking}
+        variables = tuple(sorted(each for each in stated.items() if each[0] in self._words))
+        return self._learnt((day or date.today()) if self.prints_date else date.min, variables)
+
+    def _learn(self, day: date, stated: _Variables) -> ChatLayout:
+        variables = {**dict(stated), **self._model.template_tokens, "strftime_now": day.strftime}
+        return ChatLayout(Template(self._model.chat_template, variables), self._vocabulary)

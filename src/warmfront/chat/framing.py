@@ -1,37 +1,31 @@
 """Learn from a chat template the framing that it writes between each two kinds of content.
 
-The template runs only here, when the model is loaded. A prompt is then put together from the
-framing, which depends on nothing but its two neighbours. So a template that rewrites history,
-or moves the system text to the newest turn, cannot change what is already written.
+A prompt is then put together from the framing, which depends on nothing but its two neighbours.
+So a template that rewrites history, or moves the system text to the newest turn, cannot change
+what is already written.
 """
 
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from warmfront.chat.syntax import CallSyntax, ToolSyntax, as_function
-from warmfront.chat.template import PROBE_TOOL, Template, between, mark
+from warmfront.chat import definitions
+from warmfront.chat.call_probe import probe_calls, spelt
+from warmfront.chat.definitions import Definitions
+from warmfront.chat.syntax import CALL_ID, PLAIN_CALLS, THOUGHTS, CallSyntax, ThoughtSyntax
+from warmfront.chat.template import THOUGHT_MARK, Template, between, mark
+from warmfront.chat.vocabulary import Vocabulary
 from warmfront.errors import InputError
 
 # Kinds of content, in the letters of a template's shapes.
 START, TOOL, SYSTEM, USER, ASSISTANT, RESULT, MID_SYSTEM = "^", "T", "S", "U", "A", "R", "M"
+# What else an assistant writes. A preface is the text before a call.
+CALL, PREFACE, THOUGHT = "C", "P", "H"
 
 Framing = dict[tuple[str, str], str]
 
-_LEAD_IN = {USER: "U", ASSISTANT: "UA", RESULT: "UCR", MID_SYSTEM: "UM"}
+_LEAD_IN = {USER: "U", ASSISTANT: "UA", RESULT: "UCR", MID_SYSTEM: "UM", PREFACE: "UP"}
 _LEAD_OUT = {USER: "AU", ASSISTANT: "U", RESULT: "AU", MID_SYSTEM: "AU"}
-_PROBE_TOOLS = [
-    {
-        "name": name,
-        "description": "Zq text",
-        "input_schema": {
-            "type": "object",
-            "properties": {"value": {"type": "string", "description": "Zq value"}},
-            "required": ["value"],
-        },
-    }
-    for name in (PROBE_TOOL, f"{PROBE_TOOL}_2")
-]
 
 
 class Trim(NamedTuple):
@@ -43,15 +37,15 @@ class Trim(NamedTuple):
 
 @dataclass(frozen=True)
 class NativeTools:
-    """How a template that supports tools writes definitions, calls and results."""
+    """How a template that supports tools writes definitions and results."""
 
-    definitions: ToolSyntax
-    calls: CallSyntax
+    definitions: Definitions
     after_system: bool
     quotes_results: bool
+    short_ids: bool
+    """Whether it insists on ids of nine characters, as Mistral's do."""
     heads: dict[bool, Framing]
     """The framing up to the first message, with and without system text."""
-    turns: Framing
 
 
 @dataclass(frozen=True)
@@ -63,9 +57,11 @@ class TemplateFraming:
     """What starts the reply after each kind, with and without thinking."""
     trims: dict[str, Trim]
     tools: NativeTools | None
+    calls: CallSyntax
+    thought: ThoughtSyntax | None
 
 
-def probe_template(template: Template) -> TemplateFraming:
+def probe_template(template: Template, vocabulary: Vocabulary) -> TemplateFraming:
     framing = _head(template, "") | _turns(template, [USER, ASSISTANT])
     if not {(START, USER), (USER, ASSISTANT), (ASSISTANT, USER)} <= framing.keys():
         reason = template.last_error or "it does not write each message once and in order"
@@ -78,10 +74,13 @@ def probe_template(template: Template) -> TemplateFraming:
     has_own_framing = to_system not in (None, "", framing[USER, ASSISTANT])
     if has_own_framing and _gap(template, MID_SYSTEM, ASSISTANT):
         kinds.append(MID_SYSTEM)
-    tools = _native_tools(template, framing) if (START, SYSTEM) in framing else None
+    calls = probe_calls(template, framing[USER, ASSISTANT], framing[ASSISTANT, USER])
+    results = _results(template, calls) if calls and (START, SYSTEM) in framing else {}
+    tools = _native_tools(template, vocabulary) if results else None
+    calls = calls if calls and tools else PLAIN_CALLS
     if tools:
         kinds.append(RESULT)
-    framing |= _turns(template, kinds) | (tools.turns if tools else {})
+    framing |= _turns(template, kinds) | (results if tools else {})
     replies = {}
     for kind, thinking in product(kinds, (False, True)):
         shape = _LEAD_IN[kind]
@@ -89,7 +88,13 @@ def probe_template(template: Template) -> TemplateFraming:
         if (reply := between(text, mark(len(shape) - 1), None)) is not None:
             replies[kind, thinking] = reply
     trims = {kind: _trim(template, kind) for kind in (SYSTEM, *kinds)}
-    return TemplateFraming(framing, replies, trims, tools)
+    trims[PREFACE] = _trim(template, PREFACE) if tools else trims[ASSISTANT]
+    others = [kind for kind in kinds if kind != ASSISTANT and (kind, ASSISTANT) in framing]
+    if tools:
+        framing |= _native_calls(template, calls, others)
+    thought, thoughts = _thoughts(template, vocabulary, calls, others, framing, replies)
+    framing = _completed(framing | thoughts, calls, kinds)
+    return TemplateFraming(framing, replies, trims, tools, calls, thought)
 
 
 def _head(template: Template, system: str) -> Framing:
@@ -122,17 +127,17 @@ def _gap(template: Template, left: str, right: str) -> str | None:
     at = len(_LEAD_IN[left])
     for lead_out in (_LEAD_OUT[right], ""):
         text = template.write(_LEAD_IN[left] + right + lead_out)
-        if (gap := between(text, mark(at - 1), mark(at))) is not None:
+        if (gap := between(text, mark(at - 1), mark(at), blanks=right == RESULT)) is not None:
             return gap
     return None
 
 
 def _trim(template: Template, kind: str) -> Trim:
     shape, at = ("SU", 0) if kind == SYSTEM else (_LEAD_IN[kind], len(_LEAD_IN[kind]) - 1)
-    shape += USER if kind == ASSISTANT else ""
+    shape += {ASSISTANT: USER, PREFACE: RESULT}.get(kind, "")
 
     def strips(around: str) -> bool:
-        text = template.write(shape, around=around)
+        text = template.write(shape, around=around, arguments={})
         return mark(at) in text and around.format(mark(at)) not in text.replace("\\n", "\n")
 
     left = None if strips("   {}") else "\n" if strips("\n" * 5 + "{}") else ""
@@ -140,48 +145,104 @@ def _trim(template: Template, kind: str) -> Trim:
     return Trim(left, right)
 
 
-def _native_tools(template: Template, framing: Framing) -> NativeTools | None:
-    """None unless definitions and calls are JSON that replies can be parsed and forced in."""
-    calls, to_result = _calls(template, framing) or (None, "")
-    between_results = _gap(template, RESULT, RESULT)
-    if calls is None or between_results is None or _gap(template, RESULT, ASSISTANT) is None:
-        return None
-    turns = {(ASSISTANT, RESULT): to_result, (RESULT, RESULT): between_results}
-    quotes_results = f'\\"{mark(2)}' in template.write("UCR", around='"{}')
-    for wrapped, indent, after_system in product((True, False), (None, 2, 4), (True, False)):
-        syntax = ToolSyntax(wrapped, indent)
-        heads = {each: _tool_head(template, syntax, each, after_system) for each in (False, True)}
+def _call(calls: CallSyntax, position: int) -> str:
+    return spelt(calls, {"value": mark(position)})
+
+
+def _results(template: Template, calls: CallSyntax) -> Framing:
+    """The framing that leads to a result, or none unless results can be placed."""
+    first = between(template.write("UCR"), _call(calls, 1), mark(2), blanks=True)
+    further = _gap(template, RESULT, RESULT)
+    if first is None or further is None or _gap(template, RESULT, ASSISTANT) is None:
+        return {}
+    after_text = first.removeprefix(calls.closer)
+    return {(CALL, RESULT): first, (ASSISTANT, RESULT): after_text, (RESULT, RESULT): further}
+
+
+def _native_tools(template: Template, vocabulary: Vocabulary) -> NativeTools | None:
+    alone, with_system = (definitions.write_probes(template, shape) for shape in ("U", "SU"))
+    for candidate, after in product(definitions.candidates(template, vocabulary), (True, False)):
+        tools, system = [(TOOL, text) for text in candidate.probes], [(SYSTEM, mark(0))]
+        head = system + tools if after else tools + system
+        heads = {
+            False: _framing_of(alone, [*tools, (USER, mark(0))]),
+            True: _framing_of(with_system, [*head, (USER, mark(1))]),
+        }
         if all(heads.values()):
-            return NativeTools(syntax, calls, after_system, quotes_results, heads, turns)
+            quotes_results = f'\\"{mark(2)}' in template.write("UCR", around='"{}')
+            short_ids = not template.write("UCR", call_id=CALL_ID * 2)
+            return NativeTools(candidate, after, quotes_results, short_ids, heads)
     return None
 
 
-def _calls(template: Template, framing: Framing) -> tuple[CallSyntax, str] | None:
-    """The syntax of a call, and the framing between its closer and its result."""
-    for key, shape in product(("arguments", "parameters"), ("UCRAU", "UCR")):
-        call = CallSyntax("", "", key).spell(PROBE_TOOL, {"value": mark(1)})
-        text = template.write(shape)
-        before, after = between(text, mark(0), call), between(text, call, mark(2))
-        if before is None or after is None or not before.startswith(framing[USER, ASSISTANT]):
-            continue
-        to_user = between(template.write("UCU"), call, mark(2)) or ""
-        closer = to_user.removesuffix(framing[ASSISTANT, USER])
-        opener = before.removeprefix(framing[USER, ASSISTANT])
-        if closer != to_user and after.startswith(closer) and _can_repeat(opener, closer):
-            return CallSyntax(opener, closer, key), after.removeprefix(closer)
-    return None
+def _native_calls(template: Template, calls: CallSyntax, others: list[str]) -> Framing:
+    """As the newest turn has it, since that is what the model wrote and what it will go on from."""
+    prefaced = template.write("UPR", arguments={})
+    gaps = {(PREFACE, CALL): between(prefaced, mark(1), spelt(calls, {}))}
+    for left in others:
+        at = len(lead_in := _LEAD_IN[left])
+        gaps[left, CALL] = between(template.write(lead_in + "CR"), mark(at - 1), _call(calls, at))
+        prefaced = template.write(lead_in + "PR", arguments={})
+        gaps[left, PREFACE] = between(prefaced, mark(at - 1), mark(at))
+    if template.write("UDR").count(mark(1)) < 2 and calls.head and not calls.tail:
+        # Each call is a message, which only the framing ends.
+        gaps[CALL, CALL] = between(template.write("UCCR"), _call(calls, 1), _call(calls, 2))
+    return {pair: gap for pair, gap in gaps.items() if gap is not None}
 
 
-def _can_repeat(opener: str, closer: str) -> bool:
-    """Whether each call has its own pair of tags or none, unlike calls that share a list."""
-    return bool(opener.strip()) == bool(closer.strip()) and not opener.rstrip().endswith("[")
+def _thoughts(
+    template: Template,
+    vocabulary: Vocabulary,
+    calls: CallSyntax,
+    others: list[str],
+    framing: Framing,
+    replies: dict[tuple[str, bool], str],
+) -> tuple[ThoughtSyntax | None, Framing]:
+    """The syntax of a thought, and the framing around one, if the model thinks."""
+    found: Framing = {}
+    for block, left, (letters, right) in product(
+        (False, True), others, (("cR", CALL), ("a", ASSISTANT))
+    ):
+        at = len(_LEAD_IN[left])
+        text = template.write(_LEAD_IN[left] + letters, thought_block=block, enable_thinking=True)
+        before = between(text, mark(at - 1), THOUGHT_MARK)
+        after = between(text, THOUGHT_MARK, _call(calls, at) if right == CALL else mark(at))
+        if before is not None and any(before.rstrip().endswith(x.opener) for x in THOUGHTS):
+            found.setdefault((left, THOUGHT), before)
+            if after is not None:
+                found.setdefault((THOUGHT, right), after)
+    shown = "".join([*found.values(), *replies.values()])
+    tokens = {x.closer for x in THOUGHTS if x.closer in template.source} & {*vocabulary.control_ids}
+    fitting = [x for x in THOUGHTS if x.opener in shown] + [
+        x for x in THOUGHTS if x.closer in tokens
+    ]
+    if (syntax := next(iter(fitting), None)) is None:
+        return None, {}
+    # A template may show no thought, or only some, though its model writes them.
+    for left in others:
+        start = replies.get((left, True), framing[left, ASSISTANT])
+        start += "" if start.rstrip().endswith(syntax.opener) else f"{syntax.opener}\n"
+        found.setdefault((left, THOUGHT), start)
+    end = found.get((THOUGHT, CALL), f"\n{syntax.closer}\n\n").removesuffix(calls.opener)
+    found.setdefault((THOUGHT, ASSISTANT), end)
+    again = syntax.closer if syntax.header_end else "\n"
+    start = syntax.opener + found[USER, THOUGHT].rpartition(syntax.opener)[2]
+    return syntax, found | {(ASSISTANT, THOUGHT): again + start}
 
 
-def _tool_head(template: Template, syntax: ToolSyntax, system: bool, after_system: bool) -> Framing:
-    tools = [{"type": "function", "function": as_function(tool)} for tool in _PROBE_TOOLS]
-    definitions = [(TOOL, syntax.spell(tool)) for tool in _PROBE_TOOLS]
-    if not system:
-        return _framing_of(template.write("U", tools=tools), [*definitions, (USER, mark(0))])
-    text = [(SYSTEM, mark(0))]
-    head = text + definitions if after_system else definitions + text
-    return _framing_of(template.write("SU", tools=tools), [*head, (USER, mark(1))])
+def _completed(known: Framing, calls: CallSyntax, kinds: list[str]) -> Framing:
+    """Where the template does not say, what else an assistant writes is framed like its answer."""
+    framing = dict(known)
+    space = calls.separator if calls.separator.isspace() else ""
+    framing.setdefault((PREFACE, CALL), space + calls.opener)
+    framing.setdefault((CALL, CALL), calls.separator)
+    framing[ASSISTANT, CALL], framing[CALL, ASSISTANT] = framing[PREFACE, CALL], calls.closer + "\n"
+    for (left, right), gap in list(framing.items()):
+        if right == ASSISTANT:
+            framing.setdefault((left, CALL), gap + calls.opener)
+            framing.setdefault((left, PREFACE), gap)
+        elif left == ASSISTANT and right in (*kinds, THOUGHT):
+            framing.setdefault((CALL, right), calls.closer + gap)
+            if (THOUGHT, ASSISTANT) in framing and right != THOUGHT:
+                framing[THOUGHT, right] = framing[THOUGHT, ASSISTANT] + gap
+    return framing

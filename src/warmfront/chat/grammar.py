@@ -1,48 +1,180 @@
 """Grammars, in llguidance's Lark notation, for forced calls and for JSON answers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
 
-from warmfront.chat.syntax import CallSyntax
-from warmfront.chat.vocabulary import Piece, Vocabulary
-from warmfront.prompt.jsontext import Json, encode
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-Schema = dict[str, Any]
+from warmfront.chat.base import UnsupportedError
+from warmfront.chat.layout import ChatLayout
+from warmfront.chat.schemas import Schema, choices_of, is_text, least_size, narrowed, property_of
+from warmfront.chat.syntax import CALL_ID, INDEX, NAME, FieldSyntax, fill
+from warmfront.chat.vocabulary import Piece
+from warmfront.prompt.jsontext import Json, decode, encode
+
+LONGEST_SHORTEST_VALUE = 32_768
+"""In characters. A value that `max_tokens` cuts is finished at once, while other replies wait."""
 
 # Fixed spacing, as history will be written. It also leaves no whitespace to ramble in.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_CHECKED_FORMATS = frozenset(
-    {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-)
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_HOLDERS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_BLANK_RULES = {CALL_ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_NOT_KEY_BY_KEY = {
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+    "minProperties",
+    "maxProperties",
+    "enum",
+    "const",
+}
+_PLAIN_KEY = re.compile(r"[\w.$-]{1,100}")
+_ANY_TEXT = "(?s:.*)"
 
 
-def answer_grammar(schema: Schema) -> str:
-    return f"start: {_json_rule(schema)}"
+def answer_grammar(layout: ChatLayout, schema: Schema, field: str) -> str:
+    _check_size(schema, field)
+    lead = _literal(layout.parse(layout.answer_lead))
+    return f"start: {lead} answer\nanswer: {_json(schema, schema)}"
+
+
+def gbnf_grammar(layout: ChatLayout, gbnf: str) -> str:
+    try:
+        rules = re.sub("(?m)^start:", "whole_answer:", gbnf_to_lark(gbnf))
+    except Exception as error:  # The converter raises nothing finer.
+        raise UnsupportedError(f"grammar: {str(error).splitlines()[0]}") from None
+    return f"{rules}\nstart: {_literal(layout.parse(layout.answer_lead))} whole_answer"
 
 
 def calls_grammar(
-    vocabulary: Vocabulary, syntax: CallSyntax, inputs: Mapping[str, Schema], *, parallel: bool
+    layout: ChatLayout, inputs: Mapping[str, Schema], strict: Collection[str], *, parallel: bool
 ) -> str:
-    """Calls to the tools whose schemas are `inputs`."""
-    opener, closer = (_literal(vocabulary.parse(tag)) for tag in (syntax.opener, syntax.closer))
-    tools = (f"{_literal([syntax.start(name)])} input{at}" for at, name in enumerate(inputs))
-    rules = [
-        "start: call (/\\n\\n?|; ?/ call)*" if parallel else "start: call",
-        f'call: {opener} ({" | ".join(tools)}) "}}" {closer}',
-        *(f"input{at}: {_input_rule(schema)}" for at, schema in enumerate(inputs.values())),
+    """Calls to the tools whose schemas are `inputs`. Only `strict` ones are enforced in full."""
+    syntax, writer = layout.calls, _Rules(layout)
+    start, end = syntax.frame
+    calls = [
+        f"{writer.framing(start, name)} {writer.arguments(schema, strict=name in strict)} "
+        + writer.framing(end, name)
+        for name, schema in inputs.items()
     ]
-    return "\n".join(rules)
+    # A model may part its calls in several ways, unless they share a list.
+    loosely = syntax.arguments_key and not syntax.opener
+    separator = "/\\n\\n?|; ?/" if loosely else writer.framing(syntax.separator)
+    more = f"({separator} call)*" if parallel else ""
+    opener, closer = map(writer.framing, (layout.call_lead + syntax.opener, syntax.closer))
+    return writer.grammar(f"{opener} call {more} {closer}\ncall: {' | '.join(calls)}")
 
 
-def input_grammar(schema: Schema) -> str:
-    """The rest of a call, from the colon before its input."""
-    return f'start: " "? input "}}"\ninput: {_input_rule(schema)}'
+def input_grammar(layout: ChatLayout, schema: Schema) -> str:
+    """The rest of a call: from the name's end where it has fields, else from before its JSON."""
+    syntax, writer = layout.calls, _Rules(layout)
+    arguments = writer.arguments(schema, strict=True)
+    before = writer.framing(syntax.after_name) if syntax.fields else '" "?'
+    after = writer.framing("}" if syntax.arguments_key else syntax.tail)
+    return writer.grammar(f"{before} {arguments} {after}")
 
 
-def _input_rule(schema: Schema) -> str:
-    return _json_rule(schema | {"type": "object"})
+def text_closer(fields: FieldSyntax | None) -> str:
+    """What ends a string that is written bare, where any is."""
+    if fields is None or len(fields.quote) == 1:
+        return ""  # JSON's strings are Python's too.
+    return fields.quote or fields.closer.rstrip()
+
+
+class _Rules:
+    def __init__(self, layout: ChatLayout) -> None:
+        self._layout = layout
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def framing(self, text: str, name: str = "") -> str:
+        parts = re.split(f"({'|'.join(_BLANK_RULES)})", text)
+        return " ".join(
+            _BLANK_RULES.get(part) or _literal(fill(self._layout.parse(part), {NAME: name}))
+            for part in parts
+        )
+
+    def arguments(self, schema: Schema, *, strict: bool) -> str:
+        schema = schema | {"type": "object"}
+        _check_size(schema, "tools")
+        schema = schema if strict else _enforceable(schema)
+        fields, listed = self._layout.calls.fields, schema.get("properties")
+        required = schema.get("required", [])
+        if not (fields and isinstance(listed, dict) and isinstance(required, list)):
+            return self._rule(_json(schema, schema, lenient=not strict))
+        keys = list(dict.fromkeys([*listed, *map(str, required)]))
+        if schema.keys() & _NOT_KEY_BY_KEY or not all(map(_PLAIN_KEY.fullmatch, keys)):
+            # Such a schema holds only for the whole, so the arguments are one JSON object.
+            return self._rule(_json(schema, schema, lenient=not strict))
+        # `first` is the rest of the arguments where none came before, and `later` where some did.
+        first, later = self.framing(fields.empty), ""
+        for key in reversed(keys):
+            field = self._rule(self._field(fields, key, schema, strict=strict))
+            parted = f"{self.framing(fields.separator)} {field}"
+            if key in required:
+                first, later = self._rule(f"{field} {later}"), self._rule(f"{parted} {later}")
+            else:
+                first = self._rule(f"{field} {later} | {first}")
+                later = self._rule(f"({parted})? {later}")
+        return first
+
+    def _field(self, fields: FieldSyntax, key: str, root: Schema, *, strict: bool) -> str:
+        schema, closer = property_of(root, key), text_closer(fields)
+        if not (closer and is_text(schema)):
+            # References in a part lead into the whole, which so becomes one of its definitions.
+            part = root["properties"].get(key, {})
+            whole = {"$defs": {"whole": root}, "allOf": [part]}
+            text = encode(whole).replace(b'"$ref":"#', b'"$ref":"#/$defs/whole')
+            part = decode(text) if b'"$ref"' in encode(part) else {"allOf": [part]}
+            value = self._rule(_json(part, root, lenient=not strict))
+            start = self.framing(fields.opener + NAME + fields.assign, key)
+            return f"{start} {value} {self.framing(fields.closer)}"
+        start = self.framing(fields.opener + NAME + fields.assign_text + fields.quote, key)
+        end = fields.quote + fields.closer
+        if choices := choices_of(schema):
+            return f"{start} ({' | '.join(_literal([x]) for x in choices)}) {self.framing(end)}"
+        lead, *tags = self._layout.parse(closer)
+        pattern = _escaped(closer.strip())
+        if isinstance(lead, str) and not tags:
+            text_rule = self._rule(f"/{_ANY_TEXT}{pattern}/", "[lazy]")
+            return f"{start} {text_rule} {self.framing(end.removeprefix(closer))}"
+        # A control token ends the text, in which nothing may spell the same.
+        lead = lead if isinstance(lead, str) else ""
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(
+            f"{name}: /{_ANY_TEXT}{_escaped(lead)}/ & ~/{_ANY_TEXT}{pattern}{_ANY_TEXT}/"
+        )
+        return f"{start} {name} {self.framing(end.removeprefix(lead))}"
+
+    def _rule(self, body: str, attribute: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {body}")
+        return name
+
+
+def _enforceable(schema: Schema) -> Schema:
+    """As much of a schema as llguidance can hold a model to."""
+    for each in (schema, narrowed(schema, schema, without=("pattern", "patternProperties"))):
+        grammar = f"start: {_json(each, each, lenient=True)}"
+        if not LLMatcher.validate_grammar_with_warnings(grammar)[0]:
+            return each
+    return {"type": "object"}
+
+
+def _check_size(schema: Schema, field: str) -> None:
+    if least_size(schema) > LONGEST_SHORTEST_VALUE:
+        raise UnsupportedError(
+            f"{field}: by its minItems and minLength, this schema allows no value under "
+            f"{LONGEST_SHORTEST_VALUE} characters"
+        )
+
+
+def _json(schema: Json, root: Schema, *, lenient: bool = False) -> str:
+    options = {"x-guidance": _SPACING | {"lenient": lenient}}
+    return f"%json {encode(narrowed(schema, root) | options).decode()}"
 
 
 def _literal(pieces: Sequence[Piece]) -> str:
@@ -50,52 +182,5 @@ def _literal(pieces: Sequence[Piece]) -> str:
     return " ".join(words)
 
 
-def _json_rule(schema: Schema) -> str:
-    narrowed = _narrow(schema, close_objects=not _intersects(schema))
-    return f"%json {encode(narrowed | {'x-guidance': _SPACING}).decode()}"
-
-
-def _narrow(schema: Json, *, close_objects: bool) -> Json:
-    """A schema that allows nothing new, and no made-up keys to ramble in.
-
-    Keywords that restrict nothing, and that llguidance would refuse, are left out.
-    """
-    if isinstance(schema, list):
-        return [_narrow(each, close_objects=close_objects) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    narrowed = dict(schema)
-    for key, value in schema.items():
-        if key in _SCHEMA_HOLDERS:
-            narrowed[key] = _narrow(value, close_objects=close_objects)
-        elif key in _SCHEMA_MAPS and isinstance(value, dict):
-            children = _narrow(list(value.values()), close_objects=close_objects)
-            narrowed[key] = dict(zip(value, children, strict=True))
-        elif _restricts_nothing(key, value):
-            del narrowed[key]
-    if close_objects and _lists_its_keys(schema):
-        narrowed.setdefault("additionalProperties", False)
-    return narrowed
-
-
-def _restricts_nothing(key: str, value: Json) -> bool:
-    if key == "format":
-        return str(value) not in _CHECKED_FORMATS
-    return (key, value) in (("propertyNames", {"type": "string"}), ("uniqueItems", False))
-
-
-def _lists_its_keys(schema: Schema) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or "minProperties" in schema:
-        return False
-    return all(str(name) in listed for name in required)
-
-
-def _intersects(schema: Json) -> bool:
-    """Whether an object's keys may be listed in several places, so that none can close it."""
-    if isinstance(schema, list):
-        return any(map(_intersects, schema))
-    if not isinstance(schema, dict):
-        return False
-    mixed = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
-    return bool(mixed) or "allOf" in schema or any(map(_intersects, schema.values()))
+def _escaped(text: str) -> str:
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)

@@ -1,27 +1,32 @@
 """A template's framing, completed for every order of content and cut where tokens cannot merge."""
 
+import re
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 from warmfront.chat import syntax
 from warmfront.chat.framing import (
     ASSISTANT,
+    CALL,
     MID_SYSTEM,
+    PREFACE,
     RESULT,
     START,
     SYSTEM,
+    THOUGHT,
     TOOL,
     USER,
     Framing,
     Trim,
     probe_template,
 )
-from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN
 from warmfront.chat.template import Template
 from warmfront.chat.vocabulary import Piece, Vocabulary
 
-# What else can follow a content: a turn that opens with a thought, or the reply.
-THOUGHT, REPLY, THINKING_REPLY = "thought", "reply", "thinking reply"
+# What else can follow a content: the reply.
+REPLY, THINKING_REPLY = "reply", "thinking reply"
+ASSISTANTS = (ASSISTANT, PREFACE, CALL, THOUGHT)
 
 _TEXT_ENDS = ("word", "end.", "1", "line\n", "space ")
 _TEXT_STARTS = ("Word", "(", "1", " space", "\nline")
@@ -41,28 +46,37 @@ class ChatLayout:
     """All that is needed to write a prompt as one model's template would."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
-        found = probe_template(template)
+        found = probe_template(template, vocabulary)
         self.vocabulary = vocabulary
         self.native_tools = found.tools
-        self.trims = found.trims | {TOOL: Trim()}
+        self.trims = found.trims | {TOOL: Trim(), THOUGHT: Trim()}
         placed = {kind for _, kind in found.framing}
         self.written_as = {
             kind: kind if kind in placed else USER
             for kind in (SYSTEM, USER, ASSISTANT, RESULT, MID_SYSTEM)
         }
         """The kind that each is written as: the user's, where the template has no place for it."""
-        self.calls = found.tools.calls if found.tools else syntax.PLAIN_CALLS
-        self.call_frame = self._frame(self.calls.opener, self.calls.closer)
-        self.result_frame = self._frame(syntax.PLAIN_RESULT_OPEN, syntax.PLAIN_RESULT_CLOSE)
-        self.thought_frame = self._frame(f"{THINK_OPEN}\n", f"\n{THINK_CLOSE}")
-        self.tools_intro = vocabulary.parse(syntax.PLAIN_TOOLS_INTRO)
+        self.calls, self.thought = found.calls, found.thought
+        self.parse = cache(vocabulary.parse)
+        """For framing only, of which there is little."""
 
         history = found.framing[USER, ASSISTANT]
-        plain, thinking = (found.replies.get((USER, each), history) for each in (False, True))
-        self.thinks = THINK_OPEN in plain + thinking or (
-            THINK_CLOSE in template.source and THINK_CLOSE in vocabulary.control_ids
+        plain = found.replies.get((USER, False), history)
+        self.thought_end = ""
+        """What closes a thought that the model has not closed."""
+        if self.thought:
+            end = re.search(
+                rf"\s*{re.escape(self.thought.closer)}\s*", found.framing[THOUGHT, ASSISTANT]
+            )
+            self.thought_end = end[0] if end else self.thought.closer
+        self.answer_lead, self.call_lead = (
+            gap.removeprefix(plain) if gap.startswith(plain) else ""
+            for gap in (
+                history.rstrip(" "),
+                found.framing[USER, CALL].removesuffix(self.calls.opener),
+            )
         )
-        self.opens_thought = _ends_in_thought(thinking)
+        """What the model itself must write before an answer or a call, such as its channel."""
         self.reply_starts_with_space = vocabulary.prepends_space or history == f"{plain} "
         """Whether a reply's first space is framing, which history will write again."""
 
@@ -70,27 +84,38 @@ class ChatLayout:
         self._cuts: dict[tuple[str, str, bool], int] = {}
         self._gaps = self._complete(found.framing)
         heads = found.tools.heads if found.tools else {}
-        messages = {pair: gap for pair, gap in found.framing.items() if pair[0] in "UARM"}
+        messages = {
+            pair: gap for pair, gap in found.framing.items() if pair[0] not in (START, SYSTEM)
+        }
         self._tool_gaps = {key: self._complete(messages | head) for key, head in heads.items()}
 
     def gaps(self, *, tools: bool, system: bool) -> Gaps:
         return self._tool_gaps[system] if tools and self.native_tools else self._gaps
 
-    def _frame(self, opener: str, closer: str) -> tuple[list[Piece], list[Piece]]:
-        return self.vocabulary.parse(opener), self.vocabulary.parse(closer)
+    def opens_thought(self, after: str) -> bool:
+        """Whether a thinking reply that follows this kind of content starts inside its thought."""
+        return self._ends_in_thought(self._replies.get((self.written_as[after], True), ""))
+
+    def _ends_in_thought(self, framing: str) -> bool:
+        return self.thought is not None and framing.rstrip().endswith(self.thought.opener)
 
     def _complete(self, known: Framing) -> Gaps:
         framing = dict(known)
         turns = sorted({self.written_as[kind] for kind in (USER, ASSISTANT, RESULT, MID_SYSTEM)})
         # An order that the template refuses gets an empty turn in between.
+        rights = [*turns, PREFACE, CALL, *([THOUGHT] if self.thought else [])]
         for bridge, left, right in product(
-            (USER, ASSISTANT, USER), (START, TOOL, SYSTEM, *turns), turns
+            (USER, ASSISTANT, USER), (START, TOOL, SYSTEM, *rights), rights
         ):
             if left != right and (left, bridge) in framing and (bridge, right) in framing:
                 framing.setdefault((left, right), framing[left, bridge] + framing[bridge, right])
         gaps = {}
         for (left, right), text in framing.items():
-            cut = self._cut(left, text, before_tool=right == TOOL)
+            ahead = self.calls.head if right == CALL and left in ASSISTANTS else ""
+            cut = self._cut(left, text + ahead, before_tool=right == TOOL)
+            if not self.native_tools and {left, right} <= {ASSISTANT, PREFACE, CALL}:
+                cut = 0  # No template has tokens here to agree with.
+            cut = min(cut, len(syntax.BLANKS.split(text)[0]))
             gaps[left, right] = self._split(text, cut)
             if right == ASSISTANT:
                 for target, start in self._assistant_starts(left, text).items():
@@ -102,10 +127,9 @@ class ChatLayout:
 
     def _assistant_starts(self, left: str, history: str) -> dict[str, str]:
         plain, thinking = (self._replies.get((left, each), history) for each in (False, True))
-        if _ends_in_thought(plain):
-            plain += f"\n{THINK_CLOSE}\n\n"
-        thought = thinking.rpartition(THINK_OPEN)[0] if _ends_in_thought(thinking) else thinking
-        return {REPLY: plain, THINKING_REPLY: thinking, THOUGHT: thought}
+        if self._ends_in_thought(plain):
+            plain += self.thought_end
+        return {REPLY: plain, THINKING_REPLY: thinking}
 
     def _split(self, text: str, cut: int) -> Gap:
         return Gap(self.vocabulary.parse(text[:cut]), self.vocabulary.parse(text[cut:]))
@@ -142,7 +166,3 @@ class ChatLayout:
             )
 
         return min(range(len(text) + 1), key=changes)
-
-
-def _ends_in_thought(framing: str) -> bool:
-    return framing.rstrip().endswith(THINK_OPEN)

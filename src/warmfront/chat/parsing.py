@@ -6,37 +6,49 @@ call or a stop sequence is held back; a call is given out only when it is whole 
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal
 
-import msgspec
-
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Event, Stop
-from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, spaced_json
-from warmfront.prompt.jsontext import decode
+from warmfront.chat.call_reader import CallReader, MalformedError
+from warmfront.chat.schemas import Schema
+from warmfront.chat.syntax import OWN_ID_PREFIX, THOUGHTS, CallSyntax, ThoughtSyntax
 
 Thinking = Literal["never", "maybe", "begun"]
 
-_JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w-]+)")
+_HEADER_STARTS = ("<|", "to=")
 
 
 class ReplyParser:
     def __init__(
         self,
         syntax: CallSyntax,
-        tool_names: Collection[str],
+        tools: Mapping[str, Schema],
         *,
+        thought: ThoughtSyntax = THOUGHTS[0],
         thinking: Thinking = "never",
         stop_sequences: Sequence[str] = (),
         parallel_calls: bool = True,
+        held: Collection[str] = (),
+        hidden: Collection[str] = (),
     ) -> None:
+        """`tools` are schemas by name, and a grammar writes the calls of those that are `held`.
+
+        `hidden` are the control tokens of the syntax, which are left out where they fit nothing.
+        """
         self.call_count = 0
         self.stop: Stop | None = None
         """Set when the text itself ends the reply."""
-        self._opener, self._closer = syntax.opener.strip(), syntax.closer.strip()
-        self._tool_names = tool_names
+        self.call: CallReader | None = None
+        """The call that is being written."""
+        self._syntax, self._thought_syntax = syntax, thought
+        self._tools, self._held = tools, held
+        self._call_tag = next(iter((syntax.opener + syntax.head).split()), "")
+        self._hidden = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
         self._stop_sequences = [sequence for sequence in stop_sequences if sequence]
         self._parallel_calls = parallel_calls
+        self._opening = self._header if thought.header_end else self._thought_or_text
         states = {"never": self._text, "maybe": self._opening, "begun": self._thought}
         self._state: Callable[[], bool] = states[thinking]
         """Each state uses what it can of the buffer, and says whether to go on at once."""
@@ -47,7 +59,7 @@ class ReplyParser:
         self._block_open = False
         self._after_block = False
         self._after_text = False
-        self._object = _ObjectEnd(0)
+        self._call_tag_end = 0
         self._events: list[Event] = []
 
     @property
@@ -55,9 +67,9 @@ class ReplyParser:
         return self._state == self._thought
 
     @property
-    def partial_call(self) -> str | None:
-        """The JSON so far of a call that is being written."""
-        return self._buffer[self._object.start :] if self._state == self._call else None
+    def at_opening(self) -> bool:
+        """Whether a thought may still begin."""
+        return self._state == self._opening
 
     def feed(self, text: str) -> list[Event]:
         self._buffer += text
@@ -73,89 +85,118 @@ class ReplyParser:
         self._close_block()
         return events + self._events
 
-    def _opening(self) -> bool:
-        start = self._buffer.lstrip()
-        if start.startswith(THINK_OPEN):
-            self._buffer, self._state = start.removeprefix(THINK_OPEN), self._thought
-        elif THINK_OPEN.startswith(start) and not self._ended:
+    def _thought_or_text(self) -> bool:
+        start, opener = self._buffer.lstrip(), self._thought_syntax.opener
+        if start.startswith(opener):
+            self._buffer, self._state = start.removeprefix(opener), self._thought
+        elif opener.startswith(start) and not self._ended:
             return False
         else:
             self._state = self._text
         return True
 
+    def _header(self) -> bool:
+        """Names the channel of the next part, or the tool that it goes to."""
+        syntax = self._thought_syntax
+        start = self._buffer.lstrip()
+        self._state = self._text
+        if not any(start.startswith(tag) or tag.startswith(start) for tag in _HEADER_STARTS):
+            return True
+        header, ended, rest = start.partition(syntax.header_end)
+        if not ended:
+            self._state = self._header
+            return False
+        self._buffer, recipient = rest, _RECIPIENT.search(header)
+        if recipient and recipient[1] in self._tools:
+            self._begin_call(0, name=recipient[1])
+        elif syntax.opener.removesuffix(ended) in header:
+            self._close_block()
+            self._state = self._thought
+        return True
+
     def _thought(self) -> bool:
+        syntax = self._thought_syntax
         if not self._block_open:
             self._buffer = self._buffer.lstrip()
-        thought, closed, rest = self._buffer.partition(THINK_CLOSE)
-        if not closed and not self._ended:
-            thought = thought[: len(thought) - _overlap(thought, THINK_CLOSE)]
+        thought, closed, rest = self._buffer.partition(syntax.closer)
+        if not closed and (not self._ended or syntax.header_end):
+            thought = thought[: len(thought) - _overlap(thought, syntax.closer)]
         thought = thought.rstrip()
-        self._send("thinking", thought)
+        self._send("thinking", self._hidden.sub("", thought))
         if not closed:
             self._buffer = self._buffer[len(thought) :]
             return False
         self._close_block()
-        self._buffer, self._state, self._after_block = rest, self._text, True
+        self._buffer, self._after_block = rest, True
+        self._state = self._header if syntax.header_end else self._text
         return True
 
     def _text(self) -> bool:
         if self._after_block:
             # Llama puts a semicolon between calls.
             self._buffer = self._buffer.lstrip(" \t\r\n;" if self.call_count else None)
+        if self._thought_syntax.header_end:
+            return self._text_up_to_header()
         text, start = self._buffer, self._call_start()
         if start is not None:
             text = text[:start].rstrip()
-            self._object = _ObjectEnd(start + len(self._opener) - len(text))
-            self._state = self._call
-        elif self._tool_names and not self._ended:
-            text = text[: len(text) - _overlap(text, self._opener)].rstrip()
+            self._begin_call(start + (len(self._call_tag) or 1) - len(text))
+        elif self._tools and not self._ended:
+            text = text[: len(text) - _overlap(text, self._call_tag)].rstrip()
         self._take_text(len(text))
         return start is not None
 
+    def _text_up_to_header(self) -> bool:
+        closer = self._thought_syntax.closer
+        text, closed, _ = self._buffer.partition(closer)
+        self._take_text(len(text) - (0 if closed else _overlap(text, closer)))
+        if closed:
+            self._buffer, self._state = self._buffer.removeprefix(closer), self._header
+        return bool(closed)
+
     def _call_start(self) -> int | None:
-        if not self._tool_names:
+        if not self._tools:
             return None
-        if self._opener:
-            return start if (start := self._buffer.find(self._opener)) >= 0 else None
+        if self._call_tag:
+            return start if (start := self._buffer.find(self._call_tag)) >= 0 else None
         # With no tag to tell them apart, JSON after prose is an example and not a call.
         is_object = not self._after_text and self._buffer.lstrip().startswith("{")
         return self._buffer.index("{") if is_object else None
 
-    def _call(self) -> bool:
-        start = self._object.start
-        if self._buffer[start:].lstrip()[:1] not in ("", "{"):
-            return self._no_call()
-        if (end := self._object.find(self._buffer)) is None:
-            return self._ended and self._no_call()
-        rest = self._buffer[end:].lstrip()
-        if not rest.startswith(self._closer):
-            if not self._closer.startswith(rest):
-                return self._no_call()
-            if not self._ended:
+    def _begin_call(self, tag_end: int, *, first: bool = True, name: str = "") -> None:
+        self.call = CallReader(self._syntax, self._tools, self._held, first=first, name=name)
+        self._call_tag_end, self._state = tag_end, self._in_call
+
+    def _in_call(self) -> bool:
+        assert self.call is not None
+        call = self.call
+        try:
+            if not call.read(self._buffer, ended=self._ended):
                 return False
-        if (call := _read_call(self._buffer[start:end], self._tool_names)) is None:
-            return self._no_call()
+        except MalformedError:
+            # The tag was only text. A later one may still start a call.
+            self.call, self._state = None, self._text
+            self._take_text(self._call_tag_end)
+            return True
+        self.call, self._buffer, self._state = None, call.rest, self._text
+        if call.arguments is None:
+            return True
         self._close_block()
-        opening = BlockStart("tool_use", f"toolu_{secrets.token_hex(12)}", call[0])
-        self._events += [opening, Delta(call[1]), BlockStop()]
+        opening = BlockStart("tool_use", OWN_ID_PREFIX + secrets.token_hex(12), call.name)
+        self._events += [opening, Delta(call.arguments), BlockStop()]
         self.call_count += 1
-        self._buffer, self._state = rest[len(self._closer) :], self._text
         self._after_block, self._after_text = True, False
         if not self._parallel_calls:
             self.stop = Stop("tool_use")
-        return True
-
-    def _no_call(self) -> bool:
-        """The opener was only text. A later one may still start a call."""
-        self._take_text(self._object.start + (not self._opener))
-        self._state = self._text
+        elif self._syntax.opener or self._syntax.closer:
+            self._begin_call(0, first=False)
         return True
 
     def _take_text(self, length: int) -> None:
-        if not length:
+        text, self._buffer = self._hidden.sub("", self._buffer[:length]), self._buffer[length:]
+        if not text:
             return
-        text, self._buffer = self._unsent + self._buffer[:length], self._buffer[length:]
-        self._after_block, self._after_text = False, True
+        text, self._after_block, self._after_text = self._unsent + text, False, True
         found = [
             (at + len(each), at, each)
             for each in self._stop_sequences
@@ -183,47 +224,6 @@ class ReplyParser:
         if self._block_open:
             self._events.append(BlockStop())
             self._block_open = False
-
-
-class _ObjectEnd:
-    """Finds where a JSON object ends in a growing text, reading each character once."""
-
-    def __init__(self, start: int) -> None:
-        self.start = self._position = start
-        self._depth = 0
-        self._in_string = False
-        self._end: int | None = None
-
-    def find(self, text: str) -> int | None:
-        while self._end is None:
-            sign = _JSON_SIGNS.search(text, self._position)
-            if sign is None or sign[0] == "\\":
-                self._position = sign.start() if sign else len(text)
-                break
-            self._position = sign.end()
-            if sign[0] == '"':
-                self._in_string = not self._in_string
-            elif sign[0] in "{}" and not self._in_string:
-                self._depth += 1 if sign[0] == "{" else -1
-                self._end = None if self._depth else sign.end()
-        return self._end
-
-
-def _read_call(text: str, tool_names: Collection[str]) -> tuple[str, str] | None:
-    """The name and the input's JSON, if the text is a call to a known tool."""
-    try:
-        call = msgspec.json.decode(text)  # Strict: NaN or half a surrogate pair makes it no call.
-        name = call.pop("name", None)
-        call.pop("type", None)
-        # Any other key would be an argument in the wrong place, and lost.
-        arguments = call.get("arguments", call.get("parameters")) if call else {}
-        if isinstance(arguments, str):
-            arguments = decode(arguments)
-        if isinstance(name, str) and name in tool_names and isinstance(arguments, dict):
-            return name, spaced_json(arguments)
-    except (ValueError, RecursionError):
-        pass
-    return None
 
 
 def _overlap(text: str, tag: str) -> int:

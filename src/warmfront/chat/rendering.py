@@ -1,13 +1,26 @@
 """Write a prompt in a model's layout, one span for each block."""
 
+import re
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import chain, takewhile
+from typing import Any
 
-from warmfront.chat import content
-from warmfront.chat.framing import ASSISTANT, MID_SYSTEM, RESULT, START, SYSTEM, TOOL, USER
-from warmfront.chat.layout import REPLY, THINKING_REPLY, THOUGHT, ChatLayout, Gaps
-from warmfront.chat.syntax import PLAIN_TOOLS, spaced_json
+from warmfront.chat import content, syntax
+from warmfront.chat.framing import (
+    ASSISTANT,
+    CALL,
+    MID_SYSTEM,
+    PREFACE,
+    RESULT,
+    START,
+    SYSTEM,
+    THOUGHT,
+    TOOL,
+    USER,
+)
+from warmfront.chat.layout import REPLY, THINKING_REPLY, ChatLayout, Gaps
+from warmfront.chat.syntax import CALL_ID, INDEX, NAME, PLAIN_TOOLS, fill, spaced_json
 from warmfront.chat.vocabulary import Piece, Vocabulary
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Block, Prompt, PromptError
@@ -16,6 +29,7 @@ Span = list[Piece]
 
 _KINDS = {"user": USER, "assistant": ASSISTANT, "system": MID_SYSTEM}
 _THOUGHTS = ("thinking", "redacted_thinking")
+_SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
 class SpanRendering:
@@ -51,23 +65,37 @@ def render(prompt: Prompt, layout: ChatLayout, *, thinking: bool) -> SpanRenderi
     blocks = prompt.blocks[len(tools) :]
     system = [_system_text(block) for block in takewhile(_is_system, blocks)]
     writer = _SpanWriter(layout, layout.gaps(tools=bool(tools), system=any(system)))
-    syntax = layout.native_tools.definitions if layout.native_tools else PLAIN_TOOLS
-    spans = writer.head([syntax.spell(tool) for tool in tools.values()], system)
-    turns = [writer.block(block, referable) for block in blocks[len(system) :]]
+    spans = writer.head(list(tools.values()), system)
+    messages = blocks[len(system) :]
+    content.check_question(messages)
+    turns = [
+        writer.block(block, kind, referable)
+        for block, kind in zip(messages, _text_kinds(messages), strict=True)
+    ]
     if not any(turns):
         raise PromptError("messages: at least one message with content is required")
     return SpanRendering([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
 
 
-def ends_in_prefill(prompt: Prompt, layout: ChatLayout) -> bool:
-    """Whether the reply continues an assistant's turn."""
+def last_kind(prompt: Prompt, layout: ChatLayout) -> str:
+    """What the reply follows. After `ASSISTANT` it continues that turn."""
     for block in reversed(prompt.blocks):
         if block.kind in _THOUGHTS:
-            if layout.thinks and content.read_thought(block):
-                return True
+            if layout.thought and content.read_thought(block):
+                return ASSISTANT
         elif block.kind != "text" or block.content["text"]:
-            return bool(block.role == "assistant")
-    return False
+            return RESULT if block.kind == "tool_result" else _KINDS.get(block.role, USER)
+    return USER
+
+
+def _text_kinds(blocks: Sequence[Block]) -> list[str]:
+    """The kind of each block, were it text."""
+    kinds, before_call = [], False
+    for block in reversed(blocks):
+        if block.role != "assistant" or block.kind != "text":
+            before_call = block.kind == "tool_use"
+        kinds.append(PREFACE if before_call else _KINDS[block.role])
+    return kinds[::-1]
 
 
 def _is_system(block: Block) -> bool:
@@ -91,43 +119,46 @@ class _SpanWriter:
         """Of the open turn's content so far. Empty at its start."""
         self._pending_space = ""
         """Whitespace that is written only if more content follows in this turn."""
+        self._calls: dict[str, dict[str, str]] = {}
+        """By its id, what fills the blanks around a call's result."""
+        self._call_index = 0
 
-    def head(self, tools: list[str], system: list[str]) -> list[Span]:
+    def head(self, tools: list[dict[str, Any]], system: list[str]) -> list[Span]:
         native, kind = self._layout.native_tools, self._layout.written_as[SYSTEM]
-        if tools and native and native.after_system:
-            # The first tool is complete only after the system text, so its span holds that too.
-            before = [self._text(kind, text) for text in system]
-            spans = [self._alone(TOOL, tool) for tool in tools]
-            spans[0][:0] = chain.from_iterable(before)
-            return spans + [[] for _ in system]
-        if native:
-            spans = [self._alone(TOOL, tool) for tool in tools]
-        else:
-            intro = self._layout.tools_intro
+        if native is None:
+            intro = [*self._layout.parse(syntax.PLAIN_TOOLS_INTRO), "\n"]
             spans = [
-                self._framed(kind, [*intro, "\n", tool] if at == 0 else [tool])
+                self._framed(kind, [*(() if at else intro), PLAIN_TOOLS.spell(tool)])
                 for at, tool in enumerate(tools)
             ]
-        return spans + [self._text(kind, text) for text in system]
+            return spans + [self._text(kind, text) for text in system]
+        # The first tool may be complete only after the system text. Then its span holds that too.
+        before = [self._text(kind, text) for text in system if tools and native.after_system]
+        spans = [self._alone(TOOL, native.definitions.spell(tool)) for tool in tools]
+        if not before:
+            return spans + [self._text(kind, text) for text in system]
+        spans[0][:0] = chain.from_iterable(before)
+        return spans + [[] for _ in system]
 
-    def block(self, block: Block, tools: content.Tools) -> Span:
-        kind = self._layout.written_as[_KINDS[block.role]]
+    def block(self, block: Block, text_kind: str, tools: content.Tools) -> Span:
+        kind = self._layout.written_as.get(text_kind, text_kind)
         if block.kind == "text":
             return self._text(kind, block.content["text"])
         content.check_role(block)
         if block.kind == "tool_use":
-            opener, closer = self._layout.call_frame
-            call = self._layout.calls.spell(*content.read_call(block))
-            return self._framed(kind, [*opener, call, *closer])
+            return self._call(*content.read_call(block))
         if block.kind == "tool_result":
-            return self._result(content.read_result(block, tools))
+            return self._result(content.read_result(block, tools), block.content["tool_use_id"])
         if block.kind in _THOUGHTS:
-            return self._thought(content.read_thought(block))
+            thought = content.read_thought(block)
+            return self._text(THOUGHT, thought) if self._layout.thought else []
         return self._text(kind, content.read_text(block.content, block.path))
 
     def reply(self, thinking: bool) -> Span:
         if self._kind == ASSISTANT:
             return []
+        if self._kind == CALL:
+            return list(self._layout.parse(self._layout.calls.closer))
         return self._turn(ASSISTANT, THINKING_REPLY if thinking else REPLY)
 
     def _turn(self, kind: str, target: str) -> Span:
@@ -137,9 +168,9 @@ class _SpanWriter:
         self._kind, self._last_char, self._pending_space = kind, "", ""
         return self._span
 
-    def _next_span(self, kind: str, target: str | None = None) -> Span:
+    def _next_span(self, kind: str) -> Span:
         if kind != self._kind:
-            return self._turn(kind, target or kind)
+            return self._turn(kind, kind)
         self._span = []
         return self._span
 
@@ -151,7 +182,7 @@ class _SpanWriter:
             text = text.lstrip(trim.left)
         elif self._pending_space or self._last_char.isspace() or text[0].isspace():
             text = self._pending_space + text
-        elif kind != ASSISTANT:
+        elif kind not in (ASSISTANT, PREFACE):
             # Only an assistant's blocks run on in mid-sentence: around citations, after a prefill.
             text = f"\n\n{text}"
         kept = text.rstrip(trim.right)
@@ -161,32 +192,44 @@ class _SpanWriter:
             self._last_char = kept[-1]
         return span
 
-    def _framed(self, kind: str, pieces: Sequence[Piece], target: str | None = None) -> Span:
+    def _framed(self, kind: str, pieces: Sequence[Piece]) -> Span:
         """A content that starts on a line of its own."""
-        span = self._next_span(kind, target)
+        span = self._next_span(kind)
         if self._last_char:
             span.append(self._pending_space or "\n")
         span += pieces
-        self._last_char, self._pending_space = ">", "\n" if kind == ASSISTANT else ""
+        self._last_char, self._pending_space = ">", ""
         return span
 
-    def _alone(self, kind: str, text: str) -> Span:
+    def _alone(self, kind: str, pieces: Sequence[Piece]) -> Span:
         """A content that the template frames by itself, even next to another of its kind."""
-        span, trim = self._turn(kind, kind), self._layout.trims[kind]
+        span = self._turn(kind, kind)
+        span += filter(lambda piece: piece != "", pieces)
+        return span
+
+    def _call(self, call_id: str, name: str, arguments: dict[str, Any]) -> Span:
+        layout = self._layout
+        self._call_index = self._call_index + 1 if self._kind == CALL else 0
+        blanks = self._calls[call_id] = self._blanks(call_id, name)
+        if INDEX in layout.calls.after_name and call_id.startswith(syntax.OWN_ID_PREFIX):
+            # The model numbered this call, and looks for its result under that id, not ours.
+            blanks[CALL_ID] = f"{layout.calls.head.rpartition('>')[2]}{name}:{self._call_index}"
+        return self._alone(CALL, layout.calls.spell(arguments, blanks, layout.parse))
+
+    def _blanks(self, call_id: str, name: str) -> dict[str, str]:
+        native = self._layout.native_tools
+        if native and native.short_ids and not _SHORT_ID.fullmatch(call_id):
+            call_id = sha256(encode(call_id)).hexdigest()[:9]
+        return {NAME: name, CALL_ID: call_id, INDEX: str(self._call_index)}
+
+    def _result(self, text: str, call_id: str) -> Span:
+        parse, native = self._layout.parse, self._layout.native_tools
+        if native is None:
+            opener, closer = parse(syntax.PLAIN_RESULT_OPEN), parse(syntax.PLAIN_RESULT_CLOSE)
+            return self._framed(USER, [*opener, text, *closer])
+        span, trim = self._turn(RESULT, RESULT), self._layout.trims[RESULT]
+        span[:] = fill(span, self._calls.get(call_id) or self._blanks(call_id, "unknown"))
+        text = spaced_json(text)[1:-1] if native.quotes_results else text
         if text := text.lstrip(trim.left).rstrip(trim.right):
             span.append(text)
-        return span
-
-    def _result(self, text: str) -> Span:
-        if native := self._layout.native_tools:
-            return self._alone(RESULT, spaced_json(text)[1:-1] if native.quotes_results else text)
-        opener, closer = self._layout.result_frame
-        return self._framed(USER, [*opener, text, *closer])
-
-    def _thought(self, text: str) -> Span:
-        if not (text and self._layout.thinks):
-            return []
-        opener, closer = self._layout.thought_frame
-        span = self._framed(ASSISTANT, [*opener, text, *closer], THOUGHT)
-        self._pending_space = "\n\n"
         return span

@@ -1,7 +1,6 @@
 """One reply: logits in, tokens and content blocks out."""
 
 import codecs
-import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,32 +11,44 @@ from warmfront.apis.answer import Event, Stop
 from warmfront.chat.base import ReplyOptions, UnsupportedError
 from warmfront.chat.constraint import Constraint, TokenIndex
 from warmfront.chat.content import read_shown_tools
-from warmfront.chat.grammar import Schema, answer_grammar, calls_grammar, input_grammar
+from warmfront.chat.framing import ASSISTANT
+from warmfront.chat.grammar import (
+    answer_grammar,
+    calls_grammar,
+    gbnf_grammar,
+    input_grammar,
+    text_closer,
+)
 from warmfront.chat.layout import ChatLayout
 from warmfront.chat.parsing import ReplyParser, Thinking
-from warmfront.chat.rendering import ends_in_prefill
+from warmfront.chat.rendering import last_kind
 from warmfront.chat.sampling import Sampler
-from warmfront.chat.syntax import THINK_CLOSE, THINK_OPEN
+from warmfront.chat.schemas import Schema
+from warmfront.chat.syntax import THOUGHTS
 from warmfront.engine.base import Logits
 from warmfront.prompt.model import Prompt, PromptError
 
 _LazyIndex = Callable[[], TokenIndex]
-_CALL_START = re.compile(r'\s*\{\s*"name":\s*"([\w-]+)",\s*"(?:arguments|parameters)":')
 
 
 def will_think(layout: ChatLayout, options: ReplyOptions) -> bool:
     """A forced call starts at once, as in the Messages API."""
-    return layout.thinks and options.thinking and options.tool_choice in ("auto", "none")
+    return bool(layout.thought) and options.thinking and options.tool_choice in ("auto", "none")
 
 
 class SampledReply:
     """A `Reply`."""
 
     def __init__(
-        self, prompt: Prompt, options: ReplyOptions, layout: ChatLayout, index: _LazyIndex
+        self,
+        prompt: Prompt,
+        options: ReplyOptions,
+        layout: ChatLayout,
+        index: _LazyIndex,
+        sampler: Sampler,
     ) -> None:
         self._layout, self._vocabulary = layout, layout.vocabulary
-        self._sampler = Sampler(options)
+        self._sampler = sampler
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._thinking_left = options.thinking_budget_tokens
         self._forced_tokens: deque[int] = deque()
@@ -45,43 +56,58 @@ class SampledReply:
 
         tools = _callable_tools(prompt, options)
         self._forced = options.tool_choice in ("any", "tool")
-        self._constraint = _constraint(tools, options, layout, index)
-        self._strict = {
-            name: tool["input_schema"] for name, tool in tools.items() if tool.get("strict")
-        }
+        self._is_json = options.grammar is None
+        inputs = {name: tool["input_schema"] for name, tool in tools.items()}
+        self._strict = {name: inputs[name] for name, tool in tools.items() if tool.get("strict")}
+        self._constraint = _constraint(inputs, self._strict, options, layout, index)
         self._index = index() if self._strict and not self._constraint else None
         self._call_constraint: Constraint | None = None
         self._calls_seen = 0
 
-        prefill = ends_in_prefill(prompt, layout)
-        self._drop_space = layout.reply_starts_with_space and not prefill
-        thinking: Thinking = "never"
-        if will_think(layout, options) and not prefill:
-            thinking = "begun" if layout.opens_thought else "maybe"
-        self._may_open_thought = thinking == "maybe" and self._constraint is not None
+        after = last_kind(prompt, layout)
+        self._drop_space = layout.reply_starts_with_space and after != ASSISTANT
+        self._thinks = will_think(layout, options) and after != ASSISTANT
+        thinking: Thinking = "maybe" if layout.thought and after != ASSISTANT else "never"
+        if self._thinks and layout.opens_thought(after):
+            thinking = "begun"
+        self._may_open_thought = self._thinks and thinking == "maybe" and bool(self._constraint)
+
+        calls, self._thought = layout.calls, layout.thought or THOUGHTS[0]
+        fields = [each for each in calls.fields or () if isinstance(each, str)]
+        self._call_tags = self._controls(calls.tail, calls.closer, calls.opener, calls.separator)
+        self._call_tags += self._controls(*calls.frame, *fields, layout.answer_lead)
+        thought_tags = self._controls(*self._thought) if layout.thought else []
+        if self._thought.header_end:
+            # The same tokens frame every part, so none can be ruled out.
+            self._call_tags, thought_tags = self._call_tags + thought_tags, []
+        tags = {*self._call_tags, *thought_tags} - self._vocabulary.stop_ids
+        self._silent = self._vocabulary.special_ids - tags
+        self._thought_tags = thought_tags
+        no_calls = options.tool_choice == "none" and not self._thought.header_end
+        self._banned = self._controls(calls.opener + calls.head)[:1] if no_calls else []
+        hidden = (tags & self._vocabulary.special_ids) | {*thought_tags}
         self._parser = ReplyParser(
-            layout.calls,
-            tools,
+            calls,
+            inputs,
+            thought=self._thought,
             thinking=thinking,
             stop_sequences=() if self._constraint else options.stop_sequences,
             parallel_calls=options.parallel_calls and options.tool_choice != "tool",
-        )
-        opener, closer = (_controls(tag) for tag in layout.call_frame)
-        think, unthink = (_controls(tag) if layout.thinks else [] for tag in layout.thought_frame)
-        self._call_tags = opener + closer
-        self._silent = self._vocabulary.special_ids - {*opener, *closer, *think, *unthink}
-        self._banned = (think + unthink if thinking == "never" else []) + (
-            opener if options.tool_choice == "none" else []
+            held=inputs if self._constraint else self._strict,
+            hidden=[self._vocabulary.token_bytes(each).decode() for each in hidden],
         )
 
     def step(self, logits: Logits, *, last: bool) -> tuple[int, list[Event]]:
         logits = logits[: self._vocabulary.size]
-        if self._constraint and self._parser.call_count and self._parser.partial_call is None:
+        if self._constraint and self._parser.call_count and self._parser.call is None:
             # A model that wants to write anything but another call has made its calls.
             token_id = self._sampler.choose(logits)
             if token_id in self._vocabulary.stop_ids or not self._constraint.advance(token_id):
                 return token_id, [*self._parser.finish(flush=False), Stop("tool_use")]
         elif (token_id := self._choose(logits)) in self._vocabulary.stop_ids:
+            return token_id, self._finish(complete=True)
+        elif token_id in self._silent and self._parser.call_count and not self._parser.call:
+            # The model has gone on to the framing of a result.
             return token_id, self._finish(complete=True)
         events = self._read(token_id)
         if self._parser.stop or (self._constraint and self._constraint.exhausted):
@@ -96,17 +122,18 @@ class SampledReply:
         if self._may_open_thought:
             # A grammar would rule a thought out, so ask the model first whether it wants one.
             self._may_open_thought = False
-            self._write(THINK_OPEN)
+            self._write(self._thought.opener)
             if logits.argmax() != self._forced_tokens[0]:
                 self._forced_tokens.clear()
         if self._parser.in_thought and not self._forced_tokens:
             if (token_id := self._think(logits)) is not None:
                 return token_id
-            self._write(f"\n{THINK_CLOSE}\n\n")
+            self._write(self._layout.thought_end)
         if self._forced_tokens:
             return self._forced_tokens.popleft()
-        if self._banned:
-            logits[self._banned] = -np.inf
+        may_think = self._thinks and self._parser.at_opening
+        if banned := self._banned + self._thought_tags[may_think:]:
+            logits[banned] = -np.inf
         if (constraint := self._constraint or self._call_constraint) is None:
             return self._sampler.choose(logits)
         constraint.restrict(logits)
@@ -124,7 +151,13 @@ class SampledReply:
         return None if self._constraint and token_id in self._vocabulary.stop_ids else token_id
 
     def _write(self, framing: str) -> None:
-        self._forced_tokens += self._vocabulary.encode(self._vocabulary.parse(framing))
+        self._forced_tokens += self._encode(framing)
+
+    def _encode(self, framing: str) -> list[int]:
+        return self._vocabulary.encode(self._vocabulary.parse(framing))
+
+    def _controls(self, *framings: str) -> list[int]:
+        return [x for each in framings for x in self._layout.parse(each) if isinstance(x, int)]
 
     def _read(self, token_id: int) -> list[Event]:
         if token_id in self._silent:
@@ -146,27 +179,34 @@ class SampledReply:
             if self._call_constraint.exhausted:
                 self._call_constraint = None
             return
-        start = _CALL_START.match(self._parser.partial_call or "")
-        if start and start[1] in self._strict and self._calls_seen <= self._parser.call_count:
+        name, text = (self._parser.call and self._parser.call.named()) or ("", "")
+        if name in self._strict and self._calls_seen <= self._parser.call_count:
             self._calls_seen = self._parser.call_count + 1
             with suppress(UnsupportedError):
-                constraint = Constraint(index, {"tools": input_grammar(self._strict[start[1]])})
-                written = self._vocabulary.encode([start.string[start.end() :]])
+                grammars = {"tools": input_grammar(self._layout, self._strict[name])}
+                constraint = Constraint(index, grammars, all_json=not self._layout.calls.fields)
+                written = self._encode(text)
                 if all(map(constraint.advance, written)) and not constraint.exhausted:
                     self._call_constraint = constraint
 
     def _cut_short(self) -> list[Event]:
         """Out of tokens: end constrained JSON validly, and let the stop reason tell."""
-        if not self._constraint or self._parser.in_thought or self._forced_tokens:
+        if (
+            not (self._constraint and self._is_json)
+            or self._parser.in_thought
+            or self._forced_tokens
+        ):
             return self._finish(complete=False)
         if self._constraint.satisfied:
             return self._finish(complete=self._forced)
         if self._parser.call_count:
             return [*self._parser.finish(flush=False), Stop("max_tokens")]
-        ending = self._constraint.ending(self._call_tags)
-        return [event for each in ending for event in self._read(each)] + self._finish(
-            complete=False
-        )
+        closer = self._encode(text_closer(self._layout.calls.fields))
+        ending = self._constraint.ending(self._call_tags, closer)
+        if self._forced and not self._constraint.satisfied:
+            return [*self._parser.finish(flush=False), Stop("max_tokens")]
+        events = [event for each in ending for event in self._read(each)]
+        return events + self._finish(complete=False)
 
     def _finish(self, *, complete: bool) -> list[Event]:
         # Bytes of an unfinished character stay in the decoder, and are dropped.
@@ -178,12 +218,10 @@ class SampledReply:
         return [*events, Stop("tool_use" if self._parser.call_count else "end_turn")]
 
 
-def _controls(pieces: list[str | int]) -> list[int]:
-    return [piece for piece in pieces if isinstance(piece, int)]
-
-
 def _callable_tools(prompt: Prompt, options: ReplyOptions) -> dict[str, Schema]:
     tools = {} if options.tool_choice == "none" else read_shown_tools(prompt)
+    if options.allowed_tools is not None:
+        tools = {name: tool for name, tool in tools.items() if name in options.allowed_tools}
     if options.tool_choice == "tool":
         if options.tool_name not in tools:
             raise PromptError(f"tool_choice.name: Tool {options.tool_name!r} not found in tools")
@@ -194,20 +232,21 @@ def _callable_tools(prompt: Prompt, options: ReplyOptions) -> dict[str, Schema]:
 
 
 def _constraint(
-    tools: dict[str, Schema], options: ReplyOptions, layout: ChatLayout, index: _LazyIndex
+    inputs: dict[str, Schema],
+    strict: dict[str, Schema],
+    options: ReplyOptions,
+    layout: ChatLayout,
+    index: _LazyIndex,
 ) -> Constraint | None:
-    forced = options.tool_choice in ("any", "tool")
-    if not forced and options.output_schema is None:
-        return None
-    inputs: dict[str, Schema] = {
-        name: tool["input_schema"] if forced or tool.get("strict") else {}
-        for name, tool in tools.items()
-    }
     grammars = {}
-    if not forced and options.output_schema is not None:
-        grammars["output_config.format.schema"] = answer_grammar(options.output_schema)
+    if options.tool_choice not in ("any", "tool"):
+        if options.grammar is not None:
+            grammars["grammar"] = gbnf_grammar(layout, options.grammar)
+        elif options.output_schema is not None:
+            field = "output_config.format.schema"
+            grammars[field] = answer_grammar(layout, options.output_schema, field)
+        else:
+            return None
     if inputs:
-        grammars["tools"] = calls_grammar(
-            layout.vocabulary, layout.calls, inputs, parallel=options.parallel_calls
-        )
-    return Constraint(index(), grammars)
+        grammars["tools"] = calls_grammar(layout, inputs, strict, parallel=options.parallel_calls)
+    return Constraint(index(), grammars, all_json=not layout.calls.fields)

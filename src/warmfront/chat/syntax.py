@@ -1,15 +1,19 @@
-"""How tools, calls and thoughts are spelt in a model's text."""
+"""How tools, calls and thoughts are spelt in a model's text, as data."""
 
 import json
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
-from warmfront.chat.vocabulary import well_formed
+from warmfront.chat.vocabulary import Piece, well_formed
 from warmfront.prompt.jsontext import Json
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+NAME, CALL_ID, INDEX = "Zq_tool", "Zq0000000", "Zq_index"
+"""Blanks in framing: a tool's name, a call's id and its place in the turn."""
+BLANKS = re.compile(f"({NAME}|{CALL_ID}|{INDEX})")
+OWN_ID_PREFIX = "toolu_"
 
 PLAIN_TOOLS_INTRO = """\
 You can call the tools listed below. To call one, write:
@@ -22,20 +26,99 @@ Tools:"""
 PLAIN_RESULT_OPEN = "<tool_response>\n"
 PLAIN_RESULT_CLOSE = "\n</tool_response>"
 
+_ATOM = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|.", re.DOTALL)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False)
 
-class CallSyntax(NamedTuple):
-    """A call is a JSON object between an opener and a closer. Llama's has neither."""
+Parse = Callable[[str], list[Piece]]
+"""Finds the control tokens in framing."""
 
+
+class ThoughtSyntax(NamedTuple):
     opener: str
     closer: str
-    arguments_key: str
+    header_end: str = ""
+    """Set where each part of a reply has a header that names its channel, as in gpt-oss."""
 
-    def start(self, name: str) -> str:
-        """A call's JSON, up to its arguments."""
-        return f'{{"name": {spaced_json(name)}, "{self.arguments_key}": '
 
-    def spell(self, name: str, arguments: dict[str, Any]) -> str:
-        return f"{self.start(name)}{spaced_json(arguments)}}}"
+THOUGHTS = (
+    ThoughtSyntax("<think>", "</think>"),
+    ThoughtSyntax("[THINK]", "[/THINK]"),
+    ThoughtSyntax("<|channel>thought", "<channel|>"),
+    ThoughtSyntax("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|message|>"),
+    ThoughtSyntax("<seed:think>", "</seed:think>"),
+    ThoughtSyntax("<mm:think>", "</mm:think>"),
+)
+
+
+class FieldSyntax(NamedTuple):
+    """Arguments written one by one: `opener key assign value closer`, with separators between."""
+
+    opener: str
+    assign: str
+    assign_text: str
+    """In place of `assign` before a string."""
+    quote: str
+    closer: str
+    separator: str
+    empty: str = ""
+    """What stands for no arguments."""
+    python_types: tuple[type, ...] = ()
+    """Values that are written as Python prints them, and not as JSON."""
+    nests: bool = False
+    """Whether objects are written like the arguments themselves, with keys bare and sorted."""
+
+    def spell(self, arguments: dict[str, Any], parse: Parse) -> Iterator[Piece]:
+        yield from parse("" if arguments else self.empty)
+        for at, key in enumerate(sorted(arguments, key=str.lower) if self.nests else arguments):
+            value = arguments[key]
+            yield from (*parse((self.separator if at else "") + self.opener), key)
+            yield from parse(self.assign_text if isinstance(value, str) else self.assign)
+            yield from (*self._value(value, parse), *parse(self.closer))
+
+    def _value(self, value: Json, parse: Parse) -> Iterator[Piece]:
+        if isinstance(value, str):
+            yield from (*parse(self.quote), value, *parse(self.quote))
+        elif self.nests and isinstance(value, dict):
+            yield from ("{", *self.spell(value, parse), "}")
+        elif self.nests and isinstance(value, list):
+            yield "["
+            for at, item in enumerate(value):
+                yield from (self.separator if at else "", *self._value(item, parse))
+            yield "]"
+        else:
+            yield str(value) if isinstance(value, self.python_types) else spaced_json(value)
+
+
+class CallSyntax(NamedTuple):
+    """A turn's calls are `opener call separator call ... closer`, and each is `head body tail`.
+
+    With an `arguments_key`, the body is a JSON object that holds the name too. Otherwise it is the
+    name, `after_name`, and the arguments: as `fields` says, or else as JSON.
+    """
+
+    head: str
+    tail: str
+    arguments_key: str = ""
+    after_name: str = ""
+    fields: FieldSyntax | None = None
+    opener: str = ""
+    separator: str = "\n"
+    closer: str = ""
+
+    @property
+    def frame(self) -> tuple[str, str]:
+        """All of a call before its arguments and after them, with blanks."""
+        if self.arguments_key:
+            return f'{self.head}{{"name": "{NAME}", "{self.arguments_key}": ', "}" + self.tail
+        return self.head + NAME + self.after_name, self.tail
+
+    def spell(self, arguments: dict[str, Any], blanks: dict[str, str], parse: Parse) -> list[Piece]:
+        if self.arguments_key:
+            call = spaced_json({"name": blanks[NAME], self.arguments_key: arguments})
+            return [*fill(parse(self.head), blanks), call, *fill(parse(self.tail), blanks)]
+        start, end = (fill(parse(each), blanks) for each in self.frame)
+        inner = self.fields.spell(arguments, parse) if self.fields else [spaced_json(arguments)]
+        return [*start, *inner, *end]
 
 
 class ToolSyntax(NamedTuple):
@@ -54,7 +137,26 @@ class ToolSyntax(NamedTuple):
 PLAIN_CALLS = CallSyntax("<tool_call>\n", "\n</tool_call>", "arguments")
 PLAIN_TOOLS = ToolSyntax(wrapped=False, indent=None)
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False)
+
+def fill(pieces: list[Piece], blanks: dict[str, str]) -> list[Piece]:
+    """Framing with its blanks filled in. What fills them stays text."""
+    return [
+        each if isinstance(each, int) else BLANKS.sub(lambda found: blanks[found[0]], each)
+        for each in pieces
+    ]
+
+
+def atoms(framing: str) -> list[str]:
+    """The tags, words and single signs that framing is made of."""
+    return _ATOM.findall(framing)
+
+
+def common_start(first: str, second: str) -> str:
+    return "".join(_common(atoms(first), atoms(second)))
+
+
+def common_end(first: str, second: str) -> str:
+    return "".join(_common(atoms(first)[::-1], atoms(second)[::-1])[::-1])
 
 
 def spaced_json(value: Json) -> str:
@@ -66,3 +168,8 @@ def as_function(tool: dict[str, Any]) -> dict[str, Any]:
     """A Messages tool in the shape that templates expect."""
     function = {key: tool[key] for key in ("name", "description") if key in tool}
     return function | {"parameters": tool["input_schema"]}
+
+
+def _common(first: list[str], second: list[str]) -> list[str]:
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differing, len(second))]

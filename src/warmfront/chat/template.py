@@ -1,49 +1,58 @@
 """Run a chat template on made-up conversations, to see what it writes between their contents.
 
-No user's text ever reaches the template, so none can be taken for the marks used here.
+No message of a user's ever reaches the template, so none can be taken for the marks used here.
 """
 
 import json
 import re
 from collections.abc import Mapping
-from datetime import date
+from functools import lru_cache
 from typing import Any, NoReturn
 
+import jinja2
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from warmfront.chat.syntax import BLANKS, CALL_ID, NAME
 from warmfront.errors import InputError
 from warmfront.prompt.jsontext import Json
 
-PROBE_TOOL = "Zq_tool"
-_CALL_ID = "Zq0000000"  # Mistral's templates insist on nine characters.
-_ROLES = {"S": "system", "M": "system", "U": "user", "A": "assistant"}
+THOUGHT_MARK = "Zq_thought"
+_ROLES = {"S": "system", "M": "system", "U": "user", "R": "tool"}
 
 
 class Template:
-    """A conversation's *shape* has a letter for each message: System, User, Assistant, an
-    assistant's Call, a tool's Result, or a system message in Mid-conversation."""
+    """A conversation's *shape* has a letter for each message: System, User, a tool's Result, a
+    system message in Mid-conversation, or one of the assistant's. Those are an Answer, a Call, a
+    Double call, or a Preface and its call. In lower case they begin with a thought."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str], day: date) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise, "strftime_now": day.strftime}
-        try:
-            self._template = environment.from_string(source, globals={**tokens, **helpers})
-        except TemplateError as error:
-            raise InputError(f"The model's chat template is not valid Jinja: {error}") from error
+    def __init__(self, source: str, variables: Mapping[str, Json]) -> None:
+        self._template = _compile(source)
         self.source = source
+        self.variables = variables
         self.last_error = ""
 
-    def write(self, shape: str, *, around: str = "{}", **variables: Json) -> str:
+    def write(
+        self,
+        shape: str,
+        *,
+        around: str = "{}",
+        arguments: Json = None,
+        call_id: str = CALL_ID,
+        thought_block: bool = False,
+        **variables: Json,
+    ) -> str:
         """The prompt for a shape, or nothing if the template refuses it."""
-        messages = [_message(letter, around.format(mark(at))) for at, letter in enumerate(shape)]
+        messages = [
+            _message(letter, around.format(mark(at)), arguments, call_id, thought_block)
+            for at, letter in enumerate(shape)
+        ]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **variables)
+            return self._template.render(
+                {**self.variables, **variables}, messages=messages, add_generation_prompt=True
+            )
         except Exception as error:  # A template is a program, and may fail in any way.
             self.last_error = str(error)
             return ""
@@ -54,23 +63,50 @@ def mark(position: int) -> str:
     return f"Zq{position}qZ"
 
 
-def between(text: str, left: str | None, right: str | None) -> str | None:
+def between(text: str, left: str | None, right: str | None, *, blanks: bool = False) -> str | None:
     """What stands between two contents, if that is only framing. None stands for an end."""
     if not text or any(text.count(each) != 1 for each in (left, right) if each is not None):
         return None
     start = 0 if left is None else text.index(left) + len(left)
     stop = len(text) if right is None else text.index(right)
-    return None if stop < start or re.search("(?i)zq", text[start:stop]) else text[start:stop]
+    gap = text[start:stop]
+    return (
+        None if stop < start or re.search("(?i)zq", BLANKS.sub("", gap) if blanks else gap) else gap
+    )
 
 
-def _message(letter: str, content: str) -> dict[str, Any]:
+@lru_cache(maxsize=4)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(source, globals={"raise_exception": _raise})
+    except TemplateError as error:
+        raise InputError(f"The model's chat template is not valid Jinja: {error}") from error
+
+
+def _message(
+    letter: str, content: str, arguments: Json, call_id: str, thought_block: bool
+) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": _ROLES.get(letter, "assistant"), "content": content}
     if letter == "R":
-        return {"role": "tool", "content": content, "tool_call_id": _CALL_ID, "name": PROBE_TOOL}
-    if letter == "C":
-        function = {"name": PROBE_TOOL, "arguments": {"value": content}}
-        call = {"id": _CALL_ID, "type": "function", "function": function}
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
-    return {"role": _ROLES[letter], "content": content}
+        return message | {"tool_call_id": call_id, "name": NAME}
+    if letter in "CcDP":
+        function = {
+            "name": NAME,
+            "arguments": {"value": content} if arguments is None else arguments,
+        }
+        call = {"id": call_id, "type": "function", "function": function}
+        message["tool_calls"] = [call] * (2 if letter == "D" else 1)
+        message["content"] = content if letter == "P" else ""
+    if letter.islower() and thought_block:
+        thought = {"type": "thinking", "thinking": THOUGHT_MARK}
+        message["content"] = [thought, {"type": "text", "text": message["content"]}]
+    elif letter.islower():
+        message |= dict.fromkeys(("reasoning_content", "thinking"), THOUGHT_MARK)
+    return message
 
 
 def _to_json(value: Json, ensure_ascii: bool = False, **options: Any) -> str:

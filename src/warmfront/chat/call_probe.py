@@ -1,0 +1,117 @@
+"""Learn the syntax of a model's calls, by comparing what its template writes for several."""
+
+import re
+from itertools import product
+from types import NoneType
+from typing import Any
+
+from warmfront.chat.syntax import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    THOUGHTS,
+    CallSyntax,
+    FieldSyntax,
+    atoms,
+    common_end,
+    common_start,
+    spaced_json,
+)
+from warmfront.chat.template import Template, mark
+
+_NUMBERS = {"zqa": 7771, "zqb": 7772}
+_STRINGS = {"zqa": "7771", "zqb": "7772"}
+_OF_EACH_TYPE = {"zqc": True, "zqb": None, "zqa": {"b": [1, "x"], "a": False}, "zqd": ["x", True]}
+_FIELDS = re.compile(f"{NAME}(.*?)zqa(.*?)7771(.*?)zqb.*?7772", re.DOTALL)
+_PYTHON_TYPES = ((), (NoneType,), (bool,), (bool, NoneType), (bool, NoneType, list), (object,))
+
+
+def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSyntax | None:
+    """None unless calls can be read back. The gaps are those around an answer."""
+    if (body := _body(template)) is None:
+        return None
+    syntax, pattern = body
+    one, two = (_around(pattern, _written(template, letter, _NUMBERS)) for letter in "CD")
+    before, after = one[0].removeprefix(common_start(one[0], to_assistant)), one[-1]
+    for thought in THOUGHTS:
+        before = before.rpartition(thought.closer)[2]
+    before = before.lstrip()
+    turn_end = next(iter(atoms(to_user.strip())), None)
+    ends_turn = turn_end is not None and turn_end in after
+    after = after.partition(turn_end)[0] if turn_end else after
+    if len(two) == 3:
+        tail = common_start(after, two[1])
+        head = common_end(before, two[1].removeprefix(tail))
+        syntax = syntax._replace(
+            opener=before.removesuffix(head),
+            head=head,
+            tail=tail,
+            separator=two[1].removeprefix(tail).removesuffix(head),
+            closer=after.removeprefix(tail) if ends_turn else "",
+        )
+    else:
+        syntax = syntax._replace(head=before, tail=after if ends_turn else "")
+    if not (before or syntax.arguments_key):
+        return None  # Nothing would tell a call from text.
+    if syntax.fields:
+        syntax = _with_values(template, syntax, syntax.fields)
+    return syntax if _agrees(template, syntax, _STRINGS) else None
+
+
+def spelt(syntax: CallSyntax, arguments: dict[str, Any]) -> str:
+    """The first call of a made-up turn."""
+    blanks = {NAME: NAME, CALL_ID: CALL_ID, INDEX: "0"}
+    return "".join(map(str, syntax.spell(arguments, blanks, lambda text: [text])))
+
+
+def _written(template: Template, letter: str, arguments: dict[str, Any]) -> str:
+    """All between a question and the result of the call that follows it."""
+    text = template.write(f"U{letter}R", arguments=arguments)
+    return text.partition(mark(0))[2].partition(mark(2))[0]
+
+
+def _agrees(template: Template, syntax: CallSyntax, arguments: dict[str, Any]) -> bool:
+    return spelt(syntax, arguments) in _written(template, "C", arguments)
+
+
+def _around(pattern: re.Pattern[str], text: str) -> list[str]:
+    return pattern.split(text)[:: pattern.groups + 1]
+
+
+def _body(template: Template) -> tuple[CallSyntax, re.Pattern[str]] | None:
+    """A syntax with nothing around its body yet, and a pattern for the body of a made-up call."""
+    text = _written(template, "C", _NUMBERS)
+    for key in ("arguments", "parameters"):
+        syntax = CallSyntax("", "", key)
+        if (body := spelt(syntax, _NUMBERS)) in text:
+            return syntax, re.compile(re.escape(body))
+    pattern = re.compile(f"{NAME}(.*?){re.escape(spaced_json(_NUMBERS))}", re.DOTALL)
+    if found := pattern.search(text):
+        counts = len(set(pattern.findall(_written(template, "D", _NUMBERS)))) > 1
+        after_name = re.sub(r"\b0\b", INDEX, found[1]) if counts else found[1]
+        return CallSyntax("", "", after_name=after_name), pattern
+    found, strings = _FIELDS.search(text), _FIELDS.search(_written(template, "C", _STRINGS))
+    if not found or not strings:
+        return None
+    closer = common_start(found[3], text[found.end() :])
+    onward = found[3].removeprefix(closer)
+    opener, quote = common_end(found[1], onward), strings[3].removesuffix(found[3])
+    assign_text = strings[2].removesuffix(quote)
+    fields = FieldSyntax(opener, found[2], assign_text, quote, closer, onward.removesuffix(opener))
+    if not found[2].strip() or not (closer.strip() or quote):
+        return None  # Nothing would end a key, or a string.
+    syntax = CallSyntax("", "", after_name=found[1].removesuffix(opener), fields=fields)
+    return syntax, re.compile(_FIELDS.pattern + re.escape(closer), re.DOTALL)
+
+
+def _with_values(template: Template, syntax: CallSyntax, fields: FieldSyntax) -> CallSyntax:
+    """Find how values other than strings are written, and what stands for no arguments."""
+    start, end = map(re.escape, syntax.frame)
+    if found := re.search(rf"{start}(\s*){end}", _written(template, "C", {})):
+        fields = fields._replace(empty=found[1])
+    candidates = [
+        syntax._replace(fields=fields._replace(nests=nests, python_types=types))
+        for nests, types in product((False, True), _PYTHON_TYPES)
+    ]
+    agreeing = (each for each in candidates if _agrees(template, each, _OF_EACH_TYPE))
+    return next(agreeing, candidates[0])
