@@ -8,11 +8,16 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import anthropic
 import httpx2
+import numpy as np
 import openai
 
+from warmfront.chat.vocabulary import Vocabulary
+from warmfront.models.loading import load_model
 from warmfront.monitor import Monitor
 from warmfront.server.http.app import create_app
 from warmfront.server.service import Service, Settings, open_service
@@ -60,6 +65,27 @@ class Server(Clients):
         result = Future()
         self.service.worker.call(lambda: result.set_result(look()))
         return result.result(120)
+
+    @contextmanager
+    def saying(self, *texts):
+        """Have the model want to write these replies in turn. All but its logits stays real."""
+        vocabulary = Vocabulary(load_model(self.service.settings.model))
+        chat, texts = self.service.planner.chat, list(texts)
+        real_reply = chat.reply
+
+        def reply(*arguments):
+            real, text = real_reply(*arguments), texts.pop(0)
+            wanted = iter(vocabulary.encode(vocabulary.parse(text)))
+
+            def step(logits, *, last):
+                logits = np.zeros_like(logits)
+                logits[next(wanted, min(vocabulary.stop_ids))] = 100
+                return real.step(logits, last=last)
+
+            return SimpleNamespace(step=step)
+
+        with patch.object(chat, "reply", reply):
+            yield
 
     def used_pages(self):
         engine = self.service.engine

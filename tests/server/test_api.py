@@ -23,7 +23,7 @@ def test_a_stream_adds_up_to_the_same_message(served, key):
     assert kinds[-3:] == ["content_block_stop", "message_delta", "message_stop"]
     assert (words(streamed), streamed.stop_reason) == (words(whole), "max_tokens")
     assert (split(streamed), streamed.usage.output_tokens) == (split(whole)[::-1], 8)
-    assert streamed.model == "any-name"
+    assert streamed.model == TEST_MODEL
 
 
 def test_a_stop_sequence_ends_the_reply_and_is_left_out(served, key):

@@ -63,6 +63,10 @@ class Answer:
     created_s: float
     reports_usage: bool = True
     """Whether a stream ends with its usage, where that is the client's choice."""
+    echo: dict[str, Any] = field(default_factory=dict)
+    """Fields of the request, where the format repeats them."""
+    call_fields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the name that the model knows, what a call says of its tool, where that is more."""
     usage: Usage = field(default_factory=Usage)
     blocks: list[tuple[BlockStart, list[str]]] = field(default_factory=list)
     started_s: float | None = None

@@ -25,7 +25,8 @@ class BrowserGuard:
     Off loopback any name may be right, and keys do that job.
     """
 
-    def __init__(self, app: ASGIApp, *, bound_host: str) -> None:
+    def __init__(self, app: ASGIApp, *, bound_host: str, allow_origins: Iterable[str] = ()) -> None:
+        self._allowed = frozenset(allow_origins)
         self._app = app
         self._loopback_only = is_loopback(bound_host)
 
@@ -45,6 +46,8 @@ class BrowserGuard:
         )
         if self._loopback_only and not is_loopback(_hostname(host)):
             return "This server is bound to loopback: call it as localhost or 127.0.0.1."
+        if origin in self._allowed:
+            return None
         # Following a link gives the linking page nothing to read.
         followed_link = mode == "navigate" and scope["method"] == "GET"
         foreign_origin = origin != "" and origin.partition("://")[2] != host

@@ -13,15 +13,18 @@ from starlette.types import Receive, Scope, Send
 
 from warmfront.apis.answer import Answer, Failed, Started, Update
 from warmfront.apis.anthropic.response import content
-from warmfront.apis.api import Api, Provider
+from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.errors import ApiError
+from warmfront.apis.openai_responses.response import output
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
 from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
+from warmfront.prompt.jsontext import Fields
 from warmfront.server.http import messages_requests
 from warmfront.server.http.ask import Ask, Endpoint
 from warmfront.server.http.explaining import Explainer, Received, miss_headers
+from warmfront.server.http.response_store import ResponseStore
 from warmfront.server.http.wire import (
     api_key,
     error_response,
@@ -33,8 +36,8 @@ from warmfront.server.http.wire import (
 from warmfront.server.http.workspaces import Workspaces
 from warmfront.server.service import Backend
 
-PING_S = 10.0
-"""A tool call is held back until it is whole, and clients drop a stream that is silent for long."""
+PING_S = 3.0
+"""Clients drop a stream that is silent for long, as in a prefill or while a call is held back."""
 
 # A smaller body is quicker to handle than to hand to a thread.
 _INLINE_BYTES = 128 * 1024
@@ -45,14 +48,16 @@ Result = TypeVar("Result")
 
 @dataclass
 class _InFlight:
-    api: Api
     received: Received
     answer: Answer
     inbox: asyncio.Queue[Sequence[Update] | None]
     """The job's updates, and None when the client has left."""
     large: bool
     decision: Decision | None
+    keep: Callable[[list[Fields]], None] | None
+    """Stores its output for later requests to name."""
     diagnosis: Diagnosis | None = None
+    stream_open: bool = False
 
 
 class Answerer:
@@ -61,6 +66,7 @@ class Answerer:
         self._workspaces = workspaces
         self._explainer = explainer
         self._policy = Policy() if service.settings.auto_cache else None
+        self._responses = ResponseStore(service.settings.clock, service.context_tokens)
         self._in_flight = 0
 
     def workspace_of(self, request: Request) -> str:
@@ -110,6 +116,10 @@ class Answerer:
     ) -> _InFlight:
         service, large = self._service, len(raw) > _INLINE_BYTES
         body = await _compute(partial(parse_body, raw, service.context_tokens), slow=large)
+        own = None
+        if endpoint.api.dialect is Dialect.OPENAI_RESPONSES:
+            large = True  # A short body may name a long history.
+            body, own = await _compute(partial(self._responses.expand, body, workspace), slow=True)
         ask = await _compute(
             partial(endpoint.read, body, service.rules[endpoint.api.provider]), slow=large
         )
@@ -123,13 +133,16 @@ class Answerer:
             with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
                 loop.call_soon_threadsafe(inbox.put_nowait, updates)
 
-        constrained = ask.options.tool_choice in ("any", "tool") or ask.options.output_schema
-        plan = partial(service.planner.job, ask, workspace, notify)
-        job = await _compute(plan, slow=large or bool(constrained))
+        options = ask.options
+        constrained = options.tool_choice in ("any", "tool") or options.output_schema is not None
+        slow = large or constrained or bool(options.grammar or options.template_variables)
+        job = await _compute(partial(service.planner.job, ask, workspace, notify), slow=slow)
         on_trial = decision is not None and decision.marks_on_trial
-        received = Received(endpoint.api.provider, start_s, body, ask, job, on_trial)
-        answer = Answer(new_id(endpoint.id_prefix), body["model"], start_s, ask.reports_usage)
-        return _InFlight(endpoint.api, received, answer, inbox, large, decision)
+        received = Received(endpoint.api, start_s, body, ask, job, on_trial)
+        answer_id, model = new_id(endpoint.id_prefix), service.model_name
+        answer = Answer(answer_id, model, start_s, ask.reports_usage, ask.echo, ask.call_fields)
+        keep = partial(self._responses.keep, workspace, answer_id, own) if own else None
+        return _InFlight(received, answer, inbox, large, decision, keep)
 
     def _place_markers(self, ask: Ask, workspace: str, now_s: float) -> Decision | None:
         if self._policy is None or ask.automatic_key is not None or ask.prompt.marker_slots:
@@ -160,50 +173,42 @@ class Answerer:
             self._explainer.record(call.received, call.answer, call.diagnosis)
 
     async def _relay(self, call: _InFlight, scope: Scope, receive: Receive, send: Send) -> None:
-        ask, answer, api = call.received.ask, call.answer, call.api
+        ask, answer, api = call.received.ask, call.answer, call.received.api
         while answer.stop is None and not answer.failed:
-            streaming = ask.stream and answer.started_s is not None
             try:
-                async with asyncio.timeout(PING_S if streaming else None):
+                async with asyncio.timeout(PING_S if ask.stream else None):
                     updates = await call.inbox.get()
             except TimeoutError:
-                await send(
-                    {"type": "http.response.body", "body": api.keep_alive, "more_body": True}
-                )
+                await _stream(call, send, api.keep_alive)
                 continue
             except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
-                if not streaming:
+                if not call.stream_open:
                     raise ApiError(529, "The server is stopping.") from None
                 updates = [Failed()]
             if updates is None:
                 return
             if isinstance(updates[0], Started):
-                await self._begin(call, updates[0], send)
+                await self._begin(call, updates[0])
             events = b""
             for update in updates:
                 answer.add(update)
                 events += api.stream(answer, update) if ask.stream else b""
-            if ask.stream and answer.started_s:
-                more = answer.stop is None and not answer.failed
-                await send({"type": "http.response.body", "body": events, "more_body": more})
+            if answer.stop and call.keep:
+                call.keep(output(answer))
+            if ask.stream and (answer.started_s or call.stream_open):
+                await _stream(call, send, events)
             elif answer.failed:
                 raise ApiError(500, "The model failed on this request.")
         if not ask.stream:
             response = json_response(api.whole(answer), headers=miss_headers(call.diagnosis))
             await response(scope, receive, send)
 
-    async def _begin(self, call: _InFlight, started: Started, send: Send) -> None:
-        """The headers wait until now, because a write is reported only once it is stored."""
+    async def _begin(self, call: _InFlight, started: Started) -> None:
         call.answer.started_s = now_s = self._service.settings.clock()
         explain = partial(self._explainer.explain, call.received, call.answer, started)
         call.diagnosis = await _compute(explain, slow=call.large)
         if self._policy and call.decision:
             self._policy.answering(call.decision, now_s)
-        if call.received.ask.stream:
-            headers = {"request-id": new_id("req_"), **_STREAM_HEADERS}
-            headers |= miss_headers(call.diagnosis)
-            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
 
     async def _draft_next_turn(self, call: _InFlight) -> None:
         ask, job, worker = call.received.ask, call.received.job, self._service.worker
@@ -214,6 +219,17 @@ class Answerer:
         with suppress(ApiError):
             if tokens := await _compute(draft, slow=call.large):
                 worker.draft(job.writes[-1].prefix.key, tokens)
+
+
+async def _stream(call: _InFlight, send: Send, events: bytes) -> None:
+    """The headers wait for the first events, so that they can name a miss unless it is slow."""
+    if not call.stream_open:
+        call.stream_open = True
+        headers = {"request-id": new_id("req_"), **_STREAM_HEADERS, **miss_headers(call.diagnosis)}
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+    more = call.answer.stop is None and not call.answer.failed
+    await send({"type": "http.response.body", "body": events, "more_body": more})
 
 
 async def _compute(work: Callable[[], Result], *, slow: bool) -> Result:

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
@@ -14,21 +15,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from warmfront.apis.anthropic import MESSAGES
 from warmfront.apis.errors import ApiError
 from warmfront.apis.openai_chat import CHAT
+from warmfront.apis.openai_responses import RESPONSES
 from warmfront.console.routes import routes as monitor_routes
 from warmfront.monitor import Monitor
-from warmfront.server.http import messages_requests, openai_requests
+from warmfront.server.http import messages_requests, openai_requests, responses_requests
 from warmfront.server.http.answering import Answerer
 from warmfront.server.http.ask import Endpoint
-from warmfront.server.http.explaining import Explainer
+from warmfront.server.http.explaining import MISS_HEADER, Explainer
 from warmfront.server.http.wire import error_response, json_response
 from warmfront.server.http.workspaces import Workspaces
-from warmfront.server.service import Backend
+from warmfront.server.service import Backend, Settings
 from warmfront.web.guard import BrowserGuard
 
 _ENDPOINTS = {
-    "/v1/messages": Endpoint(MESSAGES, "msg_", messages_requests.read),
-    "/v1/chat/completions": Endpoint(CHAT, "chatcmpl-", openai_requests.read),
+    "/messages": Endpoint(MESSAGES, "msg_", messages_requests.read),
+    "/chat/completions": Endpoint(CHAT, "chatcmpl-", openai_requests.read),
+    "/responses": Endpoint(RESPONSES, "resp_", responses_requests.read),
 }
+_API_PATHS = (*_ENDPOINTS, "/models", "/health")
 
 
 @dataclass(eq=False)
@@ -83,22 +87,57 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
         return RedirectResponse("console")
 
     workspace_of = None if settings.keys is None else workspaces.of
+
+    def api_routes(base: str) -> list[Route]:
+        return [
+            *(
+                Route(base + path, _Generation(answerer, each), methods=["POST"])
+                for path, each in _ENDPOINTS.items()
+            ),
+            Route(f"{base}/responses", _refuse_websocket),
+            Route(f"{base}/messages/count_tokens", answerer.count_tokens, methods=["POST"]),
+            Route(f"{base}/models", models),
+            Route(f"{base}/models/{{name:path}}", model),
+        ]
+
     routes = [
-        *(
-            Route(path, _Generation(answerer, each), methods=["POST"])
-            for path, each in _ENDPOINTS.items()
-        ),
-        Route("/v1/messages/count_tokens", answerer.count_tokens, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
+        *api_routes("/v1"),
+        *api_routes(""),
         Route("/health", health),
         Route("/", home),
         *monitor_routes(monitor, bound_host=settings.host, workspace_of=workspace_of),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    return BrowserGuard(
-        Starlette(routes=routes, exception_handlers=handlers), bound_host=settings.host
+    return _guarded(Starlette(routes=routes, exception_handlers=handlers), settings)
+
+
+def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    """Pages of the allowed origins may call the API, but not read the console or the metrics."""
+    closed = BrowserGuard(app, bound_host=settings.host)
+    if not (origins := settings.allow_origins):
+        return closed
+    shared = CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["request-id", "retry-after", MISS_HEADER],
     )
+    opened = BrowserGuard(shared, bound_host=settings.host, allow_origins=origins)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        is_api = scope.get("path", "").removeprefix("/v1").startswith(_API_PATHS)
+        await (opened if is_api else closed)(scope, receive, send)
+
+    return route
+
+
+async def _refuse_websocket(request: Request) -> Response:
+    """On a 426 Codex falls back to HTTP at once. On anything else it retries for seconds."""
+    if request.headers.get("upgrade", "").lower() == "websocket":
+        raise ApiError(426, "This server has no WebSocket transport. Use POST.")
+    raise ApiError(405, "Method Not Allowed")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -106,5 +145,5 @@ async def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, error.detail)
     if not isinstance(error, ApiError):
         error = ApiError(500, "Internal server error")
-    endpoint = _ENDPOINTS.get(request.url.path)
+    endpoint = _ENDPOINTS.get(request.url.path.removeprefix("/v1"))
     return error_response(endpoint.api if endpoint else MESSAGES, error)

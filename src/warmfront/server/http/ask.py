@@ -1,7 +1,7 @@
 """A checked request, whatever its wire format."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from warmfront.apis.api import Api
@@ -29,6 +29,9 @@ class Ask:
     reports_usage: bool = True
     wants_diagnostics: bool = False
     previous_id: str | None = None
+    echo: dict[str, Any] = field(default_factory=dict)
+    call_fields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """These two are for the `Answer`."""
 
 
 class Endpoint(NamedTuple):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from cachetools import FIFOCache
 
 from warmfront.apis.answer import Answer, Started
-from warmfront.apis.api import Dialect, Provider
+from warmfront.apis.api import Api, Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.table import parse_prompt
 from warmfront.cache.bill import Bill
@@ -35,7 +35,7 @@ _REMEMBERED_BYTES = 64 * 2**20
 class Received(NamedTuple):
     """A request as it arrived, and as the server understood it."""
 
-    provider: Provider
+    api: Api
     start_s: float
     body: dict[str, Any]
     ask: Ask
@@ -80,7 +80,7 @@ class Explainer:
                     answer.diagnostics = self._since_previous(received)
                     earlier = _Earlier(received.ask.prompt, received.job.tokens.cuts.tolist())
                     self._earlier[received.job.workspace, answer.id] = earlier
-                return self._analysers[received.provider].observe(exchange)
+                return self._analysers[received.api.provider].observe(exchange)
         except Exception as error:
             logger.error("A request could not be diagnosed: %s", type(error).__name__)
             return None
@@ -93,7 +93,7 @@ class Explainer:
         }
         if diagnosis:
             # It was diagnosed before it had any output.
-            rates = self._monitor.catalog.rates(received.provider, self._model)
+            rates = self._monitor.catalog.rates(received.api.provider, self._model)
             cost = cost_of(answer.usage, rates) if rates else None
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
@@ -103,7 +103,7 @@ class Explainer:
 
     def _exchange(self, received: Received, status: int) -> Exchange:
         return Exchange(
-            provider=received.provider,
+            provider=received.api.provider,
             model=self._model,
             start_s=received.start_s,
             status=status,
@@ -112,8 +112,11 @@ class Explainer:
 
     def _prompt(self, received: Received) -> Prompt:
         prompt = received.ask.prompt
-        if received.provider is Provider.OPENAI:
-            prompt = parse_prompt(received.body, Dialect.OPENAI_CHAT)
+        if received.api.provider is Provider.OPENAI:
+            # The body holds all the history that it names.
+            prompt = parse_prompt(
+                received.body | {"previous_response_id": None}, received.api.dialect
+            )
         return replace(prompt, model=self._model)
 
     def _since_previous(self, received: Received) -> dict[str, Any] | None:

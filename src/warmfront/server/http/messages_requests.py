@@ -10,13 +10,14 @@ from warmfront.apis.errors import ApiError
 from warmfront.cache.rules import Rules
 from warmfront.cache.validation import rejections
 from warmfront.chat.base import ReplyOptions
-from warmfront.prompt.model import Tier
+from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.http.ask import (
     MAX_MESSAGES,
     MAX_MODEL_CHARS,
     MAX_STOP_SEQUENCES,
     Ask,
 )
+from warmfront.server.http.options import CommonFields, refuse_unsupported, reply_options
 from warmfront.server.http.validation import validated
 
 
@@ -27,7 +28,7 @@ class _ToolChoice(BaseModel):
 
 
 class _Thinking(BaseModel):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Annotated[int, Field(ge=1)] | None = None
 
 
@@ -38,22 +39,20 @@ class _Format(BaseModel):
 
 class _OutputConfig(BaseModel):
     format: _Format | None = None
+    effort: str | None = None
 
 
 class _Diagnostics(BaseModel):
     previous_message_id: str | None = None
 
 
-class _MessagesRequest(BaseModel):
-    """All but the prompt. Fields that are not named here are accepted and ignored."""
+class _MessagesRequest(CommonFields):
+    """All but the prompt. Other fields are refused by `refuse_unsupported`, or ignored."""
 
     model: str = Field(max_length=MAX_MODEL_CHARS)
     max_tokens: int = Field(ge=0)
     messages: list[Any] = Field(max_length=MAX_MESSAGES)
-    stream: bool = False
-    temperature: float = Field(1.0, ge=0, le=1)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=1)] | None = None
     stop_sequences: list[Annotated[str, Field(min_length=1)]] = Field(
         [], max_length=MAX_STOP_SEQUENCES
     )
@@ -62,11 +61,15 @@ class _MessagesRequest(BaseModel):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
     diagnostics: _Diagnostics | None = None
-    mcp_servers: list[Any] = []
+    mcp_servers: list[Any] = Field([])
 
 
 def read(body: dict[str, Any], rules: Rules) -> Ask:
     request = validated(_MessagesRequest, body)
+    refuse_unsupported(body)
+    if any(map(_only_sets_effort, request.messages)):
+        messages = [x | {"content": []} if _only_sets_effort(x) else x for x in request.messages]
+        body = body | {"messages": messages}
     prompt = parse_messages(body)
     if faults := rejections(prompt, rules):
         raise ApiError(400, faults[0])
@@ -78,7 +81,7 @@ def read(body: dict[str, Any], rules: Rules) -> Ask:
     return Ask(
         body=body,
         prompt=prompt,
-        options=_options(request),
+        options=_options(request, prompt),
         max_tokens=request.max_tokens,
         stream=request.stream,
         wants_diagnostics=request.diagnostics is not None,
@@ -86,20 +89,27 @@ def read(body: dict[str, Any], rules: Rules) -> Ask:
     )
 
 
-def _options(request: _MessagesRequest) -> ReplyOptions:
+def _only_sets_effort(message: Any) -> bool:
+    is_system = isinstance(message, dict) and message.get("role") == "system"
+    return is_system and "output_config" in message and message.get("content") is None
+
+
+def _options(request: _MessagesRequest, prompt: Prompt) -> ReplyOptions:
     choice = request.tool_choice
     if choice.type == "tool" and choice.name is None:
         raise ApiError(400, "tool_choice.tool.name: Field required")
     output_format = request.output_config.format or request.output_format
-    return ReplyOptions(
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k or None,
+    thinking = request.thinking.type
+    if thinking == "between_tools" and prompt.blocks[-1].kind != "tool_result":
+        thinking = "disabled"
+    return reply_options(
+        request,
+        effort=request.output_config.effort,
         stop_sequences=tuple(request.stop_sequences),
         tool_choice=choice.type,
         tool_name=choice.name,
         parallel_calls=not choice.disable_parallel_tool_use,
-        thinking=request.thinking.type != "disabled",
+        thinking=thinking != "disabled",
         thinking_budget_tokens=request.thinking.budget_tokens,
         output_schema=output_format.json_schema if output_format else None,
     )

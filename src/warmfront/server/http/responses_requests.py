@@ -1,0 +1,212 @@
+"""Reads a request of OpenAI's Responses API by translating it to the Messages dialect.
+
+A freeform tool becomes a function of one string, and a tool in a namespace gets a longer name.
+"""
+
+import logging
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from warmfront.apis.anthropic.request import parse_messages
+from warmfront.apis.errors import ApiError
+from warmfront.apis.openai_responses.response import ECHOED, FREEFORM_KEY
+from warmfront.cache.rules import Rules
+from warmfront.chat.base import ReplyOptions
+from warmfront.prompt.jsontext import Fields
+from warmfront.server.http.ask import MAX_MESSAGES, Ask
+from warmfront.server.http.options import refuse_unsupported, reply_options
+from warmfront.server.http.translation import (
+    TOOL_CHOICES,
+    Content,
+    Function,
+    OpenAIFields,
+    Verbosity,
+    call_block,
+    content_blocks,
+    messages_body,
+    question_index,
+    string_as_type,
+    thought_block,
+)
+from warmfront.server.http.validation import validated
+
+logger = logging.getLogger(__name__)
+
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_FREEFORM = {
+    "type": "object",
+    "properties": {FREEFORM_KEY: {"type": "string"}},
+    "required": [FREEFORM_KEY],
+}
+
+
+class _Named(BaseModel):
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name)
+
+
+class _Item(_Named):
+    """The fields of every kind of item that is read."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content = []
+    summary: Content = []
+    output: Content = []
+    call_id: str | None = None
+    arguments: str | Fields | None = None
+    input: str = ""
+
+
+class _InputFormat(BaseModel):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _ResponsesTool(Function):
+    type: str
+    name: str = ""
+    format: _InputFormat = _InputFormat()
+    tools: list["_ResponsesTool"] = Field([])
+
+
+class _ResponsesToolChoice(_Named):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Named] = []
+
+
+class _TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    definition: Fields = Field({"type": "object"}, alias="schema")
+
+
+class _TextOptions(BaseModel):
+    format: _TextFormat | None = None
+    verbosity: Verbosity | None = None
+
+
+class _Reasoning(BaseModel):
+    effort: str | None = None
+    summary: str | None = None
+
+
+class _ResponsesRequest(OpenAIFields):
+    """Other fields are refused by `refuse_unsupported`, or do not change the answer."""
+
+    input: list[_Item] = Field(max_length=MAX_MESSAGES)
+    instructions: str = ""
+    tools: list[_ResponsesTool] = Field([])
+    tool_choice: Annotated[_ResponsesToolChoice, BeforeValidator(string_as_type)] = (
+        _ResponsesToolChoice()
+    )
+    text: _TextOptions = _TextOptions()
+    reasoning: _Reasoning = _Reasoning()
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    store: bool = True
+
+
+def read(body: Fields, rules: Rules) -> Ask:
+    """`body` has its whole history in `input`, as `ResponseStore.expand` gives it."""
+    request = validated(_ResponsesRequest, body)
+    refuse_unsupported(body)
+    tools = list(_tools(request.tools))
+    translated = messages_body(
+        request.model, [tool for tool, _ in tools], _turns(request), request.text.verbosity
+    )
+    prewarm = isinstance(x := body.get("prompt_cache_options"), dict) and x.get("prewarm") is True
+    return Ask(
+        body=translated,
+        prompt=parse_messages(translated),
+        options=_options(request),
+        max_tokens=0 if prewarm else request.max_output_tokens,
+        stream=request.stream,
+        automatic_key=request.prompt_cache_key,
+        echo={name: body[name] for name in ECHOED if body.get(name) is not None},
+        call_fields={tool["name"]: fields for tool, fields in tools},
+    )
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def _tools(tools: list[_ResponsesTool], namespace: str = "") -> Iterator[tuple[Fields, Fields]]:
+    """Each definition, and the fields that name the tool in a call."""
+    for tool in tools:
+        definition = tool.as_tool() | {"name": _full_name(namespace, tool.name)}
+        named = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
+        if tool.type == "namespace":
+            yield from _tools(tool.tools, tool.name)
+        elif tool.type == "function":
+            yield definition, named
+        elif tool.type == "custom":
+            said = [tool.description or "", f"Put the whole input in `{FREEFORM_KEY}`."]
+            if grammar := tool.format.definition:
+                said.append(f"It must follow this {tool.format.syntax} grammar:\n{grammar}")
+            definition |= {"description": "\n".join(said).strip(), "input_schema": _FREEFORM}
+            yield definition | {"strict": True}, named | {"type": "custom_tool_call"}
+        else:
+            _log_left_out(tool.type[:64])
+
+
+@lru_cache(maxsize=64)
+def _log_left_out(kind: str) -> None:
+    """Once for each kind, since a client offers the same tools on every turn."""
+    logger.warning("Tools of type %r are left out of prompts: this server lacks them.", kind)
+
+
+def _turns(request: _ResponsesRequest) -> Iterator[tuple[str, list[Fields]]]:
+    if request.instructions:
+        yield "system", [{"type": "text", "text": request.instructions}]
+    roles = [
+        "tool" if item.type in _RESULTS else item.role or "assistant" for item in request.input
+    ]
+    question = question_index(roles)
+    for index, (item, role) in enumerate(zip(request.input, roles, strict=True)):
+        if blocks := _blocks(item, f"input.{index}", asked=index == question):
+            yield role, blocks
+
+
+def _blocks(item: _Item, path: str, *, asked: bool) -> list[Fields]:
+    if item.type == "message":
+        if item.role is None:
+            raise ApiError(400, f"{path}.role: Field required")
+        return content_blocks(item.content, f"{path}.content", asked=asked)
+    if item.type == "reasoning":
+        text = "\n\n".join(part.text or "" for part in item.content or item.summary)
+        return [thought_block(text)] if text else []
+    if item.type not in (*_CALLS, *_RESULTS):
+        if item.type.endswith("_call") and not item.call_id:
+            return []  # A hosted tool ran elsewhere, and the answer that follows has its findings.
+        raise ApiError(400, f"{path}.type: this server cannot read {item.type[:64]} items")
+    if item.call_id is None:
+        raise ApiError(400, f"{path}.call_id: Field required")
+    if item.type in _RESULTS:
+        output = content_blocks(item.output, f"{path}.output")
+        return [{"type": "tool_result", "tool_use_id": item.call_id, "content": output}]
+    arguments = item.arguments if item.type == "function_call" else {FREEFORM_KEY: item.input}
+    return [call_block(item.call_id, item.full_name, arguments)]
+
+
+def _options(request: _ResponsesRequest) -> ReplyOptions:
+    choice, output, reasoning = request.tool_choice, request.text.format, request.reasoning
+    limited = choice.type == "allowed_tools"
+    return reply_options(
+        request,
+        thinking=(reasoning.effort or reasoning.summary or "none") != "none",
+        effort=reasoning.effort,
+        output_schema=output.definition if output and output.type != "text" else None,
+        tool_choice=TOOL_CHOICES.get(choice.mode if limited else choice.type, "tool"),
+        tool_name=choice.full_name,
+        allowed_tools=frozenset(tool.full_name for tool in choice.tools) if limited else None,
+        parallel_calls=request.parallel_tool_calls,
+    )
