@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
-from warmfront.apis.anthropic.markers import TTLS_S
+from warmfront.apis.anthropic.markers import TTLS_S, pin_top_level
 from warmfront.apis.anthropic.prewarm import prewarm_clash
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.api import Dialect, Provider
@@ -122,14 +122,8 @@ def fork(
     """
     request: Request = _plain(parent)
     prompt = _checked(request)
-    request.pop("cache_control", None)
     # A top-level marker would move to the new end, and pay for a write that nobody reads.
-    moved = [
-        marker._replace(path=(*prompt.blocks[marker.block].path, *marker.path))
-        for marker in prompt.markers
-        if marker.path == ("cache_control",)
-    ]
-    request = add_markers(request, prompt, moved)
+    request = pin_top_level(request, prompt)
     message = {"role": "user", "content": _plain(content)}
     request["messages"] = [*request["messages"], message]
     return request if max_tokens is None else {**request, "max_tokens": max_tokens}

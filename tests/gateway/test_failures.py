@@ -57,7 +57,7 @@ def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(
     "broken",
     [
         "warmfront.apis.parts.Part.prompt",
-        "warmfront.gateway.passage.add_markers",
+        "warmfront.gateway.passage.marked_body",
         "warmfront.gateway.passage.splice",
         "warmfront.policy.planner.Policy.decide",
     ],

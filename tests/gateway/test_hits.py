@@ -83,10 +83,11 @@ def test_one_off_prompts_cost_at_most_2_percent_more(proxy, provider):
     assert paid <= 1.02 * sum(rates.no_cache_input_usd(call.usage) for call in provider.calls)
 
 
-def test_one_keys_traffic_teaches_nothing_about_anothers(proxy, provider):
+def test_a_new_key_starts_from_what_the_others_showed_and_then_goes_by_its_own(proxy, provider):
     for number in range(40):
         proxy.post(ask(system=f"s{number}-"))
-    proxy.post(ask(system="last"), headers={"x-api-key": "another"})
+    for turn in (1, 2):
+        proxy.post(chat(turn, "last"), headers={"x-api-key": "another"})
 
     assert [call.usage.written_tokens > 0 for call in provider.calls[-2:]] == [False, True]
 

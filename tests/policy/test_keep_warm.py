@@ -112,13 +112,18 @@ def test_a_request_that_cannot_be_pinged_gets_the_long_lifetime():
     assert (sent, usage.short_write_tokens) == (0, 0)
 
 
-def test_the_clients_short_marker_is_never_followed_by_a_long_one():
+@pytest.mark.parametrize(("gap_s", "ttl"), [(3000, "1h"), (100, None)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_clients_short_markers_are_lengthened_if_they_keep_expiring(gap_s, ttl, nested):
     wire = Wire(keep_warm=True)
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [text("s", 3000, MARK)]}
     for turn in range(10):
-        usage = wire.send(conversation("a", turn, system=[text("s", 50, MARK)]))
-        wire.wait(3000)
+        later = [words(at, 50) for at in range(2 * turn)]
+        wire.send(request([result if nested else text("s", 3000, MARK)], *later))
+        wire.wait(gap_s)
 
-    assert usage.long_write_tokens == 0
+    [block] = wire.sent["messages"][0]["content"]
+    assert (block["content"][0] if nested else block)["cache_control"].get("ttl") == ttl
 
 
 def test_pinging_goes_through_a_poor_stretch_to_reach_a_good_one():

@@ -8,10 +8,12 @@ import pytest
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
 from tests.policy.traffic import HOUR, MARK, RULES, Wire, words
+from warmfront.apis.anthropic.markers import lengthen
 from warmfront.apis.api import Dialect
-from warmfront.apis.table import add_markers, detect_dialect, find_route, parse_prompt
+from warmfront.apis.table import detect_dialect, find_route, parse_prompt
 from warmfront.cache.validation import rejections
 from warmfront.policy.stabilize import Stabilizer
+from warmfront.policy.staking import marked_body
 from warmfront.prompt.keys import prefix_keys
 
 POINT = {"cachePoint": {"type": "default"}}
@@ -110,13 +112,13 @@ def test_generated_conversations(path, field, head, content):
             rules = RULES.rules_for(find_route(wire.url).provider, model or body["model"])
             before = parse_prompt(body, dialect)
             decision = wire.begin(body)
-            sent = add_markers(body, before, decision.added)
+            sent = marked_body(body, decision, decision.added)
             wire.policy.answering(decision, wire.clock())
             wire.policy.finished(decision, decision.plan.usage, "end_turn", wire.clock())
             wire.clock.advance(rng.choice([10, 2000]))
 
             assert json.dumps(body) == json.dumps(original)
-            assert only_markers_added(body, sent)
+            assert only_markers_added(lengthen(body, decision.lengthened), sent)
             if rejections(before, rules):
                 assert sent is body
                 break

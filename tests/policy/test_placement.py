@@ -158,7 +158,7 @@ def test_openai_gets_a_breakpoint_where_requests_part(path, field):
     ("path", "fields"),
     [
         ("/v1/chat/completions", {"model": "gpt-4o"}),
-        ("/v1/chat/completions", {"model": "anthropic/claude-sonnet-4-6"}),
+        ("/v1/chat/completions", {"model": "amazon/nova-pro-v1"}),
         (
             "/v1/chat/completions",
             {"model": "gpt-5.6", "prompt_cache_options": {"mode": "explicit"}},

@@ -3,11 +3,12 @@
 import json
 import random
 
-from warmfront.apis.table import add_markers, detect_dialect, find_route, parse_prompt
+from warmfront.apis.table import detect_dialect, find_route, parse_prompt
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.rules import RuleBook
 from warmfront.policy.pings import can_ping, ping_body
 from warmfront.policy.planner import Policy
+from warmfront.policy.staking import marked_body
 from warmfront.testing import Clock, FakeProvider
 
 MODEL = "claude-sonnet-4-6"
@@ -55,6 +56,7 @@ class Wire:
             rates=PRICES.rates(provider, model),
             now_s=self.clock(),
             pingable=can_ping(body, dialect),
+            body=body,
         )
 
     def begin(self, body, workspace="acme"):
@@ -65,11 +67,12 @@ class Wire:
 
     def send(self, body, workspace="acme"):
         decision = self.begin(body, workspace)
-        self.sent = add_markers(body, decision.prompt, decision.added)
+        self.sent = marked_body(body, decision, decision.added)
         decision.drop_blocks()
         usage = self._post(self.sent, workspace, decision.arrival.rates)
         self.no_cache_usd += decision.arrival.rates.no_cache_input_usd(usage)
         self.news = self.policy.answering(decision, self.clock())
+        self.outcome = self.policy.settle(decision, usage)
         self.saved_usd = self.policy.finished(
             decision, usage, "end_turn", self.clock(), payload=self.sent, payload_bytes=1000
         )

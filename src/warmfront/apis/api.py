@@ -58,6 +58,8 @@ class Api:
     """Whether a body shows itself to be in this dialect."""
     parse: Callable[[Mapping[str, Any], Memo | None], Prompt]
     markers: Markers | None = None
+    routed_markers: Markers | None = None
+    """What routers turn into Claude's markers, where Claude is not the format's own model."""
     ping_body: Callable[[Fields], Fields] | None = None
     """The same prompt and settings, asking for no output."""
     read_bill: Callable[[Fields], Bill | None]

@@ -2,14 +2,14 @@
 
 import argparse
 import os
+from collections.abc import Callable
 
 from warmfront.cache.catalog import Catalog
 from warmfront.cli.options import positive_int, size_bytes
-from warmfront.ledger.writer import Retention
+from warmfront.ledger.writer import MIN_LEDGER_BYTES, Retention
 from warmfront.monitor import Monitor
 
 _WEBHOOK_VARIABLE = "WARMFRONT_ALERT_WEBHOOK"
-_MIN_LEDGER_BYTES = 10**6
 _MAX_DAYS = 36500
 
 
@@ -42,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_monitor(arguments: argparse.Namespace, source: str, catalog: Catalog) -> Monitor:
+def open_monitor(
+    arguments: argparse.Namespace,
+    source: str,
+    catalog: Catalog,
+    load_catalog: Callable[[], Catalog] | None = None,
+) -> Monitor:
     return Monitor(
         arguments.state_dir,
         source,
@@ -50,11 +55,12 @@ def open_monitor(arguments: argparse.Namespace, source: str, catalog: Catalog) -
         catalog=catalog,
         retention=Retention(min(arguments.ledger_days, _MAX_DAYS), arguments.ledger_size),
         webhook_url=arguments.alert_webhook or os.environ.get(_WEBHOOK_VARIABLE),
+        load_catalog=load_catalog,
     )
 
 
 def _ledger_size(text: str) -> int:
     size = size_bytes(text)
-    if size < _MIN_LEDGER_BYTES:
+    if size < MIN_LEDGER_BYTES:
         raise argparse.ArgumentTypeError(f"{text!r} is less than 1MB: give a unit, as in 500MB")
     return size

@@ -78,7 +78,8 @@ def _advice(result: PolicyCosts) -> str:
     flags = {k: flag for k, flag in _flags(result).items() if not flag or savings[k] > least_usd}
     # No saving is no reason to observe: the log may be of traffic that the gateway already marks.
     costs_more = sum(savings[lever] for lever in flags) < -least_usd
-    chosen = ["--observe"] if costs_more else filter(None, flags.values())
+    chosen = ["--observe"] if costs_more else [*filter(None, flags.values())]
+    chosen += ["--aws-profile PROFILE"] * bool(result.to_bedrock)
     return " ".join(["warmfront proxy UPSTREAM", *chosen])
 
 
@@ -93,6 +94,8 @@ def _notes(result: PolicyCosts) -> list[str]:
         "had no time, so nothing expires and nothing is pinged": result.without_time,
         "went to a model that takes no markers, and cost the same under every policy but "
         "no_cache": result.without_markers,
+        "went to Bedrock, where the proxy can mark a signed request only if it signs it again. "
+        "Use --aws-profile, or the botocore hook": result.to_bedrock,
         f"left out, since no price is known for {_names(result)}": result.unpriced.total(),
     }
     return [f"{counted(count, 'request')} {text}." for text, count in notes.items() if count]

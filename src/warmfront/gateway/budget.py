@@ -1,4 +1,4 @@
-"""The keep-warm cap. Money is set aside on disk before it is spent, so no kill can lose count."""
+"""A daily cap. Money is set aside on disk before it is spent, so no kill can lose count."""
 
 import math
 import secrets
@@ -45,8 +45,8 @@ class Budget(Protocol):
 class FileBudget:
     """One cap for every thread and process that uses a state folder."""
 
-    def __init__(self, state_dir: Path, usd_per_day: float) -> None:
-        self._path = state_dir / FILE_NAME
+    def __init__(self, state_dir: Path, usd_per_day: float, file_name: str = FILE_NAME) -> None:
+        self._path = state_dir / file_name
         self.cap_micro_usd = math.floor(usd_per_day * 1e6)
 
     def reserve(self, charge: Charge) -> bool:

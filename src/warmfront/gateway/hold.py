@@ -5,7 +5,10 @@ Waiting is polling, which works alike across threads, event loops and machines.
 
 import secrets
 
+from warmfront.cache.usage import Usage
+from warmfront.gateway.budget import Charge
 from warmfront.gateway.pipeline import Pipeline
+from warmfront.policy.allowance import Outcome
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 
@@ -21,7 +24,8 @@ class Hold:
         self._sent = False
         self._leader: Decision | None = None
         self._led_elsewhere = False
-        self._claim: str | None = None
+        self._claim: tuple[tuple[bytes, ...], str] | None = None
+        self._charge: Charge | None = None
 
     def wait_s(self) -> float:
         """How long to wait before asking again, or 0 when the request should go now."""
@@ -38,7 +42,8 @@ class Hold:
             self._led_elsewhere = not replicas.claim(self.decision.cold, claim)
             if self._led_elsewhere:
                 return _POLL_S
-            self._claim = claim
+            self._claim = self.decision.cold, claim
+        self._fund(now_s)
         return 0.0
 
     def go_unmarked(self) -> None:
@@ -58,6 +63,32 @@ class Hold:
         """Let another request lead. It does nothing after `answering`."""
         self._resign()
         self._release()
+
+    def settle(self, usage: Usage | None) -> Outcome:
+        """The provider took the request, or may have."""
+        outcome = self._pipeline.policy.settle(self.decision, usage)
+        charge, self._charge = self._charge, None
+        # With no bill, all that was set aside stands.
+        if charge and usage:
+            self._pipeline.accounts.settle(charge, outcome.keep_warm_usd)
+        return outcome
+
+    def refund(self) -> None:
+        """The provider did not take the request. It does nothing after `settle`."""
+        charge, self._charge = self._charge, None
+        if charge:
+            self._pipeline.accounts.settle(charge, 0.0)
+
+    def _fund(self, now_s: float) -> None:
+        """Set aside what the keep-warm cap must cover, or else decide again without it."""
+        if usd := self.decision.keep_warm_usd:
+            self._charge = self._pipeline.accounts.reserve(usd)
+            if self._charge is None:
+                self._resign()
+                self.decision = self._pipeline.policy.try_to_send(
+                    self._arrival, now_s, mark=self._mark, may_wait=False, funded=False
+                )
+                self._sent = True
 
     def _wait_here_s(self, now_s: float) -> float:
         policy, leader, self._leader = self._pipeline.policy, self._leader, None
@@ -84,4 +115,4 @@ class Hold:
     def _release(self) -> None:
         claim, self._claim = self._claim, None
         if claim and self._pipeline.replicas:
-            self._pipeline.replicas.release(self.decision.cold, claim)
+            self._pipeline.replicas.release(*claim)

@@ -2,7 +2,7 @@
 
     with Passage(pipeline, request, sender) as call:
         call.get_ready()
-        send call.outgoing, and once more if call.falls_back(status)
+        send call.outgoing, and once more if call.suspects(status) and call.falls_back(response)
         call.began(status, headers), then call.feed(chunk) for each chunk
 
 No method raises. After a fault of ours the client's own bytes go, and the response is relayed.
@@ -14,34 +14,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio
 
+from warmfront.apis.anthropic.markers import pin_top_level
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.reader import ResponseReader
-from warmfront.apis.table import add_markers, detect_dialect, find_route, model_in
+from warmfront.apis.table import detect_dialect, find_route, model_in
+from warmfront.cache.prices import Rates
 from warmfront.diagnosis.pricing import rates_of
+from warmfront.gateway import rejections
 from warmfront.gateway.credits import redeems_credit
+from warmfront.gateway.gemini_caches import Use
 from warmfront.gateway.hold import Hold
 from warmfront.gateway.pinger import Payload
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import Body, exchange_of, read_body
 from warmfront.gateway.splice import RepeatedKeyError, splice
-from warmfront.gateway.wire import Headers, Request, Sender, caller_of, header
+from warmfront.gateway.wire import Headers, Request, Sender, WholeResponse, caller_of, header
+from warmfront.ledger.savings import Saving
 from warmfront.monitor.worker import log_fault
-from warmfront.policy.arrival import Arrival
+from warmfront.policy.allowance import with_planned_lifetimes
+from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.pings import can_ping
-from warmfront.prompt.model import Marker, PromptError
+from warmfront.policy.staking import marked_body, read_arrival
+from warmfront.policy.volatile import put_last
+from warmfront.prompt.jsontext import encode
+from warmfront.prompt.model import Feature, Marker, Prompt, PromptError
 
 logger = logging.getLogger(__name__)
 
-_REJECTIONS = (400, 403, 413, 422)
-"""None is billed. Bedrock answers 403 to a marker on a model that cannot cache."""
 _CLIENT_LEFT, _UPSTREAM_FAILED = 499, 502
-_INLINE_BYTES = 2**20
+_INLINE_BYTES = 2**19
 """A larger body is read on a thread, so that other streams keep flowing."""
+
+
+class _Bodies(NamedTuple):
+    sent: Body
+    stable: Body
+    """With its tools in their earlier order, and without its volatile lines."""
+    volatile: str = ""
 
 
 class Passage:
@@ -50,6 +64,9 @@ class Passage:
         self._pipeline, self._original, self._sender = pipeline, request, sender
         self._caller, self._route = caller_of(request), find_route(request.url)
         self._hold: Hold | None = None
+        self._use: Use | None = None
+        self._unnamed = request
+        self._arrived_s = pipeline.clock()
         self._added: tuple[Marker, ...] = ()
         self._reader: ResponseReader | None = None
         self._fell_back = self._closed = False
@@ -69,13 +86,19 @@ class Passage:
             time.sleep(wait_s)
 
     async def get_ready_async(self) -> None:
-        slow = self._pipeline.replicas is not None or self._original.size_bytes > _INLINE_BYTES
+        # Valkey and the keep-warm cap each mean a wait for something outside the process.
+        slow = self._pipeline.replicas or self._pipeline.pinger or self._is_large
         while wait_s := await anyio.to_thread.run_sync(self._advance) if slow else self._advance():
             await anyio.sleep(wait_s)
 
-    def falls_back(self, status: int) -> bool:
-        """Whether our change may have caused this status. If so, `outgoing` is now the original."""
-        if status not in _REJECTIONS or self.outgoing is self._original:
+    def suspects(self, status: int) -> bool:
+        """Whether to read this response whole, for `falls_back`."""
+        gone = status == rejections.CACHE_GONE and self._use is not None
+        return (status in rejections.STATUSES or gone) and self.outgoing is not self._original
+
+    def falls_back(self, error: WholeResponse) -> bool:
+        """Whether our change may have caused this error. If so, `outgoing` is now the original."""
+        if not rejections.may_be_ours(error):
             return False
         self._fell_back = True
         self._send_original()
@@ -87,6 +110,9 @@ class Passage:
             self._reader = ResponseReader(header(headers, b"content-encoding"))
             if self._hold and status >= 300:
                 self._hold.give_up()
+            elif self._use and self._fell_back and self._pipeline.gemini:
+                self._pipeline.gemini.refused(self._use)
+                self._use = None
             elif self._hold and self._fell_back:
                 self._pipeline.policy.markers_refused(self._hold.decision, self._pipeline.clock())
                 logger.warning("The upstream rejected added markers, so the original was sent.")
@@ -115,11 +141,18 @@ class Passage:
             return
         self._closed = True
         with self._guard("Recording an exchange"):
-            if self._sent_s is not None:
-                self._record(_UPSTREAM_FAILED if isinstance(error, Exception) else _CLIENT_LEFT)
+            self._record(_UPSTREAM_FAILED if isinstance(error, Exception) else _CLIENT_LEFT)
         with self._guard("Ending a hold"):
-            if self._hold:
-                self._hold.give_up()
+            self._let_go()
+
+    @property
+    def _is_large(self) -> bool:
+        return self._original.size_bytes > _INLINE_BYTES
+
+    def _let_go(self) -> None:
+        if self._hold:
+            self._hold.give_up()
+            self._hold.refund()
 
     def _advance(self) -> float:
         """How long to wait before asking again, or 0 once `outgoing` may go."""
@@ -132,9 +165,9 @@ class Passage:
             wait_s = 0.0
         if not wait_s:
             self._sent_s = self._pipeline.clock()
-        if self._closed and self._hold:
+        if self._closed:
             # The client left while this ran on a thread.
-            self._hold.give_up()
+            self._let_go()
         return wait_s
 
     def _plan(self) -> float:
@@ -143,21 +176,33 @@ class Passage:
         if self._hold is None:
             if not (self._route and self._route.answers) or not (bodies := self._read()):
                 return 0.0
-            arrival = self._arrive(bodies[1])
-            self._hold = Hold(self._pipeline, arrival, mark=self._may_mark(bodies[0], arrival))
+            arrival = self._arrive(bodies.stable)
+            self._hold = Hold(self._pipeline, arrival, mark=self._may_mark(bodies.sent, arrival))
         if wait_s := self._hold.wait_s():
             return wait_s
         if bodies := bodies or self._read():
-            body, stable = bodies
-            decision = self._hold.decision
-            self._added = decision.added
-            if redeems_credit(body):
-                self._added = self._pipeline.policy.markers_of_refused(self._caller.scope, body)
-            changed = add_markers(stable, decision.prompt, self._added)
+            body, changed = bodies.sent, self._changed(bodies, self._hold.decision)
             if changed is not body:
                 self.outgoing = self._original.with_body(splice(self._original.body, body, changed))
         self._hold.decision.drop_blocks()
         return 0.0
+
+    def _changed(self, bodies: _Bodies, decision: Decision) -> Body:
+        pipeline, scope, dialect = self._pipeline, self._caller.scope, decision.prompt.dialect
+        self._added = decision.added
+        if redeems_credit(bodies.sent):
+            self._added = pipeline.policy.markers_of_refused(scope, bodies.sent)
+        body = marked_body(bodies.stable, decision, self._added)
+        if bodies.volatile:
+            body = put_last(pin_top_level(body, decision.prompt), dialect, bodies.volatile)
+        if pipeline.gemini and dialect == Dialect.GEMINI and not self._caller.sealed:
+            self._use, named = pipeline.gemini.use(self._original, body, scope)
+            # A cache is made from the body as it would go without one.
+            self._unnamed = self._original
+            if self._use and body is not bodies.sent:
+                self._unnamed = self._original.with_body([encode(body)])
+            return named
+        return body
 
     def _may_mark(self, body: Body, arrival: Arrival) -> bool:
         # Nova's own format looks like Converse, but puts its markers elsewhere.
@@ -166,15 +211,26 @@ class Passage:
         )
         return not (self._caller.sealed or lookalike or redeems_credit(body))
 
-    def _read(self) -> tuple[Body, Body] | None:
-        """The body as sent, and with its tools in their earlier order."""
-        body, pipeline = read_body(self._original), self._pipeline
+    def _read(self) -> _Bodies | None:
+        body, pipeline, scope = read_body(self._original), self._pipeline, self._caller.scope
         if body is None:
             return None
-        if not pipeline.stabilizes or self._caller.sealed:
-            return body, body
-        dialect = detect_dialect(body, self._original.url)
-        return body, pipeline.policy.restore_tools(body, dialect, self._caller.scope)
+        if not (pipeline.stabilizes or pipeline.moves_volatile) or self._caller.sealed:
+            return _Bodies(body, body)
+        stable, dialect = body, detect_dialect(body, self._original.url)
+        if pipeline.stabilizes:
+            stable = pipeline.policy.restore_tools(body, dialect, scope)
+        if not pipeline.moves_volatile:
+            return _Bodies(body, stable)
+        prompt = self._parse(stable, dialect)
+        if prompt.faults or Feature.HELD_HISTORY in prompt.features:
+            # What is appended to a history that the provider holds would stay there.
+            return _Bodies(body, stable)
+        return _Bodies(body, *pipeline.policy.lift_volatile(stable, prompt, scope))
+
+    def _parse(self, body: Body, dialect: str) -> Prompt:
+        policy = self._pipeline.policy
+        return (policy.parse_large if self._is_large else policy.parse)(body, dialect)
 
     def _arrive(self, body: Body) -> Arrival:
         pipeline, about = self._pipeline, exchange_of(self._original, body)
@@ -186,8 +242,8 @@ class Passage:
             and about.provider is not Provider.BEDROCK
             and can_ping(body, dialect)
         )
-        prompt = pipeline.policy.parse(body, dialect)
-        return pipeline.policy.arrive(
+        prompt = self._parse(body, dialect)
+        arrival = read_arrival(
             # Bedrock and Google name the model in the URL.
             prompt if prompt.model else replace(prompt, model=about.model),
             workspace=self._caller.scope,
@@ -195,7 +251,9 @@ class Passage:
             rates=rates,
             now_s=now_s,
             pingable=pingable,
+            body=body,
         )
+        return pipeline.policy.observe(arrival)
 
     def _send_original(self) -> None:
         self.outgoing, self._added = self._original, ()
@@ -204,6 +262,7 @@ class Passage:
             return
         with self._guard("Withdrawing markers"):
             hold.give_up()
+            hold.refund()
             if body := read_body(self._original):
                 # It arrives anew, since its own order of tools may give it other keys.
                 hold = Hold(self._pipeline, self._arrive(body), mark=False)
@@ -225,12 +284,15 @@ class Passage:
             return
         if exchange.stop_reason == "refusal" and (body := read_body(self._original)):
             pipeline.policy.note_refused(self._caller.scope, body, self._added)
-        exchange.start_s, exchange.first_token_s = self._sent_s, self._first_token_s
+        exchange.start_s = self._arrived_s if self._sent_s is None else self._sent_s
+        exchange.first_token_s = self._first_token_s
         exchange.workspace = pipeline.monitor.workspace_id(self._caller.key)
-        exchange.marked_on_trial = self._hold is not None and self._hold.decision.marks_on_trial
         saved_usd = 0.0
-        with self._guard("Keeping warm"):
-            saved_usd = self._finish(exchange)
+        # One that was still held was never decided, and cost nothing.
+        if self._sent_s is not None:
+            exchange.marked_on_trial = bool(self._hold and self._hold.decision.marks_on_trial)
+            with self._guard("Settling a request"):
+                saved_usd = self._finish(exchange)
         pipeline.monitor.observe(
             exchange,
             ping_saved_usd=saved_usd,
@@ -239,19 +301,45 @@ class Passage:
         )
 
     def _finish(self, exchange: Exchange) -> float:
-        pipeline, usage = self._pipeline, exchange.usage
-        if self._hold is None or usage is None:
+        """Returns what pings saved it."""
+        pipeline, hold, usage = self._pipeline, self._hold, exchange.usage
+        # A long prompt or fast mode multiplies prices, those of its pings too.
+        rates = usage and rates_of(exchange, usage, pipeline.catalog)
+        if hold is None:
+            if usage and rates and self._route and self._route.answers:
+                self._count(exchange, rates, rates.input_usd(usage), rates.input_usd(usage))
             return 0.0
-        decision, payload, now_s = self._hold.decision, None, pipeline.clock()
-        if pipeline.pinger and decision.arrival.pingable:
-            # A ping is billed as its request was: a long prompt or fast mode multiplies prices.
-            decision.arrival.rates = rates_of(exchange, usage, pipeline.catalog)
+        if usage is None and (self._status or 0) >= 300:
+            return 0.0
+        decision = hold.decision
+        decision.arrival.rates = rates or decision.arrival.rates
+        if usage and exchange.bill and not exchange.bill.splits_lifetimes:
+            usage = with_planned_lifetimes(usage, decision.plan.usage)
+        outcome = hold.settle(usage)
+        if usage and rates:
+            self._count(exchange, rates, outcome.direct_usd, outcome.paid_usd)
+        else:
+            pipeline.accounts.record(None)
+        payload = None
+        if usage and pipeline.pinger and decision.arrival.pingable:
             payload = Payload(self.outgoing, self._sender, exchange.workspace)
             pipeline.pinger.start()
-        size_bytes = self.outgoing.size_bytes
         return pipeline.policy.finished(
-            decision, usage, exchange.stop_reason, now_s, payload=payload, payload_bytes=size_bytes
+            decision,
+            usage,
+            exchange.stop_reason,
+            pipeline.clock(),
+            payload=payload,
+            payload_bytes=self.outgoing.size_bytes,
         )
+
+    def _count(self, exchange: Exchange, rates: Rates, direct_usd: float, paid_usd: float) -> None:
+        pipeline, workspace = self._pipeline, exchange.workspace
+        if pipeline.gemini and self._use:
+            payload = Payload(self._unnamed, self._sender, workspace)
+            direct_usd += pipeline.gemini.finished(self._use, exchange, rates, payload)
+        saving = Saving(self._arrived_s, workspace, exchange.model, direct_usd, paid_usd)
+        pipeline.accounts.record(saving)
 
     @contextmanager
     def _guard(self, task: str) -> Iterator[None]:

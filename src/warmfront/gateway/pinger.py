@@ -9,11 +9,13 @@ from typing import NamedTuple
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.reader import ResponseReader
 from warmfront.apis.table import detect_dialect
+from warmfront.gateway.accounts import Accounts
 from warmfront.gateway.budget import Budget, BudgetError, Charge, micro_usd, new_charge
 from warmfront.gateway.reading import exchange_of, read_body
 from warmfront.gateway.shared_policy import SharedPolicy
 from warmfront.gateway.splice import RepeatedKeyError, splice
 from warmfront.gateway.wire import Request, Sender, header, without
+from warmfront.ledger.savings import Saving
 from warmfront.monitor import Monitor
 from warmfront.monitor.worker import log_fault
 from warmfront.policy.pings import Ping, ping_body
@@ -36,8 +38,14 @@ class Payload(NamedTuple):
 
 class Pinger:
     def __init__(
-        self, policy: SharedPolicy, budget: Budget, monitor: Monitor, clock: Callable[[], float]
+        self,
+        policy: SharedPolicy,
+        budget: Budget,
+        monitor: Monitor,
+        accounts: Accounts,
+        clock: Callable[[], float],
     ) -> None:
+        self._accounts = accounts
         self._policy, self._budget, self._monitor, self._clock = policy, budget, monitor, clock
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -98,29 +106,18 @@ class Pinger:
             self._note_pause("the next one could pass the daily cap")
             return
         self._pause = None
-        exchange = self._exchange(request, payload.sender)
-        exchange.start_s, exchange.workspace = start_s, payload.workspace
+        exchange = send_own(payload._replace(request=request), self._clock)
         usage = exchange.usage
         # An upstream that writes a reply to a ping does not know it for one.
         self._policy.pinged(ping, None if usage and usage.output_tokens else usage, start_s)
         self._monitor.observe(exchange, ping=True, size_bytes=request.size_bytes)
         self._settle(charge, ping, exchange)
 
-    def _exchange(self, request: Request, sender: Sender) -> Exchange:
-        try:
-            answer = sender(request, _TIMEOUT_S)
-        except Exception:
-            return exchange_of(request, read_body(request), None, 502)
-        reader = ResponseReader(header(answer.headers, b"content-encoding"))
-        reader.feed(answer.body)
-        exchange = exchange_of(request, read_body(request), reader.finish(), answer.status)
-        exchange.first_token_s = self._clock()
-        return exchange
-
     def _settle(self, charge: Charge, ping: Ping, exchange: Exchange) -> None:
         """With neither a bill nor a refusal, the worst case stands."""
         if usage := exchange.usage:
             usd = ping.rates.input_usd(usage) + ping.rates.output_usd(usage)
+            self._accounts.record(Saving(charge.at_s, exchange.workspace, exchange.model, 0.0, usd))
             self._budget.settle(charge._replace(micro_usd=micro_usd(usd)))
         elif 400 <= (exchange.status or 0) < 500:
             self._budget.settle(charge._replace(micro_usd=0))
@@ -131,7 +128,24 @@ class Pinger:
             logger.warning("Keep-warm is skipping pings: %s.", reason)
 
 
+def send_own(payload: Payload, clock: Callable[[], float]) -> Exchange:
+    """Send a call that no client asked for. If that fails, its status is 502."""
+    request, start_s = payload.request, clock()
+    request = request._replace(headers=without(request.headers, _ONE_USE_HEADERS))
+    try:
+        answer = payload.sender(request, _TIMEOUT_S)
+    except Exception:
+        exchange = exchange_of(request, read_body(request), None, 502)
+    else:
+        reader = ResponseReader(header(answer.headers, b"content-encoding"))
+        reader.feed(answer.body)
+        exchange = exchange_of(request, read_body(request), reader.finish(), answer.status)
+        exchange.first_token_s = clock()
+    exchange.start_s, exchange.workspace = start_s, payload.workspace
+    return exchange
+
+
 def _as_ping(request: Request) -> Request:
     body = read_body(request) or {}
     parts = splice(request.body, body, ping_body(body, detect_dialect(body, request.url)))
-    return request._replace(headers=without(request.headers, _ONE_USE_HEADERS)).with_body(parts)
+    return request.with_body(parts)

@@ -8,12 +8,15 @@ from contextlib import suppress
 
 _OPEN_FILES = 10_240
 _M_ARENA_MAX = -8
+_SWITCH_S = 0.0002
 
 
 def tune_process() -> None:
-    """Passage it before any thread starts."""
+    """Call it before any thread starts."""
     # The imports are most of the objects, and a collection that walks them stalls every stream.
     gc.freeze()
+    # The event loop must win the interpreter back after each system call, and waits this long.
+    sys.setswitchinterval(_SWITCH_S)
     if platform.libc_ver()[0] == "glibc":
         # With one heap, diagnosis reuses the memory that the event loop's bodies leave behind.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -1,9 +1,10 @@
-"""The reverse proxy: an ASGI application in front of one upstream."""
+"""The reverse proxy: an ASGI application in front of one upstream, or several by name."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 from starlette.applications import Starlette
@@ -17,10 +18,11 @@ from warmfront.apis.anthropic.response import error_body
 from warmfront.apis.codings import MAX_BODY_BYTES
 from warmfront.apis.errors import ApiError
 from warmfront.console.routes import routes
+from warmfront.gateway.aws import SigningError, unsigned
 from warmfront.gateway.passage import Passage
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
-from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Upstream, end_to_end
+from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Target, Upstream, end_to_end
 from warmfront.gateway.wire import Headers, Request, WholeResponse, header
 from warmfront.prompt.jsontext import encode
 from warmfront.web.guard import BrowserGuard
@@ -30,17 +32,23 @@ logger = logging.getLogger(__name__)
 _OWN_PATHS = ("/health", "/metrics", "/console")
 _UPSTREAM_ERRORS = (aiohttp.ClientError, OSError)
 
+_Send = Callable[[Request], Awaitable[aiohttp.ClientResponse]]
+
 
 def proxy_app(
-    url: URL,
+    url: URL | Mapping[str, Target],
     pipeline: Pipeline,
     *,
     bound_host: str = "127.0.0.1",
     silence_timeout_s: float = SILENCE_TIMEOUT_S,
 ) -> ASGIApp:
-    """Relay everything to `url`, but for `/health`, `/metrics` and `/console`."""
+    """Relay everything to `url`, but for `/health`, `/metrics` and `/console`.
+
+    A mapping serves each target under `/NAME`, or under every path if its name is empty.
+    """
+    targets = {"": Target(url)} if isinstance(url, URL) else url
     pages = [Route("/health", _health), *routes(pipeline.monitor, bound_host=bound_host)]
-    return BrowserGuard(_Proxy(url, pipeline, pages, silence_timeout_s), bound_host=bound_host)
+    return BrowserGuard(_Proxy(targets, pipeline, pages, silence_timeout_s), bound_host=bound_host)
 
 
 async def _health(_: WebRequest) -> Response:
@@ -90,18 +98,30 @@ class _Client:
 
 class _Proxy:
     def __init__(
-        self, url: URL, pipeline: Pipeline, pages: Sequence[BaseRoute], silence_timeout_s: float
+        self,
+        targets: Mapping[str, Target],
+        pipeline: Pipeline,
+        pages: Sequence[BaseRoute],
+        silence_timeout_s: float,
     ) -> None:
-        self._url, self._pipeline, self._silence_timeout_s = url, pipeline, silence_timeout_s
+        self._targets, self._pipeline, self._silence_timeout_s = (
+            targets,
+            pipeline,
+            silence_timeout_s,
+        )
         self._pages = Starlette(routes=pages, lifespan=self._lifespan)
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        self._upstream = Upstream(self._url, silence_timeout_s=self._silence_timeout_s)
+        self._upstreams = {
+            name: Upstream(target, silence_timeout_s=self._silence_timeout_s)
+            for name, target in self._targets.items()
+        }
         self._loop = asyncio.get_running_loop()
         yield
         await asyncio.to_thread(self._pipeline.close)
-        await self._upstream.close()
+        for upstream in self._upstreams.values():
+            await upstream.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or _is_own(scope["path"]):
@@ -124,59 +144,88 @@ class _Proxy:
             watch.cancel()
 
     async def _answer(self, scope: Scope, client: _Client) -> None:
-        try:
-            await self._forward(scope, client)
-        except _UPSTREAM_ERRORS as error:
-            # The error's own text may quote the URL, and a query may hold a key.
-            reason = f"{self._upstream.origin} failed: {_describe(error)}"
-            logger.warning("%s", reason)
-            # Once begun, a response is left unfinished: the client must see it break off too.
-            if not client.answered:
-                await client.refuse(504 if isinstance(error, TimeoutError) else 502, reason)
-
-    async def _forward(self, scope: Scope, client: _Client) -> None:
-        method, path = scope["method"], scope["raw_path"].decode("latin-1")
+        path = scope["raw_path"].decode("latin-1")
+        name = "" if "" in self._upstreams else path[1:].partition("/")[0]
+        upstream = self._upstreams.get(name)
         if not path.startswith("/"):
             await client.refuse(400, "the path must start with /")
-            return
-        query = scope["query_string"].decode("latin-1")
-        target = self._upstream.base_path + path + (f"?{query}" if query else "")
-        headers, body = end_to_end(scope["headers"]), None
+        elif upstream is None:
+            names = ", ".join(f"/{name}" for name in self._upstreams)
+            await client.refuse(404, f"the base URL must end in a provider's name: {names}")
+        elif "websocket" in header(scope["headers"], b"upgrade").lower():
+            # On this status a client goes over to HTTP at once. On any other it retries first.
+            await client.refuse(426, "WebSockets are not relayed: use HTTP")
+        else:
+            path = (upstream.base_path + path.removeprefix(name and f"/{name}")) or "/"
+            query = scope["query_string"].decode("latin-1")
+            try:
+                await self._forward(upstream, path + (query and f"?{query}"), scope, client)
+            except _UPSTREAM_ERRORS as error:
+                # The error's own text may quote the URL, and a query may hold a key.
+                reason = f"{upstream.origin} failed: {_describe(error)}"
+                logger.warning("%s", reason)
+                # Once begun, a response is left unfinished: the client must see it break off too.
+                if not client.answered:
+                    await client.refuse(504 if isinstance(error, TimeoutError) else 502, reason)
+
+    async def _forward(
+        self, upstream: Upstream, target: str, scope: Scope, client: _Client
+    ) -> None:
+        method, body = scope["method"], None
+        headers: Headers = end_to_end(scope["headers"])
         if header(headers, b"content-length") or header(scope["headers"], b"transfer-encoding"):
             body = client.body()
         else:
             client.has_no_body()
-        if body and is_model_call(method, target):
-            chunks, whole = await _read_up_to_limit(body)
+        # A Bedrock API key needs no signature.
+        sign = bool(upstream.signer) and "bearer " not in header(headers, b"authorization").lower()
+        if sign:
+            headers = unsigned(headers)
+        if sign or (body and is_model_call(method, target)):
+            chunks, whole = await _read_up_to_limit(body) if body else ([], True)
             if whole:
-                request = Request(self._upstream.origin, target, headers, [b"".join(chunks)])
+                request = Request(upstream.origin, target, headers, [b"".join(chunks)], method)
                 chunks.clear()
-                await self._call_model(request, client)
+                await self._call(partial(upstream.call, sign=sign), request, client)
+                return
+            if sign or body is None:
+                await client.refuse(413, f"a body to sign may have {MAX_BODY_BYTES:,} bytes")
                 return
             body = _chain(chunks, body)
-        async with await self._upstream.send(method, target, headers, body) as response:
+        async with await upstream.send(method, target, headers, body) as response:
             await _relay(response, client, lambda chunk: None)
 
-    async def _call_model(self, request: Request, client: _Client) -> None:
-        with Passage(self._pipeline, request, self._ping) as call:
+    async def _call(self, send: _Send, request: Request, client: _Client) -> None:
+        if not is_model_call(request.method, request.target):
+            async with await send(request) as response:
+                await _relay(response, client, lambda chunk: None)
+            return
+        with Passage(self._pipeline, request, partial(self._send_own, send)) as call:
             await call.get_ready_async()
-            response = await self._post(call.outgoing)
-            if call.falls_back(response.status):
-                response.close()
-                response = await self._post(call.outgoing)
+            response = await send(call.outgoing)
+            if call.suspects(response.status):
+                error = await _read(response)
+                if not call.falls_back(error):
+                    call.began(error.status, error.headers)
+                    await client.start(error.status, end_to_end(error.headers))
+                    await client.write(error.body, last=True)
+                    return
+                response = await send(call.outgoing)
             async with response:
                 call.began(response.status, response.raw_headers)
                 await _relay(response, client, call.feed)
 
-    def _post(self, request: Request) -> Awaitable[aiohttp.ClientResponse]:
-        return self._upstream.send("POST", request.target, request.headers, _joined(request))
+    def _send_own(self, send: _Send, request: Request, timeout_s: float) -> WholeResponse:
+        async def exchange() -> WholeResponse:
+            async with asyncio.timeout(timeout_s):
+                return await _read(await send(request))
 
-    def _ping(self, request: Request, timeout_s: float) -> WholeResponse:
-        async def ping() -> WholeResponse:
-            async with asyncio.timeout(timeout_s), await self._post(request) as response:
-                return WholeResponse(response.status, response.raw_headers, await response.read())
+        return asyncio.run_coroutine_threadsafe(exchange(), self._loop).result(timeout_s)
 
-        return asyncio.run_coroutine_threadsafe(ping(), self._loop).result(timeout_s)
+
+async def _read(response: aiohttp.ClientResponse) -> WholeResponse:
+    async with response:
+        return WholeResponse(response.status, response.raw_headers, await response.read())
 
 
 async def _relay(
@@ -208,11 +257,6 @@ async def _chain(first: list[bytes], rest: AsyncIterator[bytes]) -> AsyncIterato
         yield chunk
 
 
-async def _joined(request: Request) -> AsyncIterator[bytes]:
-    """Join the parts only as they are written, so that the copy does not last for the stream."""
-    yield request.body
-
-
 def _is_own(path: str) -> bool:
     return path in _OWN_PATHS or path.startswith("/console/")
 
@@ -220,4 +264,6 @@ def _is_own(path: str) -> bool:
 def _describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         return f"cannot connect ({error.os_error.strerror or type(error.os_error).__name__})"
+    if isinstance(error, SigningError):
+        return str(error)
     return "it timed out" if isinstance(error, TimeoutError) else "the connection broke"

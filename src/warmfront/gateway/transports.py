@@ -5,20 +5,16 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing
 from functools import partial
-from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar, Unpack, cast
 
 import anyio
 import httpx2
-from platformdirs import user_state_path
 
 from warmfront.apis.codings import MAX_BODY_BYTES
 from warmfront.gateway.passage import Passage
-from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.pipeline import Options, open_pipeline
 from warmfront.gateway.reading import is_model_call
-from warmfront.gateway.wire import Request, WholeResponse, tunnel_for
-from warmfront.logs.models_file import load_models
-from warmfront.monitor import Monitor
+from warmfront.gateway.wire import Request, WholeResponse, keep_alive_options, tunnel_for
 
 _Inner = TypeVar("_Inner", httpx2.BaseTransport, httpx2.AsyncBaseTransport)
 
@@ -30,32 +26,9 @@ _UNREAD_S = 0.5
 class _Gateway(Generic[_Inner]):
     _default: Callable[..., _Inner]
 
-    def __init__(
-        self,
-        inner: _Inner | None = None,
-        *,
-        state_dir: Path | str | None = None,
-        observe: bool = False,
-        stabilize: bool = False,
-        keep_warm_usd_per_day: float = 0.0,
-        store_excerpts: bool = False,
-        valkey_url: str | None = None,
-        models_file: Path | str | None = None,
-    ) -> None:
-        """`inner` does the sending. The other options are those of `warmfront proxy`."""
-        monitor = Monitor(
-            state_dir or user_state_path("warmfront") / "transport",
-            "transport",
-            store_excerpts=store_excerpts,
-            catalog=load_models(models_file),
-        )
-        self.pipeline = Pipeline(
-            monitor,
-            observe=observe,
-            stabilize=stabilize,
-            keep_warm_usd_per_day=keep_warm_usd_per_day,
-            valkey_url=valkey_url,
-        )
+    def __init__(self, inner: _Inner | None = None, **options: Unpack[Options]) -> None:
+        """`inner` does the sending."""
+        self.pipeline = open_pipeline(**options)
         self._given: _Inner | None = inner
         self._by_origin: dict[str, _Inner] = {}
 
@@ -64,7 +37,9 @@ class _Gateway(Generic[_Inner]):
             return self._given
         # A client that is given a transport no longer looks at HTTPS_PROXY itself.
         if (origin := _origin(url)) not in self._by_origin:
-            made = type(self)._default(limits=_LIMITS, proxy=tunnel_for(origin))
+            made = type(self)._default(
+                limits=_LIMITS, proxy=tunnel_for(origin), socket_options=keep_alive_options()
+            )
             self._by_origin.setdefault(origin, made)
         return self._by_origin[origin]
 
@@ -86,9 +61,12 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
         try:
             call.get_ready()
             response = inner.handle_request(_outgoing(call, original, request))
-            if call.falls_back(response.status_code):
-                response.close()
-                response = inner.handle_request(request)
+            if call.suspects(response.status_code):
+                refusal = _read(response)
+                falls_back = call.falls_back(refusal)
+                response = (
+                    inner.handle_request(request) if falls_back else _again(refusal, response)
+                )
         except BaseException as error:
             call.close(error)
             raise
@@ -101,9 +79,7 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
 
     def _ping(self, request: Request, timeout_s: float) -> WholeResponse:
         ping = _ping_request(request, timeout_s)
-        with closing(self._inner(ping.url).handle_request(ping)) as response:
-            body = b"".join(cast(httpx2.SyncByteStream, response.stream))
-            return WholeResponse(response.status_code, response.headers.raw, body)
+        return _read(self._inner(ping.url).handle_request(ping))
 
 
 class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransport):
@@ -116,14 +92,17 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
         if not _is_for_us(request):
             return await inner.handle_async_request(request)
         original = _from_httpx(request, await request.aread())
-        loop = asyncio.get_running_loop() if self.pipeline.pinger else None
+        loop = asyncio.get_running_loop() if self.pipeline.pinger or self.pipeline.gemini else None
         call = Passage(self.pipeline, original, partial(self._ping, loop))
         try:
             await call.get_ready_async()
             response = await inner.handle_async_request(_outgoing(call, original, request))
-            if call.falls_back(response.status_code):
-                await response.aclose()
-                response = await inner.handle_async_request(request)
+            if call.suspects(response.status_code):
+                refusal = await _read_async(response)
+                if call.falls_back(refusal):
+                    response = await inner.handle_async_request(request)
+                else:
+                    response = _again(refusal, response)
         except BaseException as error:
             call.close(error)
             raise
@@ -141,9 +120,7 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 
         async def send() -> WholeResponse:
             ping = _ping_request(request, timeout_s)
-            async with aclosing(await self._inner(ping.url).handle_async_request(ping)) as response:
-                chunks = [chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)]
-                return WholeResponse(response.status_code, response.headers.raw, b"".join(chunks))
+            return await _read_async(await self._inner(ping.url).handle_async_request(ping))
 
         if loop is None or not loop.is_running():
             raise RuntimeError("the request's event loop has stopped")
@@ -188,6 +165,25 @@ class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
+def _read(response: httpx2.Response) -> WholeResponse:
+    with closing(response):
+        body = b"".join(cast(httpx2.SyncByteStream, response.stream))
+    return WholeResponse(response.status_code, response.headers.raw, body)
+
+
+async def _read_async(response: httpx2.Response) -> WholeResponse:
+    async with aclosing(response):
+        chunks = [chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)]
+    return WholeResponse(response.status_code, response.headers.raw, b"".join(chunks))
+
+
+def _again(whole: WholeResponse, read: httpx2.Response) -> httpx2.Response:
+    stream = httpx2.ByteStream(whole.body)
+    return httpx2.Response(
+        whole.status, headers=read.headers, stream=stream, extensions=read.extensions
+    )
+
+
 def _watched(response: httpx2.Response, call: Passage) -> httpx2.Response:
     call.began(response.status_code, response.headers.raw)
     return httpx2.Response(
@@ -226,7 +222,7 @@ def _outgoing(call: Passage, original: Request, request: httpx2.Request) -> http
 
 def _ping_request(request: Request, timeout_s: float) -> httpx2.Request:
     return httpx2.Request(
-        "POST",
+        request.method,
         request.origin + request.target,
         headers=request.headers,
         content=request.body,

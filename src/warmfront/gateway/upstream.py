@@ -1,19 +1,25 @@
-"""The one host that the proxy talks to."""
+"""A host that the proxy talks to."""
 
+import asyncio
 import os
 import re
-from collections.abc import AsyncIterable
+import socket
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import aiohttp
 from yarl import URL
 
 from warmfront.errors import InputError
-from warmfront.gateway.wire import Headers, header, tunnel_for, without
+from warmfront.gateway.aws import Signer
+from warmfront.gateway.wire import Headers, Request, header, keep_alive_options, tunnel_for, without
 
 PROVIDER_URLS = {
     "anthropic": "https://api.anthropic.com",
     "openai": "https://api.openai.com",
     "gemini": "https://generativelanguage.googleapis.com",
+    "openrouter": "https://openrouter.ai/api",
     "bedrock": "https://bedrock-runtime.{region}.amazonaws.com",
 }
 CONNECT_TIMEOUT_S = 30
@@ -35,12 +41,35 @@ _HOP_BY_HOP = {
 }
 
 
-def upstream_url(text: str) -> URL:
+class Target(NamedTuple):
+    """Where requests go, and who signs them there."""
+
+    url: URL
+    signer: Signer | None = None
+    region: str = ""
+
+
+def aws_region(signer: Signer | None = None) -> str:
+    """The environment's, or else the profile's. Empty if neither has a valid one."""
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    region = region or (signer and signer.region) or ""
+    return region if re.fullmatch(r"[a-z0-9-]+", region) else ""
+
+
+def target_of(text: str, signer: Signer | None = None) -> Target:
+    url = upstream_url(text, signer)
+    named = re.search(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.", url.host or "")
+    region = named[1] if named else aws_region(signer)
+    if signer and not region:
+        raise InputError("signing needs a region: set AWS_REGION, or one in the profile.")
+    return Target(url, signer, region)
+
+
+def upstream_url(text: str, signer: Signer | None = None) -> URL:
     """Read UPSTREAM: a URL, or the name of a provider."""
     spelled = PROVIDER_URLS.get(text.lower(), text)
     if text.lower() == "bedrock":
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or ""
-        if not re.fullmatch(r"[a-z0-9-]+", region):
+        if not (region := aws_region(signer)):
             raise InputError(
                 "`bedrock` needs a region: set AWS_REGION, or give the endpoint's URL."
             )
@@ -71,12 +100,13 @@ def end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
 class Upstream:
     """Sends requests as given: no header added, no cookie kept, no redirect followed."""
 
-    def __init__(self, url: URL, *, silence_timeout_s: float = SILENCE_TIMEOUT_S) -> None:
+    def __init__(self, target: Target, *, silence_timeout_s: float = SILENCE_TIMEOUT_S) -> None:
+        url, self.signer, self._region = target
         self.origin = str(url.origin())
         self.base_path = url.raw_path.rstrip("/")
         self._url = url
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_open_socket),
             timeout=aiohttp.ClientTimeout(
                 sock_connect=CONNECT_TIMEOUT_S, sock_read=silence_timeout_s
             ),
@@ -105,8 +135,27 @@ class Upstream:
             method, url, headers=fields, data=body, allow_redirects=False
         )
 
+    async def call(self, request: Request, *, sign: bool = False) -> aiohttp.ClientResponse:
+        if sign and self.signer:
+            request = await asyncio.to_thread(self.signer.signed, request, self._region)
+        body = _joined(request) if request.size_bytes else None
+        return await self.send(request.method, request.target, request.headers, body)
+
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _joined(request: Request) -> AsyncIterator[bytes]:
+    """Join the parts only as they are written, so that the copy does not last for the stream."""
+    yield request.body
+
+
+def _open_socket(address: tuple[Any, ...]) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    for option in keep_alive_options():
+        with suppress(OSError):
+            connection.setsockopt(*option)
+    return connection
 
 
 def _field_text(value: bytes) -> str:

@@ -1,6 +1,7 @@
 """A request as it stands on the wire, and what its headers say about it."""
 
 import re
+import socket
 import urllib.request
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
@@ -32,7 +33,7 @@ _AWS_KEY_ID = re.compile(r"AWS4-\S+ Credential=([^/]+)/")
 
 
 class Request(NamedTuple):
-    """A call to a model: always a POST, with its whole body in hand."""
+    """A call to a provider, with its whole body in hand."""
 
     origin: str
     """Such as `https://api.anthropic.com`."""
@@ -41,6 +42,12 @@ class Request(NamedTuple):
     headers: Headers
     parts: Sequence[Part]
     """A changed body is mostly views of the original, so holding both costs no more than one."""
+    method: str = "POST"
+
+    def __reduce__(self) -> tuple[type["Request"], tuple[object, ...]]:
+        """Another process gets what it takes to read the body, and no key."""
+        coding = [field for field in self.headers if field[0].lower() == b"content-encoding"]
+        return Request, ("", "", coding, [self.body])
 
     def __repr__(self) -> str:
         # The rest holds a key and a prompt, and tracebacks with locals get logged.
@@ -74,7 +81,7 @@ class WholeResponse(NamedTuple):
 
 
 Sender = Callable[[Request, float], WholeResponse]
-"""Sends a ping from any thread, the way that its request went, within a timeout in seconds."""
+"""Sends a call of our own from any thread, the way that a client's went, within some seconds."""
 
 
 def header(headers: Headers, name: bytes) -> str:
@@ -84,6 +91,14 @@ def header(headers: Headers, name: bytes) -> str:
 
 def without(headers: Iterable[tuple[bytes, bytes]], names: set[bytes]) -> list[tuple[bytes, bytes]]:
     return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def keep_alive_options() -> list[tuple[int, int, int]]:
+    """Socket options, so that no router drops a connection while a model thinks in silence."""
+    # macOS has its own name for the first.
+    timers = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+    known = [(getattr(socket, name), n) for name, n in timers.items() if hasattr(socket, name)]
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *((socket.IPPROTO_TCP, *o) for o in known)]
 
 
 def tunnel_for(origin: str) -> str | None:

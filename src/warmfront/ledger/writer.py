@@ -10,6 +10,8 @@ from warmfront.ledger import rollups
 from warmfront.ledger.rows import AlertRow, Row
 from warmfront.ledger.schema import checked_version, migrate
 
+MIN_LEDGER_BYTES = 10**6
+
 _BUSY_TIMEOUT_S = 0.5
 _WAL_LIMIT_BYTES = 4 * 2**20
 _MOST_ROWS_PRUNED = 10_000
@@ -19,6 +21,9 @@ _DAY_S = 86400
 class Retention(NamedTuple):
     days: int = 30
     size_bytes: int = 10**9
+
+
+KEEP_ALL = Retention(days=10**6, size_bytes=2**62)
 
 
 class LedgerWriter:

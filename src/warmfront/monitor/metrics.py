@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.diagnosis.totals import Totals, first_token_wait_s
+from warmfront.ledger.savings import Saving
 from warmfront.monitor.alerts import AlertKind
 from warmfront.monitor.cache_view import CacheView
 
@@ -39,6 +40,12 @@ class Metrics:
         self._lost_tokens = self._by_model("lost_tokens", "Reusable tokens not read.", "cause")
         self._lost_usd = self._by_model("lost_usd", "What the misses cost.", "cause")
         self._sums = {name: self._by_model(name, meaning) for name, meaning in _SUMS.items()}
+        self._direct_usd = self._counter(
+            "gateway_direct_usd", "What the input would have cost sent direct.", "model"
+        )
+        self._paid_usd = self._counter(
+            "gateway_paid_usd", "What it cost, with pings and explicit caches.", "model"
+        )
         self._first_token = Histogram(
             "warmfront_first_token_seconds",
             "Time from a request's start to its first token.",
@@ -73,10 +80,18 @@ class Metrics:
         if (wait_s := first_token_wait_s(diagnosis)) is not None and result != "error":
             self._first_token.labels(*labels, result).observe(wait_s)
 
-    def _labels(self, model: str, origin: str) -> tuple[str, str]:
+    def count_saving(self, saving: Saving) -> None:
+        model = self._model_label(saving.model)
+        _add(self._direct_usd, saving.direct_usd, model)
+        _add(self._paid_usd, saving.paid_usd, model)
+
+    def _model_label(self, model: str) -> str:
         if len(self._models) < MAX_MODELS:
             self._models.add(model)
-        labels = (model if model in self._models else "other", origin)
+        return model if model in self._models else "other"
+
+    def _labels(self, model: str, origin: str) -> tuple[str, str]:
+        labels = (self._model_label(model), origin)
         if labels not in self._started_series:
             self._started_series.add(labels)
             # `rate` misses the first step of a series that does not start at zero.

@@ -5,20 +5,22 @@ import hmac
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.totals import Totals
 from warmfront.ledger.rows import AlertRow, Row, to_diagnosis, to_row
 from warmfront.ledger.schema import FILE_NAME
 from warmfront.ledger.writer import Retention
 from warmfront.monitor import keys, log_lines, shared_rows
 from warmfront.monitor.alerts import Alerts, is_raised_by
+from warmfront.monitor.analyst import Analyst, AnalystProcess, ReadRequest
 from warmfront.monitor.buffered_ledger import BufferedLedger
 from warmfront.monitor.cache_view import CacheSampler, CacheView
 from warmfront.monitor.metrics import Metrics
@@ -37,14 +39,11 @@ _DEFAULT_RETENTION = Retention()
 _log = logging.getLogger(__name__)
 
 
-_ReadRequest = Callable[[], dict[str, Any] | None]
-
-
 class _Observation(NamedTuple):
     exchange: Exchange
     ping: bool
     ping_saved_usd: float
-    read_request: _ReadRequest | None
+    read_request: ReadRequest | None
 
 
 _Item = _Observation | Diagnosis | bytes
@@ -65,8 +64,14 @@ class Monitor:
         catalog: Catalog | None = None,
         retention: Retention = _DEFAULT_RETENTION,
         webhook_url: str | None = None,
+        load_catalog: Callable[[], Catalog] | None = None,
     ) -> None:
-        """`source` is `serve`, `proxy` or `transport`."""
+        """`source` is `serve`, `proxy` or `transport`.
+
+        With `load_catalog`, diagnosis runs in a process of its own, which calls it for a copy of
+        `catalog`. It and each `read_request` must then be fit to pickle.
+        """
+        self.retention = retention
         self.state_dir = Path(state_dir).expanduser().absolute()
         self.ledger = self.state_dir / FILE_NAME
         self.source = source
@@ -77,9 +82,12 @@ class Monitor:
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
         self.catalog = catalog or Catalog()
-        self._analyser = Analyser(self.catalog, excerpts=store_excerpts)
+        self._analyst = Analyst(self.catalog, excerpts=store_excerpts)
+        self._apart = load_catalog and AnalystProcess(load_catalog, excerpts=store_excerpts)
         self._analysing = threading.Lock()
         self._alerts = Alerts()
+        self.totals, self.misses = Totals(), Counter[str]()
+        """Of this process's own exchanges. Misses are by cause."""
         self._billed_models: set[str] = set()
         self._cache_sampler = CacheSampler(self._predicted_entries)
         self._share: Callable[[bytes], None] | None = None
@@ -115,7 +123,7 @@ class Monitor:
         ping: bool = False,
         ping_saved_usd: float = 0.0,
         size_bytes: int | None = None,
-        read_request: _ReadRequest | None = None,
+        read_request: ReadRequest | None = None,
     ) -> None:
         """Take an exchange that has ended, and that the caller will not change again.
 
@@ -161,6 +169,8 @@ class Monitor:
             self._buffered_ledger.close()
         else:
             _log.warning("Stopping before every exchange is recorded.")
+        if self._apart:
+            self._apart.close()
         if self._webhook:
             self._webhook.close()
 
@@ -191,7 +201,10 @@ class Monitor:
         start_s = time.time() if diagnosis.start_s is None else diagnosis.start_s
         rows.append(row := to_row(diagnosis, self.source, start_s))
         # Counted as stored, so that the metrics agree with the ledger even on absurd counts.
-        self.metrics.count(to_diagnosis(row, with_outline=False), "local")
+        self.metrics.count(stored := to_diagnosis(row, with_outline=False), "local")
+        self.totals.add(stored)
+        if row.cause and not row.ping:
+            self.misses[row.cause] += 1
         log_lines.log_exchange(row)
         for alert in self._alerts.observe(row):
             alerts.append(alert)
@@ -202,14 +215,13 @@ class Monitor:
     def _diagnose(self, observed: _Observation) -> Diagnosis:
         with self._analysing:
             try:
-                if observed.read_request:
-                    observed.exchange.request = observed.read_request()
-                diagnosis = self._analyser.observe(observed.exchange)
+                analyst = self._apart or self._analyst
+                diagnosis = analyst.diagnose(observed.exchange, observed.read_request)
             except Exception as error:
                 log_fault("Diagnosis", error)
                 self.metrics.undiagnosed.inc()
                 figures = replace(observed.exchange, request=None, prompt=None)
-                diagnosis = self._analyser.observe(figures)
+                diagnosis = self._analyst.diagnose(figures, None)
         diagnosis.ping, diagnosis.ping_saved_usd = observed.ping, observed.ping_saved_usd
         return diagnosis
 
@@ -224,7 +236,7 @@ class Monitor:
 
     def _predicted_entries(self) -> CacheView:
         with self._analysing:
-            return CacheView(list(self._analyser.live_entries(time.time())))
+            return CacheView((self._apart or self._analyst).live_entries(time.time()))
 
 
 def _start_s(item: _Item) -> float:

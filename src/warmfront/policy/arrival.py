@@ -3,15 +3,17 @@
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from warmfront.cache.lookup import Plan
+from warmfront.cache.lookup import Plan, Query
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
+from warmfront.cache.usage import Usage
 from warmfront.policy.memory import Familiarity
 from warmfront.policy.pings import Ping
 from warmfront.prompt.model import Block, JsonPath, Marker, Prompt, Tier, make_block
 
-USUAL_RATES = Rates(input=1.0, read=0.1, short_write=1.25, long_write=2.0, output=5.0)
-"""Only their ratios mean anything. They place markers for a model with no known price."""
+USUAL_RATES = Rates(input=3e-6, read=3e-7, short_write=3.75e-6, long_write=6e-6, output=15e-6)
+"""They place markers for a model with no known price, and are never reported."""
+NO_PLAN = Plan(None, (), Usage())
 
 
 @dataclass(slots=True, eq=False)
@@ -34,8 +36,17 @@ class Arrival:
     """The same for requests of one conversation, even if its prefix has changed."""
     writes_end: bool = False
     """Whether its unseen end is likely enough to be read again."""
+    writes_shared: bool = False
+    """The same of the prefix that it shares with a recent request."""
+    markable: range = range(0)
+    """The blocks that may gain a marker."""
+    direct: Plan = NO_PLAN
+    """What it would read and write with no gateway."""
     pinged: Ping | None = None
     """The prefix of it that is warm only because of pings."""
+
+    def query(self, marked: Prompt) -> Query:
+        return Query(marked, self.keys, self.tokens.__getitem__, self.tokens[-1], self.rules)
 
     def drop_text(self) -> None:
         """Keep only the shape of each block, which is all that `decide` looks at."""
@@ -59,6 +70,18 @@ class Decision:
     """An unanswered request that is writing what this one could read."""
     sent_s: float = 0.0
     answered_s: float | None = None
+    lengthened: tuple[Marker, ...] = ()
+    """The client's markers that get the long lifetime."""
+    stake_usd: float = 0.0
+    """The write premium that the allowance covers, until the request is settled."""
+    overdraft_usd: float = 0.0
+    """The rest of that premium, which the keep-warm cap must cover."""
+    long_premium_usd: float = 0.0
+    """The most that the long lifetime can add, which the cap must cover too."""
+
+    @property
+    def keep_warm_usd(self) -> float:
+        return self.overdraft_usd + self.long_premium_usd
 
     @property
     def marks_on_trial(self) -> bool:

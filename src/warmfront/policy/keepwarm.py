@@ -6,22 +6,28 @@ from typing import Any
 from warmfront.cache.usage import Usage
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.memory import Memory
-from warmfront.policy.pauses import PauseKind, Stakes
+from warmfront.policy.pauses import PauseKind, Pauses, Stakes
 from warmfront.policy.pings import Ping, PingAccount, Watchlist
 
 _TOOL_STOP_REASONS = ("tool_use", "tool_calls", "pause_turn", None)
+_COSTLY_LIFETIMES = 3
+"""A pause of this many would have taken as many pings."""
+_ENOUGH_PAUSES = 50
 
 
 class KeepWarm:
     def __init__(self) -> None:
         self.watchlist = Watchlist()
         self.account = PingAccount()
+        self.pauses = Pauses()
+        """Of all workspaces. They speak for one that has shown few of its own."""
 
     def resume(
         self, memory: Memory, keys: list[bytes], conversation: bytes | None, now_s: float
     ) -> Ping | None:
         """End the pauses of these prefixes. Returns the longest that only pings have kept alive."""
-        memory.pauses.end(keys, now_s)
+        for pauses in (memory.pauses, self.pauses):
+            pauses.end(keys, now_s)
         rescued = [
             ping
             for ping in self.watchlist.take(keys)
@@ -29,7 +35,8 @@ class KeepWarm:
         ]
         # After a change of tools or an edit, nothing will come back for the old prefix.
         if conversation and (left := memory.paused_keys.get(conversation)):
-            memory.pauses.end([left], now_s, returned=False)
+            for pauses in (memory.pauses, self.pauses):
+                pauses.end([left], now_s, returned=False)
             self.watchlist.take([left])
         return max(rescued, key=lambda ping: ping.tokens, default=None)
 
@@ -43,14 +50,19 @@ class KeepWarm:
         rules, rates = arrival.rules, arrival.rates
         if rates is None or not rules.takes_long_ttl:
             return rules.short_ttl_s
-        # Providers do not say what becomes of an entry whose lifetime is changed, so a
-        # conversation keeps its own for as long as it stays warm.
+        # Providers do not say what becomes of a long entry that a short one extends.
         entry = None if hit is None else memory.cache.get(arrival.keys[hit])
-        if entry and arrival.familiarity and arrival.familiarity.continues:
-            return entry.ttl_s
+        if (seen := arrival.familiarity) and seen.continues:
+            if entry and entry.ttl_s > rules.short_ttl_s:
+                return entry.ttl_s
+            # While few pauses are known, the conversation's own last one says most.
+            lapsed = _COSTLY_LIFETIMES * rules.short_ttl_s < seen.gap_s < rules.long_ttl_s
+            if lapsed and not seen.recent and len(self.pauses) < _ENOUGH_PAUSES:
+                return rules.long_ttl_s
+        pauses = self._known(memory)
         ping = rates.read if arrival.pingable else math.inf
         short, long = (
-            write + memory.pauses.cost_of_pauses(Stakes(ping, write - rates.read), ttl_s, now_s)
+            write + pauses.cost_of_pauses(Stakes(ping, write - rates.read), ttl_s, now_s)
             for write, ttl_s in (
                 (rates.short_write, rules.short_ttl_s),
                 (rates.long_write, rules.long_ttl_s),
@@ -85,7 +97,8 @@ class KeepWarm:
         if fresh_tokens and not arrival.familiarity.continues:
             kind = PauseKind.OPENING
         start_s = decision.sent_s
-        memory.pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s)
+        for pauses in (memory.pauses, self.pauses):
+            pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s)
         if rates is None or payload is None or not arrival.pingable:
             return
         entry, short_ttl_s = memory.cache.get(key), arrival.rules.short_ttl_s
@@ -112,7 +125,7 @@ class KeepWarm:
 
     def approve(self, memory: Memory, ping: Ping, now_s: float) -> bool:
         """Whether a due ping is expected to pay. If not, its payload is let go."""
-        outlook = memory.pauses.outlook(
+        outlook = self._known(memory).outlook(
             ping.stakes, ping.ttl_s, kind=ping.kind, sent=ping.sent, now_s=now_s
         )
         expires_s = ping.used_s + ping.ttl_s
@@ -139,3 +152,7 @@ class KeepWarm:
             if self.watchlist.holds(ping):
                 self.watchlist.take([ping.key])
         return spent_usd
+
+    def _known(self, memory: Memory) -> Pauses:
+        own = memory.pauses
+        return own if len(own) >= _ENOUGH_PAUSES else self.pauses

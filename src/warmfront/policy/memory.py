@@ -1,8 +1,4 @@
-"""What one workspace has sent lately: which prefixes repeat, and which are warm. Digests only.
-
-Writing a prompt's unseen end is a bet that a later request reads it. Every such bet is scored,
-placed or not, so writing stops on traffic that never repeats and starts again when it does.
-"""
+"""What one workspace has sent lately: which prefixes repeat, and which are warm. Digests only."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -13,15 +9,15 @@ from cachetools import LRUCache
 
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.prompt_cache import PromptCache
+from warmfront.policy.odds import Bet, Odds, Score
 from warmfront.policy.pauses import Pauses
 
 _MAX_KEYS = 50_000
 _MAX_FORKS = 2_000
 _MAX_ENTRIES = 20_000
 _MAX_MODELS = 32
-# At a write premium of 0.25 and a read price of 0.1, ten lost bets use up this head start.
-_PRIOR_BETS = 2.7
-_DECAY = 0.98
+_MAX_TURN = 8
+_MAX_USES = 3
 _BRIDGED_LIFETIMES = 12
 _LATE_WIN = 0.4
 """What a return after a bridged pause is worth. A short write pays if 22% of such prompts are read
@@ -46,32 +42,23 @@ class News:
 
 
 @dataclass(slots=True)
-class Score:
-    """Bets and wins, the older ones fading."""
-
-    bets: float = 0.0
-    wins: float = 0.0
-
-    def count(self) -> None:
-        self.bets = self.bets * _DECAY + 1
-        self.wins *= _DECAY
-
-    def chance(self, prior: float) -> float:
-        return min(1.0, (self.wins + _PRIOR_BETS * prior) / (self.bets + _PRIOR_BETS))
-
-
-@dataclass(slots=True)
 class Visit:
     """One request, as the owner of the keys that it was the last to reach."""
 
     start_s: float
     tail: bytes
-    shared_tokens: int
-    tokens: int
-    score: Score | None = None
-    """That of its kind of traffic. None if its end was no bet."""
-    counted: bool = False
-    reused: float = 0.0
+    end: Bet
+    """On what no recent request had."""
+    start: Bet | None
+    """On what one had, if any."""
+    turn: int
+    """How many requests of its conversation came before it."""
+    uses: int
+    """How many requests in a row have had its start."""
+
+    @property
+    def bets(self) -> tuple[Bet, ...]:
+        return (self.start, self.end) if self.start else (self.end,)
 
 
 class Familiarity(NamedTuple):
@@ -82,25 +69,28 @@ class Familiarity(NamedTuple):
     continues: bool
     """Whether it is the whole of an earlier request."""
     visit: Visit
+    gap_s: float = 0.0
+    """Since that prefix was last used."""
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, odds: Odds) -> None:
         self.cache = PromptCache()
+        self.direct_cache = PromptCache()
+        """What the provider would hold had every request been sent direct."""
         self.pauses = Pauses()
         self.paused_keys: LRUCache[bytes, bytes] = LRUCache(_MAX_FORKS)
         """By conversation, the prefix that its latest request left in the cache."""
         self.unmarked_until_s: LRUCache[bytes, float] = LRUCache(_MAX_MODELS)
         self._visits: LRUCache[bytes, Visit] = LRUCache(_MAX_KEYS)
         self._forks: LRUCache[bytes, Score] = LRUCache(_MAX_FORKS)
-        self._overall = Score()
-        self._resumed = Score()
-        self._unrelated: defaultdict[int, Score] = defaultdict(Score)
-        """By size, eightfold apart, so that short chats never vouch for long one-off documents."""
+        self._odds = odds
+        self._scores: defaultdict[str, Score] = defaultdict(Score)
 
     def __len__(self) -> int:
         return (
             len(self.cache)
+            + len(self.direct_cache)
             + len(self._visits)
             + len(self._forks)
             + len(self.pauses)
@@ -116,23 +106,25 @@ class Memory:
         always pause would stop being written, and so leave nothing to keep warm.
         """
         self.cache.expire(now_s, keep=_MAX_ENTRIES)
+        self.direct_cache.expire(now_s, keep=_MAX_ENTRIES)
+        self._odds.close_expired(now_s)
         shared = _last_in(self._visits, keys)
-        visit = Visit(now_s, keys[-1], 0, tokens[-1], self._unrelated[tokens[-1].bit_length() // 3])
-        recent = continues = False
-        if shared is not None and (earlier := self._visits.get(key := keys[shared])):
-            recent = now_s - earlier.start_s < ttl_s or self.cache.is_live(key, now_s)
-            continues = earlier.tail == key
-            if recent:
-                visit.shared_tokens = tokens[shared]
-                self._credit(earlier, tokens[shared], 1.0)
-            elif bridges and continues and now_s - earlier.start_s < _BRIDGED_LIFETIMES * ttl_s:
-                self._credit(earlier, tokens[shared], _LATE_WIN)
-            if continues:
-                visit.score = None if recent else self._resumed
-            else:
-                visit.score = self._forks.setdefault(key, Score())
+        if shared is None:
+            visit = Visit(now_s, keys[-1], self._bet("opening", 0, tokens[-1]), None, 0, 0)
+            familiarity = Familiarity(None, False, False, visit)
+        else:
+            key = keys[shared]
+            earlier = self._visits[key]
+            gap_s, continues = now_s - earlier.start_s, earlier.tail == key
+            recent = gap_s < ttl_s or self.cache.is_live(key, now_s)
+            if recent or (bridges and continues and gap_s < _BRIDGED_LIFETIMES * ttl_s):
+                for bet in earlier.bets:
+                    bet.credit(tokens[shared], 1.0 if recent else _LATE_WIN)
+            seen_tokens = tokens[shared] if recent else 0
+            visit = self._follow(earlier, key, keys[-1], seen_tokens, tokens[-1], now_s)
+            familiarity = Familiarity(shared, recent, continues, visit, gap_s)
         self._visits.update(dict.fromkeys(keys[shared or 0 :][-_MAX_KEYS:], visit))
-        return Familiarity(shared, recent, continues, visit)
+        return familiarity
 
     def used_after(self, key: bytes, visit: Visit) -> bool:
         latest = self._visits.get(key)
@@ -142,29 +134,30 @@ class Memory:
         """The last block after which earlier requests have gone different ways."""
         return _last_in(self._forks, keys)
 
-    def chance_of_reuse(self, visit: Visit) -> float:
-        """From its own kind of traffic, and while that says little, from all the rest."""
-        if (own := visit.score) is None:
-            return 1.0
-        rest = Score(max(0, self._overall.bets - own.bets), max(0, self._overall.wins - own.wins))
-        return own.chance(prior=rest.chance(prior=1.0))
+    def _follow(
+        self, earlier: Visit, key: bytes, tail: bytes, seen_tokens: int, tokens: int, now_s: float
+    ) -> Visit:
+        """A request that has the same prefix as an earlier one, as far as `key`."""
+        continues = earlier.tail == key
+        turn = min(earlier.turn + 1, _MAX_TURN) if continues else 0
+        uses = min(earlier.uses + 1, _MAX_USES) if earlier.end.from_tokens == seen_tokens else 1
+        if not continues:
+            end = self._bet("fork", seen_tokens, tokens)
+            end.scores = (self._forks.setdefault(key, Score()), *end.scores[1:])
+        elif seen_tokens:
+            end = self._bet(f"turn {turn}", seen_tokens, tokens, patient=True)
+        else:
+            end = self._bet("resumed", 0, tokens)
+        kind = f"history {turn}" if continues else f"shared {uses}"
+        start = self._bet(kind, 0, seen_tokens, patient=True) if seen_tokens else None
+        return Visit(now_s, tail, end, start, turn, uses)
 
-    def count_bet(self, visit: Visit) -> None:
-        """A bet counts as lost until it is won: a flood of one-off prompts gives no other sign."""
-        if visit.score is not None and not visit.counted:
-            visit.counted = True
-            visit.score.count()
-            self._overall.count()
-
-    def _credit(self, earlier: Visit, reused_tokens: int, worth: float) -> None:
-        fresh_tokens = earlier.tokens - earlier.shared_tokens
-        if earlier.score is None or not earlier.counted or fresh_tokens <= 0:
-            return
-        share = worth * min(1.0, (reused_tokens - earlier.shared_tokens) / fresh_tokens)
-        if (gain := share - earlier.reused) > 0:
-            earlier.reused = share
-            earlier.score.wins += gain
-            self._overall.wins += gain
+    def _bet(self, place: str, from_tokens: int, to_tokens: int, *, patient: bool = False) -> Bet:
+        # Sizes are eightfold apart, so that short chats never vouch for long one-off documents.
+        kind = f"{place}, size {(to_tokens - from_tokens).bit_length() // 3}"
+        pooled = self._odds.scores
+        scores = (self._scores[kind], pooled[kind], *(() if patient else (pooled["cold"],)))
+        return Bet(scores, from_tokens, to_tokens, patient)
 
 
 def _last_in(known: Container[bytes], keys: Sequence[bytes]) -> int | None:

@@ -6,6 +6,7 @@ would cover, among the pauses that got that far (Kaplan-Meier), and pinging stop
 of further pings is expected to pay.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,7 +20,7 @@ _HORIZON_S = 4 * 3600
 _MAX_PAUSES = 2_000
 _RECOUNT_S = 60
 _PAUSES_COUNTED_PER_USE = 50
-_PRIOR_PAUSES = 4
+_PRIOR_PAUSES = 1
 
 
 class PauseKind(Enum):
@@ -57,6 +58,9 @@ class Pause:
     fresh_tokens_before: int
     length_s: float | None = None
     returned: bool = False
+    key: bytes = b""
+    """Of the prefix, while it is awaited."""
+    fresh_tokens_after: int = 0
 
 
 class _Curve(NamedTuple):
@@ -74,13 +78,27 @@ class Pauses:
     def __init__(self) -> None:
         self._pauses: dict[Pause, None] = {}
         self._open: dict[bytes, Pause] = {}
-        self._keys: dict[Pause, bytes] = {}
         self._fresh_tokens = self._forgotten_fresh_tokens = 0
         self._curves: dict[tuple[PauseKind, int], _Curve] = {}
         self._counted_s, self._uses = 0.0, 0
 
     def __len__(self) -> int:
         return len(self._pauses)
+
+    @property
+    def sample(self) -> list[Pause]:
+        return list(self._pauses)
+
+    def recall(self, sample: list[Pause]) -> None:
+        """Start from another process's `sample`."""
+        if sample:
+            self._pauses = dict.fromkeys(sample)
+            self._open = {pause.key: pause for pause in sample if pause.key}
+            self._forgotten_fresh_tokens = sample[0].fresh_tokens_before
+            self._fresh_tokens = sample[-1].fresh_tokens_after
+
+    def cut_short(self, now_s: float) -> None:
+        self.end(list(self._open), now_s, returned=False)
 
     def begin(
         self, key: bytes, tokens: int, fresh_tokens: int, *, kind: PauseKind, start_s: float
@@ -94,20 +112,20 @@ class Pauses:
                 return
             self._forgotten_fresh_tokens = oldest.fresh_tokens_before
             del self._pauses[oldest]
-            if oldest in self._keys:
-                del self._open[self._keys.pop(oldest)]
-        pause = Pause(start_s, tokens, kind, self._fresh_tokens)
-        self._fresh_tokens += fresh_tokens
-        self._pauses[pause], self._open[key], self._keys[pause] = None, pause, key
+            self._open.pop(oldest.key, None)
+        pause = Pause(start_s, tokens, kind, self._fresh_tokens, key=key)
+        pause.fresh_tokens_after = self._fresh_tokens = self._fresh_tokens + fresh_tokens
+        self._pauses[pause], self._open[key] = None, pause
 
     def end(self, keys: list[bytes], now_s: float, *, returned: bool = True) -> None:
         """A request has come that holds these prefixes, or else one that has left them behind."""
         for key in self._open.keys() & keys:
             pause = self._open.pop(key)
-            del self._keys[pause]
-            pause.length_s, pause.returned = now_s - pause.start_s, returned
+            pause.length_s, pause.returned, pause.key = now_s - pause.start_s, returned, b""
             if pause.length_s < FIVE_MINUTES_S:
                 del self._pauses[pause]
+            else:
+                self._counted_s = -math.inf
 
     def outlook(
         self, stakes: Stakes, ttl_s: int, *, kind: PauseKind, sent: int, now_s: float

@@ -10,13 +10,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from warmfront.apis.anthropic.markers import last_global_marker
 from warmfront.apis.api import Markers, Provider
 from warmfront.apis.table import APIS
 from warmfront.cache.lookup import window
+from warmfront.cache.names import family_name
 from warmfront.cache.rules import Rules
 from warmfront.cache.validation import rejections
 from warmfront.policy.arrival import Arrival
 from warmfront.policy.memory import Familiarity
+from warmfront.prompt.jsontext import Fields
 from warmfront.prompt.model import Block, Feature, Marker, Prompt, Tier
 
 _tier_of = attrgetter("tier")
@@ -28,37 +31,60 @@ def is_managed(prompt: Prompt, rules: Rules) -> bool:
     return whole and rules.takes_markers and APIS[prompt.dialect].markers is not None
 
 
-def may_add_markers(prompt: Prompt, rules: Rules) -> bool:
-    # Behind another maker's wire format, only the router knows which marker a model takes.
-    native = rules.automatic == (APIS[prompt.dialect].provider is Provider.OPENAI)
-    opted_out = Feature.EXPLICIT_ONLY in prompt.features and not prompt.markers
-    return native and not opted_out and not rejections(prompt, rules)
+def markers_of(prompt: Prompt, rules: Rules) -> Markers | None:
+    """How to spell a marker for this model in this dialect, if that is known."""
+    api = APIS[prompt.dialect]
+    if rules.automatic == (api.provider is Provider.OPENAI):
+        return api.markers
+    return api.routed_markers if family_name(prompt.model).startswith("claude") else None
 
 
-def choose_blocks(arrival: Arrival, *, hit: int | None, fork: int | None) -> list[int]:
-    """The blocks to mark, in order. `hit` ends the longest prefix that is, or will be, warm."""
+def markable_blocks(sent: Prompt, cached: Prompt, rules: Rules, body: Fields | None) -> range:
+    """Those of `cached` that a marker may be added to, going by the request as a whole."""
+    if markers_of(sent, rules) is None or rejections(sent, rules):
+        return range(0)
+    blocks, start, stop = cached.blocks, 0, len(cached.blocks)
+    if body is not None:
+        start = last_global_marker(body, cached.markers) + 1
+    if Feature.EXPLICIT_ONLY in sent.features:
+        # The client has chosen how far to write.
+        stop = cached.markers[-1].block if cached.markers else 0
+    if Feature.TRANSIENT in sent.features:
+        # A turn-scoped message takes no marker, and the next prompt parts from this one there.
+        stop = next((at + 1 for at in reversed(range(stop)) if blocks[at].role == "user"), 0)
+    return range(start, stop)
+
+
+def choose_blocks(arrival: Arrival, *, hit: int | None, fork: int | None, stop: int) -> list[int]:
+    """The blocks to mark, in order and before `stop`.
+
+    `hit` ends the longest prefix that is, or will be, warm.
+    """
+    allowed = range(arrival.markable.start, min(stop, arrival.markable.stop))
     prompt = arrival.prompt
     marked = {marker.block for marker in prompt.markers}
     free = arrival.rules.max_markers - prompt.marker_slots
     chosen: list[int] = []
-    for block in _candidates(arrival, hit, fork, marked):
+    for block in _candidates(arrival, hit, fork, allowed.stop - 1, marked):
         if len(chosen) >= free:
             break
-        if block is not None and block not in marked:
+        if block is not None and block in allowed and block not in marked:
             marked.add(block)
             chosen.append(block)
     return sorted(chosen)
 
 
 def _candidates(
-    arrival: Arrival, hit: int | None, fork: int | None, marked: set[int]
+    arrival: Arrival, hit: int | None, fork: int | None, furthest: int, marked: set[int]
 ) -> Iterator[int | None]:
     """From the most to the least valuable. `marked` grows as they are taken."""
     blocks, familiarity = arrival.prompt.blocks, arrival.familiarity
     if familiarity is None:
         return
-    end = _at_or_before(blocks, len(blocks) - 1) if arrival.writes_end else None
-    repeated = _at_or_before(blocks, familiarity.shared) if familiarity.recent else None
+    end = _at_or_before(blocks, furthest) if arrival.writes_end else None
+    repeated = None
+    if arrival.writes_shared and familiarity.shared is not None:
+        repeated = _at_or_before(blocks, min(furthest, familiarity.shared))
     if hit is not None and not _in_easy_reach(arrival, hit, [*marked, end]):
         yield _at_or_after(arrival, hit)
     # Where requests part, the next one is more likely to share the prefix than to continue this.
@@ -82,19 +108,21 @@ def with_lifetimes(
     prompt: Prompt, rules: Rules, chosen: Sequence[int], ttl_s: int
 ) -> tuple[Marker, ...]:
     """Give each marker `ttl_s`, unless the client's markers and the order of lifetimes forbid."""
-    added = []
+    added, spelling = [], _spelling(prompt, rules)
     for block in chosen:
         at_least = [marker.ttl_s for marker in prompt.markers if marker.block > block]
         at_most = [marker.ttl_s for marker in prompt.markers if marker.block < block]
         lifetime_s = min([max([ttl_s, rules.short_ttl_s, *at_least]), *at_most])
-        path = (*prompt.blocks[block].path, _markers_of(prompt).field)
+        path = (*prompt.blocks[block].path, spelling.field)
         added.append(Marker(block, lifetime_s, path))
     return tuple(added)
 
 
 def as_sent(arrival: Arrival, added: tuple[Marker, ...]) -> tuple[Marker, ...]:
     """The same markers, with the block numbers and lifetimes of the request as it is sent."""
-    ttls_s, short_ttl_s = _markers_of(arrival.sent).ttls_s, arrival.rules.short_ttl_s
+    if not added:
+        return added
+    ttls_s, short_ttl_s = _spelling(arrival.sent, arrival.rules).ttls_s, arrival.rules.short_ttl_s
     added = tuple(marker._replace(ttl_s=ttls_s[marker.ttl_s > short_ttl_s]) for marker in added)
     if len(arrival.sent.blocks) == len(arrival.prompt.blocks):
         return added
@@ -109,9 +137,21 @@ def with_markers(prompt: Prompt, added: Sequence[Marker]) -> Prompt:
     return replace(prompt, markers=tuple(markers), marker_slots=prompt.marker_slots + len(added))
 
 
-def _markers_of(prompt: Prompt) -> Markers:
-    markers = APIS[prompt.dialect].markers
-    assert markers is not None, "only a managed prompt gets markers"
+def may_lengthen(arrival: Arrival) -> bool:
+    """Whether all the client's markers can be changed: each is known, and none must stay as is."""
+    sent = arrival.sent
+    all_known = sent.marker_slots == len(sent.markers) == len(arrival.prompt.markers)
+    free = bool(arrival.markable) and arrival.markable.start == 0
+    return all_known and free and not arrival.rules.automatic
+
+
+def with_lifetime(prompt: Prompt, ttl_s: int) -> Prompt:
+    return replace(prompt, markers=tuple(each._replace(ttl_s=ttl_s) for each in prompt.markers))
+
+
+def _spelling(prompt: Prompt, rules: Rules) -> Markers:
+    markers = markers_of(prompt, rules)
+    assert markers is not None, "only a prompt with markable blocks gets markers"
     return markers
 
 

@@ -1,1 +1,1 @@
-"""SimulatedProvider a log under each policy, against a model of the provider's cache."""
+"""Replay a log under each policy, against a model of the provider's cache."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
 
+from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.results import Cost, Diagnosis
@@ -26,7 +27,7 @@ class PolicyCosts:
     savings_usd: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LEVERS, 0.0))
     pings: PingAccount = field(default_factory=PingAccount)
     cap_usd_per_day: float = 0.0
-    """A cap that would have let every ping through, reservations included."""
+    """A cap that would have let every ping and long write through, reservations included."""
     requests: int = 0
     without_body: int = 0
     without_conversation: int = 0
@@ -34,6 +35,8 @@ class PolicyCosts:
     without_time: int = 0
     without_markers: int = 0
     """To a model whose cache takes no markers, so that no policy changes their cost."""
+    to_bedrock: int = 0
+    """A signature covers these, so the gateway must be the one to sign."""
     unpriced: Counter[str] = field(default_factory=Counter)
     """Requests left out, by model."""
 
@@ -87,6 +90,7 @@ class _Race:
             result.without_markers += 1
             self._unchanged_usd += cost.input_usd
             return
+        result.to_bedrock += request.diagnosis.provider is Provider.BEDROCK
         self._as_sent_usd += cost.input_usd
         # Levers are measured against the rules' view of the log, so that a provider's own
         # misses are not counted as savings.
@@ -133,11 +137,11 @@ class _Race:
         result.pings.missed += account.missed
         result.pings.spent_usd += account.spent_usd
         result.pings.saved_usd += account.saved_usd
-        result.cap_usd_per_day = max(result.cap_usd_per_day, _cap_usd(gateway.ping_log))
+        result.cap_usd_per_day = max(result.cap_usd_per_day, _cap_usd(gateway.spending))
 
 
 def _cap_usd(pings: list[tuple[float, float, float]]) -> float:
-    """The most that any day's pings spent, with the last one's reservation on top."""
+    """The most that any day spent, with the last reservation on top."""
     cap_usd, day_usd, oldest = 0.0, 0.0, 0
     for start_s, spent_usd, reserve_usd in pings:
         while pings[oldest][0] <= start_s - _DAY_S:

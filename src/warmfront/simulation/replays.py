@@ -9,6 +9,7 @@ from functools import partial
 from warmfront.cache.lookup import Query
 from warmfront.cache.prompt_cache import PromptCache
 from warmfront.cache.usage import Usage
+from warmfront.policy.allowance import Allowance
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 from warmfront.policy.planner import Policy
@@ -58,9 +59,9 @@ class SimulatedGateway(SimulatedProvider):
 
     def __init__(self, *, hold: bool, keep_warm: bool) -> None:
         super().__init__()
-        self.policy = Policy(keep_warm=keep_warm)
-        self.ping_log: list[tuple[float, float, float]] = []
-        """When each was sent, what it cost and what had to be reserved for it."""
+        self.policy = Policy(keep_warm=keep_warm, allowance=Allowance())
+        self.spending: list[tuple[float, float, float]] = []
+        """Under the keep-warm cap: when, how much, and what had to be reserved for it."""
         self._hold = hold
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._scheduled = 0
@@ -79,6 +80,7 @@ class SimulatedGateway(SimulatedProvider):
             tokens=request.tokens,
             # With a body, the gateway has only its own way to tell conversations apart.
             conversation=None if request.has_body else request.conversation,
+            body=request.body,
         )
         self._try(request, arrival, request.start_s)
 
@@ -96,7 +98,7 @@ class SimulatedGateway(SimulatedProvider):
             for ping in self.policy.due_pings(now_s):
                 request, prompt = ping.payload
                 spent_usd = self.policy.pinged(ping, self.charge(request, prompt, now_s), now_s)
-                self.ping_log.append((now_s, spent_usd, ping.reserve_usd))
+                self.spending.append((now_s, spent_usd, ping.reserve_usd))
 
     def finish(self) -> None:
         """Answer what is in flight. No ping follows: the log cannot say what it would earn."""
@@ -123,6 +125,9 @@ class SimulatedGateway(SimulatedProvider):
     ) -> None:
         del self._answers_s[decision]
         self.policy.answering(decision, now_s)
+        spent_usd = self.policy.settle(decision, usage).keep_warm_usd
+        if decision.keep_warm_usd:
+            self.spending.append((now_s, spent_usd, decision.keep_warm_usd))
         self.policy.finished(
             decision,
             usage,

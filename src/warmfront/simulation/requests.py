@@ -16,7 +16,7 @@ from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.lineage.usage import lifetime_s
 from warmfront.diagnosis.pricing import rates_of
 from warmfront.diagnosis.request import TrackedRequest
-from warmfront.diagnosis.results import Cause, Diagnosis, Pattern
+from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
 from warmfront.policy.pings import can_ping
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.prompt.jsontext import Fields, encode
@@ -55,6 +55,7 @@ class SimulatedRequest:
     prompt_tokens: int
     pingable: bool
     has_body: bool = False
+    body: Fields | None = None
     given_tokens: int = 0
     """Read thanks to traffic outside the log, and so under every policy that caches."""
     stabilized: "SimulatedRequest | None" = None
@@ -133,7 +134,7 @@ class Requests:
 
     def _fill_in(self, request: SimulatedRequest, tracked: TrackedRequest, body: Fields) -> None:
         request.sent, request.prompt, request.keys = tracked.sent, tracked.prompt, tracked.keys
-        request.has_body, dialect = True, tracked.sent.dialect
+        request.has_body, request.body, dialect = True, body, tracked.sent.dialect
         # A prefix keeps the size that it first had, so that what is read was also written.
         known, through = self._tokens, tracked.sizes.through
         sizes = (
@@ -146,7 +147,7 @@ class Requests:
             sent = parse_prompt(stable, dialect)
             prompt = as_cached(sent, request.rules)
             keys = prefix_keys(prompt, tracked.root)
-            request.stabilized = replace(request, sent=sent, prompt=prompt, keys=keys)
+            request.stabilized = replace(request, sent=sent, prompt=prompt, keys=keys, body=stable)
 
     def _piece_together(self, request: SimulatedRequest) -> None:
         """Make up a prompt of two blocks: what the conversation had left, and what is new."""
@@ -154,7 +155,7 @@ class Requests:
         usage, miss, key = diagnosis.usage, diagnosis.miss, next(self._new_keys)
         read, size = usage.read_tokens, usage.cached_tokens or usage.prompt_tokens
         left, reusable = previous.key if previous else b"", 0
-        if miss and miss.cause in _CURABLE_CAUSES:
+        if miss and _is_curable(miss, request.rules):
             # Without a conversation, it is a start that requests share, known by where it ends.
             left = left or encode([request.workspace, diagnosis.model, miss.path])
             reusable = min(read + miss.lost_tokens, usage.prompt_tokens)
@@ -184,6 +185,13 @@ class Requests:
         self._previous[request.conversation] = _Previous(
             request.keys[-1], request.start_s, ttl_s, size, usage.cached_tokens > 0
         )
+
+
+def _is_curable(miss: Miss, rules: Rules) -> bool:
+    """In OpenAI's dialects no marker can end the tools, `instructions` or an `input` string."""
+    path = miss.path or ""
+    unmarkable = path in ("instructions", "input") or (rules.automatic and path.startswith("tools"))
+    return miss.cause in _CURABLE_CAUSES and not (miss.cause is Cause.NO_MARKER and unmarkable)
 
 
 def _set_blocks(request: SimulatedRequest, ends: dict[bytes, int], long: bool) -> None:

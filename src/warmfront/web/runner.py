@@ -1,27 +1,26 @@
 """Runs an ASGI application on a socket."""
 
 import logging
-import re
 import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from warmfront.errors import InputError
 
 _BACKLOG = 2048
 _SHUTDOWN_GRACE_S = 5
-_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
-_HEAD_BYTES = 16_384
-# Declining an upgrade is normal, and the proxy leaves a response unfinished when its upstream did.
-_NOISE = ("Unsupported upgrade", "No supported WebSocket", "ASGI callable returned without compl")
+_CONNECTION = (b"connection", b"proxy-connection")
+# The proxy leaves a response unfinished when its upstream did.
+_NOISE = "ASGI callable returned without completing"
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -50,23 +49,26 @@ def log_to_stderr() -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda line: not str(line.msg).startswith(_NOISE))
 
 
-def serve(app: ASGIApp, listener: socket.socket) -> None:
-    """Serve until SIGINT or SIGTERM, then return, so that the caller can save what it holds."""
+def serve(app: ASGIApp, listener: socket.socket, grace_s: int = _SHUTDOWN_GRACE_S) -> None:
+    """Serve until SIGINT or SIGTERM, then return, so that the caller can save what it holds.
+
+    After SIGTERM open requests have `grace_s` to finish. Ctrl-C waits the default at most.
+    """
     # Uvicorn raises the signal again once it has stopped, which would end the process on the spot.
     signals = (signal.SIGINT, signal.SIGTERM)
     previous = {number: signal.signal(number, lambda *_: None) for number in signals}
     try:
-        _server(app).run([listener])
+        _server(app, grace_s).run([listener])
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
 
 @contextmanager
-def serving(app: ASGIApp) -> Iterator[str]:
-    """Serve on a free loopback port from a background thread, and yield the URL."""
-    server = _server(app)
-    with bind("127.0.0.1", 0) as listener:
+def serving(app: ASGIApp, listener: socket.socket | None = None) -> Iterator[str]:
+    """Serve from a background thread, by default on a free loopback port, and yield the URL."""
+    server = _server(app, _SHUTDOWN_GRACE_S)
+    with listener or bind("127.0.0.1", 0) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -84,23 +86,57 @@ def serving(app: ASGIApp) -> Iterator[str]:
 class _HttpProtocol(HttpToolsProtocol):
     """httptools drops the body of a request that offers an upgrade, as Java's clients do.
 
-    Such a connection goes to h11, which reads it but is slower. Uvicorn has no public way to
-    switch, so its version is capped.
+    So such a head is parsed a second time, without the offer. This leans on attributes of
+    uvicorn's that are not public, so its version is capped.
     """
 
+    _declined: bytes | None = None
+
     def data_received(self, data: bytes) -> None:
-        if self.cycle is not None or not _UPGRADE.search(data, 0, _HEAD_BYTES):
-            super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as offer:
+                head, self._declined = self._declined, None
+                if head is None:
+                    return
+                data = head + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def on_headers_complete(self) -> None:
+        method = self.parser.get_method()
+        if not self.parser.should_upgrade() or method == b"CONNECT":
+            super().on_headers_complete()
             return
-        self.connections.discard(self)
-        other = H11Protocol(self.config, self.server_state, self.app_state, self.loop)
-        other.connection_made(self.transport)
-        self.transport.set_protocol(other)
-        other.data_received(data)
+        # An offer takes both headers. `Upgrade` stays, so that the application can see it.
+        fields = [
+            (name, value.lower().replace(b"upgrade", b"te") if name in _CONNECTION else value)
+            for name, value in self.headers
+        ]
+        start = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+        self._declined = b"\r\n".join([start, *map(b": ".join, fields), b"", b""])
+
+    def on_message_complete(self) -> None:
+        if self._declined is None:
+            super().on_message_complete()
 
 
-def _server(app: ASGIApp) -> uvicorn.Server:
-    return uvicorn.Server(
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            grace_s = self.config.timeout_graceful_shutdown or 0
+            self.config.timeout_graceful_shutdown = min(grace_s, _SHUTDOWN_GRACE_S)
+        super().handle_exit(sig, frame)
+
+
+def _server(app: ASGIApp, grace_s: int) -> uvicorn.Server:
+    return _Server(
         uvicorn.Config(
             app,
             http=_HttpProtocol,
@@ -112,6 +148,6 @@ def _server(app: ASGIApp) -> uvicorn.Server:
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=120,
-            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+            timeout_graceful_shutdown=grace_s,
         )
     )

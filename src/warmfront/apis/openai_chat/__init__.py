@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from warmfront.apis.anthropic import MESSAGES
 from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
 from warmfront.apis.openai_chat import bill, request, response
 from warmfront.apis.openai_chat.blocks import BREAKPOINT
@@ -15,6 +16,7 @@ CHAT = Api(
     recognises=request.recognises,
     parse=request.parse_chat,
     markers=Markers(BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "text")),
+    routed_markers=MESSAGES.markers,
     read_bill=bill.read_bill,
     whole=response.whole,
     stream=response.stream,

@@ -21,6 +21,9 @@ RESPONSES = Api(
     markers=Markers(
         BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "input_text")
     ),
+    routed_markers=Markers(
+        BREAKPOINT, (THIRTY_MINUTES_S, THIRTY_MINUTES_S), partial(add_marker, "input_text")
+    ),
     ping_body=request.ping_body,
     read_bill=bill.read_bill,
     whole=response.whole,

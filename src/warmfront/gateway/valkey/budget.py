@@ -118,7 +118,7 @@ class SharedBudget:
     def sync(self) -> None:
         """Copy the latest charges, and give a Valkey that may have lost any all of them.
 
-        Passage it often, from one thread.
+        Call it often, from one thread.
         """
         if time.monotonic() < self._next_sync_s or not self._own.cap_micro_usd:
             return

@@ -1,0 +1,106 @@
+"""What a gateway has saved or lost against sending direct, and what it keeps across restarts."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from warmfront.errors import InputError
+from warmfront.ledger.reader import connect_read_only
+
+FILE_NAME = "savings.sqlite"
+
+_VERSION = 1
+_LOCK_TIMEOUT_S = 2
+_MINUTE_S = 60
+_TABLES = (
+    """CREATE TABLE savings (
+        minute INTEGER, workspace TEXT, model TEXT, direct_usd REAL, paid_usd REAL,
+        PRIMARY KEY (minute, workspace, model)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE kept (name TEXT PRIMARY KEY, value)",
+)
+
+
+class Savings(NamedTuple):
+    """Of input, for the models with a known price."""
+
+    direct_usd: float = 0.0
+    """What the same requests would have cost with no gateway."""
+    paid_usd: float = 0.0
+    """With the gateway's own pings and explicit caches."""
+
+    @property
+    def saved_usd(self) -> float:
+        """Negative for a loss."""
+        return self.direct_usd - self.paid_usd
+
+
+class Saving(NamedTuple):
+    """That of one exchange."""
+
+    start_s: float
+    workspace: str
+    model: str
+    direct_usd: float
+    paid_usd: float
+
+
+def read_savings(
+    state_dir: Path,
+    *,
+    since_s: float | None = None,
+    until_s: float | None = None,
+    workspace: str | None = None,
+    model: str | None = None,
+) -> Savings | None:
+    """The sums, to the minute. None if no gateway has settled a request that fits."""
+    if not (file := state_dir / FILE_NAME).is_file():
+        return None
+    query = f"""SELECT count(*), total(direct_usd), total(paid_usd) FROM savings
+        WHERE minute > coalesce(?1 / {_MINUTE_S}.0 - 1, -1e18)
+        AND minute < coalesce(?2 / {_MINUTE_S}.0, 1e18)
+        AND workspace = coalesce(?3, workspace) AND model = coalesce(?4, model)"""
+    try:
+        with closing(connect_read_only(file)) as db:
+            if not _version(db, file):
+                return None
+            count, *sums = db.execute(query, (since_s, until_s, workspace, model)).fetchone()
+    except sqlite3.Error as error:
+        raise InputError(f"cannot read {file}: {error}.") from error
+    return Savings(*sums) if count else None
+
+
+@contextmanager
+def transaction(state_dir: Path) -> Iterator[sqlite3.Connection]:
+    """Raises `OSError` or `sqlite3.Error` if it cannot be written, `InputError` if it is newer."""
+    file = state_dir / FILE_NAME
+    with suppress(FileExistsError):
+        file.touch(mode=0o600, exist_ok=False)
+    with closing(sqlite3.connect(file, _LOCK_TIMEOUT_S)) as db, db:
+        db.execute("BEGIN IMMEDIATE")
+        if not _version(db, file):
+            for statement in (*_TABLES, f"PRAGMA user_version = {_VERSION}"):
+                db.execute(statement)
+        yield db
+
+
+def add(db: sqlite3.Connection, savings: Iterable[Saving]) -> None:
+    db.executemany(
+        """INSERT INTO savings VALUES (?, ?, ?, ?, ?) ON CONFLICT (minute, workspace, model)
+        DO UPDATE SET
+        direct_usd = direct_usd + excluded.direct_usd, paid_usd = paid_usd + excluded.paid_usd""",
+        [(int(each.start_s // _MINUTE_S), *each[1:]) for each in savings],
+    )
+
+
+def drop_before(db: sqlite3.Connection, cutoff_s: float) -> None:
+    db.execute("DELETE FROM savings WHERE minute < ?", (cutoff_s // _MINUTE_S,))
+
+
+def _version(db: sqlite3.Connection, file: Path) -> int:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > _VERSION:
+        raise InputError(f"{file} was written by a newer warmfront.")
+    return int(version)
