@@ -78,7 +78,7 @@ class Gemini:
 
     def __call__(self, visit):
         body = json.loads(visit.body or "{}")
-        name = body.get("cachedContent") or visit.target.removeprefix("/v1beta/")
+        name = body.get("cachedContent") or visit.target.split("/", 2)[2]
         cache = self.caches.get(name)
         if "cachedContents/" in name and (cache is None or cache["until_s"] <= self.now_s):
             return visit.answer(403, '{"error": {"message": "CachedContent not found"}}', JSON)

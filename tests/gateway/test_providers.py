@@ -150,7 +150,23 @@ def test_a_gemini_cache_is_made_used_extended_and_deleted(upstream, tmp_path):
     savings, plain_usd = read_savings(tmp_path), 16 * (len(MANUAL) // 4) * google.INPUT_USD
     assert savings.paid_usd == pytest.approx(google.input_usd + google.upkeep_usd)
     assert savings.paid_usd < 0.5 * savings.direct_usd == pytest.approx(0.5 * plain_usd, rel=0.01)
-    assert warmfront.analyze(tmp_path).to_json()["totals"]["input_cost_usd"] > google.input_usd
+    # The report takes a deletion to end the charge, five minutes early at most.
+    reported_usd = warmfront.analyze(tmp_path).to_json()["totals"]["input_cost_usd"]
+    assert 0 <= savings.paid_usd - reported_usd < 301 * reads[-1] * google.STORAGE_USD_S
+
+
+def test_a_clients_own_extension_and_deletion_are_recorded(upstream, proxy):
+    upstream.script = google = Gemini()
+    with genai.Client(api_key="dummy", http_options={"base_url": proxy.url}) as client:
+        config = {"system_instruction": MANUAL, "ttl": "3600s"}
+        name = client.caches.create(model="gemini-2.5-flash", config=config).name
+        client.caches.update(name=name, config={"ttl": "7200s"})
+        client.caches.delete(name=name)
+
+    hour_usd = len(MANUAL) // 4 * 3600 * google.STORAGE_USD_S
+    assert [row.cost.input_usd for row in proxy.recorded(3)[1:]] == pytest.approx(
+        [hour_usd, -2 * hour_usd], rel=0.02
+    )
 
 
 @pytest.mark.parametrize(

@@ -258,9 +258,8 @@ def test_stopping_lets_a_short_stream_end_and_cuts_the_rest_cleanly(upstream, tm
         return httpx2.post(url, json=ask(), headers=headers, timeout=PATIENCE_S)
 
     upstream.script = script
-    prelude = "from warmfront.web import runner\nrunner._SHUTDOWN_GRACE_S = 2"
     with (
-        proxy_process(upstream.url, tmp_path, "--observe", prelude=prelude) as process,
+        proxy_process(upstream.url, tmp_path, "--observe", "--drain", "2") as process,
         ThreadPoolExecutor(3) as pool,
     ):
         short, long, silent = (pool.submit(call, case) for case in ("short", "long", "silent"))

@@ -185,7 +185,7 @@ class GeminiCaches:
                 self._spent(stored, usd)
 
     def _delete(self, stored: Stored) -> None:
-        """Nothing is given back: it is not confirmed that deleting early ends the charge."""
+        """The cap gets nothing back: it is not confirmed that deleting early ends the charge."""
         with self._lock:
             held = self._stored.pop(stored.wish.key, None)
         if held:
@@ -201,8 +201,7 @@ class GeminiCaches:
         request = request._replace(method=method, target=target)
         request = request.with_body([encode(fields)] if fields else [])
         exchange = send_own(payload._replace(request=request), self._clock)
-        if method == "POST":
-            self._monitor.observe(exchange, size_bytes=request.size_bytes)
+        self._monitor.observe(exchange, size_bytes=request.size_bytes)
         return exchange
 
     def _spent(self, stored: Stored, usd: float) -> None:

@@ -280,7 +280,7 @@ class Passage:
         # Where the reply says enough, the request is parsed later, on the monitor's thread.
         told = reply is not None and reply.usage and (reply.model or model_in(sent.url))
         exchange = exchange_of(sent, None if told else read_body(sent), reply, status)
-        if exchange.request is None and exchange.usage is None:
+        if exchange.request is None and exchange.usage is None and sent.method != "DELETE":
             return
         if exchange.stop_reason == "refusal" and (body := read_body(self._original)):
             pipeline.policy.note_refused(self._caller.scope, body, self._added)

@@ -181,7 +181,7 @@ class _Proxy:
         sign = bool(upstream.signer) and "bearer " not in header(headers, b"authorization").lower()
         if sign:
             headers = unsigned(headers)
-        if sign or (body and is_model_call(method, target)):
+        if sign or is_model_call(method, target):
             chunks, whole = await _read_up_to_limit(body) if body else ([], True)
             if whole:
                 request = Request(upstream.origin, target, headers, [b"".join(chunks)], method)

@@ -8,6 +8,7 @@ import msgspec
 from warmfront.apis.codings import Decoder
 from warmfront.apis.exchange import Exchange, make_exchange
 from warmfront.apis.fields import RecordError
+from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import Response
 from warmfront.apis.table import find_route, holds_prompt
 from warmfront.gateway.wire import Request, header
@@ -22,7 +23,10 @@ _UNCOUNTED_BYTES = 2**18
 
 
 def is_model_call(method: str, target: str) -> bool:
-    return method == "POST" and find_route(target) is not None
+    """Or one that changes what a Gemini cache costs."""
+    return (
+        find_route(target) is not None if method == "POST" else bool(changed_cache(method, target))
+    )
 
 
 def read_body(request: Request) -> Body | None:
@@ -32,7 +36,7 @@ def read_body(request: Request) -> Body | None:
         if len(text) > 2 * _MAX_BRACKETS and text.count(b"{") + text.count(b"[") > _MAX_BRACKETS:
             return None
         body = msgspec.json.decode(text)
-        if not isinstance(body, dict) or not holds_prompt(body):
+        if not isinstance(body, dict) or not (holds_prompt(body) or request.method == "PATCH"):
             return None
         if len(text) <= _UNCOUNTED_BYTES or _count_blocks(body) <= MAX_BLOCKS:
             return body
@@ -57,4 +61,6 @@ def exchange_of(
     request: Request, body: Body | None, response: Response | None = None, status: int | None = None
 ) -> Exchange:
     betas = header(request.headers, b"anthropic-beta")
-    return make_exchange(body, response, url=request.url, betas=betas, status=status)
+    return make_exchange(
+        body, response, url=request.url, betas=betas, status=status, method=request.method
+    )

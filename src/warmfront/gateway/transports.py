@@ -205,7 +205,8 @@ def _origin(url: httpx2.URL) -> str:
 
 
 def _from_httpx(request: httpx2.Request, body: bytes) -> Request:
-    return Request(_origin(request.url), request.url.raw_path.decode(), request.headers.raw, [body])
+    target = request.url.raw_path.decode()
+    return Request(_origin(request.url), target, request.headers.raw, [body], request.method)
 
 
 def _outgoing(call: Passage, original: Request, request: httpx2.Request) -> httpx2.Request:

@@ -47,7 +47,7 @@ class Request(NamedTuple):
     def __reduce__(self) -> tuple[type["Request"], tuple[object, ...]]:
         """Another process gets what it takes to read the body, and no key."""
         coding = [field for field in self.headers if field[0].lower() == b"content-encoding"]
-        return Request, ("", "", coding, [self.body])
+        return Request, ("", "", coding, [self.body], self.method)
 
     def __repr__(self) -> str:
         # The rest holds a key and a prompt, and tracebacks with locals get logged.
