@@ -177,6 +177,18 @@ def test_litellm_keeps_a_body_only_if_it_is_whole(log, system, kept):
     assert (read_clean(log([row]))[0].request is not None) == kept
 
 
+def test_litellms_two_logs_of_one_call_count_once(tmp_path, log):
+    [row] = writers.litellm(0, 0.25, CALLS[0])
+    row["request_id"] = "short"
+    messages = [{"role": "system", "content": request()["system"]}]
+    (
+        log([row], "spend"),
+        log([row | {"startTime": START_S + 0.2500001, "messages": messages}], "payload"),
+    )
+
+    assert [each.request for each in read_clean(tmp_path)] == [{"messages": messages}]
+
+
 def test_a_fresh_id_for_each_call_gives_no_all_clear(log):
     rows = [writers.litellm(0, 9 * n, (3, 0, 5000 + n, 9), session=f"s{n}")[0] for n in range(3)]
 
@@ -214,6 +226,7 @@ def test_a_dashboards_csv_is_sums_at_the_short_prompts_price(tmp_path):
     path.write_text(
         "\ufeffstart_time;model;num_model_requests;input_tokens;input_cached_tokens;output_tokens\n"
         f"{START_S};gpt-5.5;13.0;2000000.0;1000000.0;0.0\n{START_S + 60};;;;;\n"
+        ";;13;2000000;1000000;0\n"
     )
     totals = analyze(path).to_json()["totals"]
 

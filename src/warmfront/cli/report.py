@@ -86,6 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
         from warmfront.report.terminal.report import print_report
 
         print_report(report, everything=arguments.all)
+    if arguments.max_lost is not None and report.summary.unjudged:
+        print("warmfront: --max-lost covers only the requests that can be judged", file=sys.stderr)
     if arguments.max_lost is None or report.lost_percent <= arguments.max_lost:
         return 0
     print(

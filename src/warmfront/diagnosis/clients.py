@@ -4,6 +4,13 @@ from warmfront.diagnosis import fixes
 from warmfront.diagnosis.results import Cause
 
 _AGENTS = ("claude-code", "codex", "gemini-cli", "opencode", "pi")
+_USERS_OWN = (
+    Cause.MODEL_CHANGED,
+    Cause.TOOLS_CHANGED,
+    Cause.SYSTEM_CHANGED,
+    Cause.SETTINGS_CHANGED,
+)
+"""An agent's user picks models and tools, and adds instructions."""
 
 LONGER_LIFETIME = {
     "claude-code": "Set ENABLE_PROMPT_CACHING_1H=1 for Claude Code.",
@@ -58,5 +65,4 @@ def tailored(client: str, cause: Cause, fix: str, *, in_attribution: bool = Fals
         return _PAUSE
     if cause is Cause.UNEXPLAINED:
         return _UNSEEN
-    users_own = (Cause.MODEL_CHANGED, Cause.TOOLS_CHANGED, Cause.SETTINGS_CHANGED)
-    return fix if cause in users_own else _AGENTS_OWN
+    return fix if cause in _USERS_OWN else _AGENTS_OWN

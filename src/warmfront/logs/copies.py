@@ -30,9 +30,12 @@ class Repeats:
         elif start_s is None:
             return None
         else:
-            body = exchange.request and xxh3_64_intdigest(encode(exchange.request))
-            whose = exchange.response_id or exchange.conversation, exchange.workspace
-            what = start_s, exchange.model, whose, usage and usage[:4], body or 0
+            whose: Hashable = exchange.response_id
+            if not whose:
+                body = xxh3_64_intdigest(encode(exchange.request)) if exchange.request else 0
+                whose = exchange.conversation, body
+            # Formats keep a time to different precisions.
+            what = round(start_s, 3), exchange.model, exchange.workspace, whose, usage and usage[:4]
         kind, same = hash(what), hash((what, start_s, usage))
         # Within a file, only a named record that agrees in everything is a copy.
         if same in self._keys and (exchange.record_id or (named and start_s is not None)):

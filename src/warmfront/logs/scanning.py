@@ -89,7 +89,9 @@ class Scanner:
                 yield from self._lines(stream, in_place)
             else:
                 raise RecordError(
-                    "it holds no JSON and no cassette" if head.strip() else "it is empty"
+                    "it holds no JSON, cassette or known CSV export"
+                    if head.strip()
+                    else "it is empty"
                 )
         except RecordError as error:
             self._on_problem(0, str(error))

@@ -34,7 +34,9 @@ def read_rows(stream: BinaryIO) -> Iterator[tuple[int, Fields]]:
         for row in rows:
             if any(cells := [cell.strip() for cell in row]) and cells != names:
                 if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
-                    raise RecordError(f"line {start + rows.line_num} does not fit the header")
+                    raise RecordError(
+                        f"line {start + rows.line_num} does not fit the header; reading ends"
+                    )
                 yield start + rows.line_num, dict(zip(names, map(_value, cells), strict=False))
     except csv.Error as error:
         raise RecordError(f"not valid CSV on line {start + rows.line_num}: {error}") from None

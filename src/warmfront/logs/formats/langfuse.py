@@ -9,7 +9,13 @@ from warmfront.apis.fields import RecordError, object_at, objects_at, text_at, t
 from warmfront.apis.openai_chat.bill import split_prompt
 from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
-from warmfront.logs.formats.base import LogFormat, billed_exchange, placed, stored_object
+from warmfront.logs.formats.base import (
+    LogFormat,
+    billed_exchange,
+    needed_count,
+    placed,
+    stored_object,
+)
 from warmfront.logs.values import parse_time_s
 from warmfront.prompt.jsontext import Fields
 
@@ -39,10 +45,15 @@ def _exchange(trace: Fields, observation: Fields) -> Exchange | None:
     def field(*names: str) -> Any:
         return next(filter(None, map(observation.get, names)), None)
 
-    if text_at(observation, "type").upper() != "GENERATION":
+    kind = text_at(observation, "type").strip().upper()
+    if kind != "GENERATION":
+        if not (kind.isascii() and kind.isalpha()):
+            raise RecordError("an observation whose `type` is not one of Langfuse's")
         return None
     model = str(field("model", "provided_model_name", "providedModelName") or "")
     details = stored_object(field("usageDetails", "usage_details", "usage"))
+    if "input" in details and observation.get("level") != "ERROR":
+        needed_count(details, "input")
     bill = _bill({name: n for name, n in details.items() if n is not None and name != "unit"})
     if "embed" in model or (bill is None and observation.get("level") == "ERROR"):
         return None

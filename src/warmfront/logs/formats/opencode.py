@@ -58,8 +58,8 @@ def database_messages(name: str) -> Iterator[tuple[int, Fields]]:
             for (row, session, data), rows in groupby(db.execute(_MESSAGES), itemgetter(0, 1, 2)):
                 info = stored_object(data) | {"sessionID": session}
                 yield row, {"info": info, "parts": [stored_object(each[3]) for each in rows]}
-            if "session_message" in tables and any(db.execute("SELECT 1 FROM session_message")):
-                raise RecordError("the table session_message of opencode 2 is not read")
+            if "session_v2" in tables:
+                raise RecordError("the tables of opencode 2 are not read")
     except sqlite3.Error as error:
         raise RecordError(f"cannot be read: {error}") from None
 
@@ -67,7 +67,7 @@ def database_messages(name: str) -> Iterator[tuple[int, Fields]]:
 def _steps(message: Fields, line: int) -> Iterable[Exchange]:
     """A message keeps only its last step's tokens, so its steps count if it has any."""
     info = object_at(message, "info")
-    if info.get("role") != "assistant":
+    if "tokens" not in info:
         return
     steps = [part for part in objects_at(message, "parts") if part.get("type") == "step-finish"]
     for step in steps or [info]:

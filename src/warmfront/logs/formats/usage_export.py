@@ -47,6 +47,8 @@ def _exchange(bucket: Fields, row: Fields) -> Exchange | None:
     start_s, of_openai = parse_time_s(start), "num_model_requests" in row
     if not any(value for name, value in row.items() if "tokens" in name or "requests" in name):
         return None
+    if start_s is None:
+        raise RecordError("a row with no date, which may be a total, so it is left out")
     if of_openai and "output_tokens" not in row:
         # Embeddings and the like.
         return None
@@ -63,10 +65,10 @@ def _exchange(bucket: Fields, row: Fields) -> Exchange | None:
     return exchange if any(bill.usage) else None
 
 
-def _period(bucket: Fields, start_s: float | None) -> tuple[float, float] | float | None:
+def _period(bucket: Fields, start_s: float) -> tuple[float, float] | float:
     """The whole minute, hour or day, since a download may begin or end within one."""
     end_s = parse_time_s(bucket.get("ending_at") or bucket.get("end_time"))
-    if start_s is None or end_s is None:
+    if end_s is None:
         return start_s
     width_s = next((each for each in _BUCKETS_S if end_s - start_s <= each), _BUCKETS_S[-1])
     return start_s // width_s, width_s
@@ -89,12 +91,12 @@ def _anthropics(row: Fields) -> Bill:
     return Bill(Usage(uncached, read, short, long, output))
 
 
-def _openais(row: Fields, start_s: float | None) -> Bill:
+def _openais(row: Fields, start_s: float) -> Bill:
     def count(name: str) -> int:
         return first_count(row, f"{name}_tokens") or 0
 
     heard, spoken = count("input_audio"), count("output_audio")
-    apart = start_s is not None and start_s < _AUDIO_IN_TOTALS_S
+    apart = start_s < _AUDIO_IN_TOTALS_S
     usage = split_prompt(
         needed_count(row, "input_tokens") + heard * apart,
         count("input_cached"),
