@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 
 import pytest
+from genai_prices.data import providers
 
 from warmfront.apis.reader import read_response
 from warmfront.cache.bill import Terms
@@ -65,6 +66,20 @@ def test_list_prices(provider, model, expected):
 )
 def test_an_unknown_model_is_neither_free_nor_priced_as_a_neighbour(provider, model):
     assert BOOK.rates(provider, model) is None
+
+
+def test_every_listed_model_has_its_sellers_input_price():
+    wrong, when = [], datetime(2026, 12, 31, 0, 15, tzinfo=UTC)
+    for seller in providers:
+        own = {"aws": "bedrock", "google": "gemini", "anthropic": "anthropic"}.get(seller.id)
+        for model in seller.models:
+            price = vars(model.get_prices(when)).get("input_mtok")
+            if price and seller.find_model(model.id) is model:
+                rates = BOOK.rates(own or "openai", model.id, when.timestamp(), platform=seller.id)
+                usd = float(getattr(price, "base", price)) / 1e6
+                wrong += [] if rates and rates.input == pytest.approx(usd) else [model.id]
+
+    assert wrong == []
 
 
 def test_a_size_tier_starts_above_its_threshold():

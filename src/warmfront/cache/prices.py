@@ -114,9 +114,9 @@ class PriceBook:
         """The sizes above which a new tier starts, and the rates of each tier."""
         if custom := self._custom_rates(model.lower()):
             return [], [custom]
-        if "claude" in model and model.endswith("-fast"):
-            model, terms, platform, url = model[:-5], terms._replace(fast=True), "", ""
         listed = find_listing(provider, model, platform, url)
+        if "claude" in model and model.endswith("-fast") and not (listed and "fast" in listed.id):
+            listed, terms = find_listing(provider, model[:-5], "", ""), terms._replace(fast=True)
         if listed is None:
             return [], [None]
         # The middle, since a period's end may or may not belong to it.

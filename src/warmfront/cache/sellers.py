@@ -36,8 +36,8 @@ def find_listing(provider: str, model: str, platform: str, url: str) -> "ModelIn
     name = _SAME_PRICE_AS.get(name, name)
     for seller in _sellers(provider, name, platform, url):
         # A reseller's names have the maker before a slash, and a client may put the reseller first.
-        whole = model.lower().removeprefix(f"{platform}/")
-        for spelling in (name,) if seller.id in (*_MAKERS_OWN, "aws") else (whole, name):
+        spellings = model.lower(), model.lower().removeprefix(f"{platform}/"), name
+        for spelling in (name,) if seller.id in (*_MAKERS_OWN, "aws") else spellings:
             listed = seller.find_model(spelling)
             # A rule such as "starts with claude-opus-4-1" would also price claude-opus-4-10.
             if listed and not (
@@ -62,12 +62,14 @@ def _sellers(provider: str, name: str, platform: str, url: str) -> Iterator["Pro
         )
         if (named or re.match(each.api_pattern, url)) and each.id not in _MAKERS_OWN:
             yield each
+    if (provider == "gemini" or platform == "vertex") and "claude" not in name:
+        yield by_id["google"]
     if name.startswith("glm-"):
         # Its maker has a second list, for China.
         yield by_id["zai"]
     yield from (each for each in providers if each.model_match and each.model_match.is_match(name))
-    if provider in ("openai", "gemini"):
-        yield by_id["google" if provider == "gemini" else "openai"]
+    if provider == "openai":
+        yield by_id["openai"]
 
 
 def _version(name: str) -> tuple[int, int] | None:

@@ -46,7 +46,7 @@ function reportPage() {
 function scope() {
   const { totals, files, file_count: fileCount, timed, first_s: first, last_s: last } = report;
   return [
-    plural(totals.requests, "request"),
+    totals.requests > 0 && plural(totals.requests, "request"),
     plural(conversations.first.length, "conversation"),
     timed && `${fullDate(first)} to ${fullDate(last)}`,
     fileCount > files.length ? plural(fileCount, "file") : files.join(", "),
