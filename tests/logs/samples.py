@@ -83,7 +83,7 @@ def invoke_chunks(events):
 
 
 def read_caches(*paths, **options):
-    problems = []
+    problems, options = [], {"sums": True} | options
     caches = [list(cache) for cache in read_exchanges(paths, on_problem=problems.append, **options)]
     return caches, problems
 

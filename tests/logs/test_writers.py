@@ -18,6 +18,7 @@ from tests.logs.samples import (
 from tests.logs.writers import START_S, WRITERS, codex_line, codex_usage, iso, span
 from warmfront import analyze
 from warmfront.apis.codings import zstd
+from warmfront.cli import main
 from warmfront.errors import InputError
 from warmfront.logs import workers
 
@@ -235,6 +236,11 @@ def test_a_dashboards_csv_is_sums_at_the_short_prompts_price(tmp_path):
 
 def test_an_export_that_does_not_count_requests(log):
     assert analyze(log(records("usage_export"))).to_json()["totals"]["requests"] is None
+
+
+def test_sums_are_not_replayed_as_requests(log, capsys):
+    assert main(["simulate", str(log(records("usage_export")))]) == 2
+    assert "holds sums" in capsys.readouterr().err
 
 
 def test_a_cost_export_is_refused(log):

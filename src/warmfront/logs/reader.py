@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import RecordError
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
 from warmfront.logs.copies import Rank, Repeats, is_named, rank
@@ -55,12 +55,14 @@ def read_exchanges(
     on_problem: Callable[[Problem], None],
     progress: Progress | None = None,
     workers: int = 1,
+    sums: bool = False,
 ) -> list[Iterator[Exchange] | Iterator[Diagnosis]]:
     """One iterator for each cache. A ledger's gives diagnoses, since it keeps no bodies.
 
     Files with times share a cache unless `separate`. InputError is raised, here or while
     iterating, for a named file with nothing usable and when no file has anything. With
-    several `workers`, a large folder is read in that many processes.
+    several `workers`, a large folder is read in that many processes. The rows of a usage export
+    are refused unless `sums`, since they would pass for single requests.
     """
     paths = list(paths)
     found = find_files(paths)
@@ -71,6 +73,8 @@ def read_exchanges(
     caches = [merged]
     for scan in scan_files(found, workers):
         entries, timed = reader.index(scan)
+        if not sums and any(e.held and e.held.unjudged == Unjudged.SUM for e in entries):
+            raise InputError(f"{scan.file.name} holds sums, not requests. Use `warmfront report`.")
         if timed and not separate:
             merged += entries
         else:

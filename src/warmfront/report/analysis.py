@@ -52,7 +52,12 @@ def analyze(
     diagnoses: list[Diagnosis] = []
     problems: list[Problem] = []
     caches = read_exchanges(
-        paths, separate=separate, on_problem=problems.append, progress=progress, workers=workers
+        paths,
+        separate=separate,
+        on_problem=problems.append,
+        progress=progress,
+        workers=workers,
+        sums=True,
     )
     for cache in caches:
         analyser = Analyser(catalog)
