@@ -42,12 +42,16 @@ def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSynt
     if len(two) == 3:
         tail = common_start(after, two[1])
         head = common_end(before, two[1].removeprefix(tail))
+        closer = after.removeprefix(tail)
+        if not ends_turn:
+            # The result follows within the turn, so only a tag that opened the calls needs closing.
+            closer = "".join(closer.partition(">")[:2]) if before != head else ""
         syntax = syntax._replace(
             opener=before.removesuffix(head),
             head=head,
             tail=tail,
             separator=two[1].removeprefix(tail).removesuffix(head),
-            closer=after.removeprefix(tail) if ends_turn else "",
+            closer=closer,
         )
     else:
         syntax = syntax._replace(head=before, tail=after if ends_turn else "")

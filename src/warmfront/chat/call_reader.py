@@ -162,7 +162,7 @@ class CallReader:
             return (yield from self._until(fields.quote))
         sign = yield from self._peek()
         if sign in ("'", '"'):
-            return (yield from self._string(sign, loose=outermost and sign == "'"))
+            return (yield from self._string(sign, loose=outermost and sign == fields.quote))
         if sign not in ("[", "{"):
             return _scalar((yield from self._word(_NOT_SCALAR)))
         self._at += 1
@@ -223,6 +223,9 @@ class CallReader:
         """Take framing, however it is spaced. The text may end after `enough` of its parts."""
         start = self._at
         for taken, atom in enumerate(each for each in atoms(framing) if not each.isspace()):
+            if BLANKS.fullmatch(atom):
+                yield from self._word(_NOT_NAME)
+                continue
             yield from self._peek()
             while not self._text.startswith(atom, self._at):
                 could_grow = atom.startswith(self._text[self._at : self._at + len(atom)])

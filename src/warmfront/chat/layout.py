@@ -69,13 +69,11 @@ class ChatLayout:
                 rf"\s*{re.escape(self.thought.closer)}\s*", found.framing[THOUGHT, ASSISTANT]
             )
             self.thought_end = end[0] if end else self.thought.closer
-        self.answer_lead, self.call_lead = (
-            gap.removeprefix(plain) if gap.startswith(plain) else ""
-            for gap in (
-                history.rstrip(" "),
-                found.framing[USER, CALL].removesuffix(self.calls.opener),
-            )
-        )
+        gaps = history, found.framing[USER, CALL].removesuffix(self.calls.opener)
+        answer, call = (gap.removeprefix(plain) if gap.startswith(plain) else "" for gap in gaps)
+        has_headers = self.thought is not None and self.thought.header_end
+        self.answer_lead = answer if has_headers else ""
+        self.call_lead = call if has_headers or call.isspace() else ""
         """What the model itself must write before an answer or a call, such as its channel."""
         self.reply_starts_with_space = vocabulary.prepends_space or history == f"{plain} "
         """Whether a reply's first space is framing, which history will write again."""

@@ -131,10 +131,10 @@ class SampledReply:
             self._write(self._layout.thought_end)
         if self._forced_tokens:
             return self._forced_tokens.popleft()
-        may_think = self._thinks and self._parser.at_opening
-        if banned := self._banned + self._thought_tags[may_think:]:
-            logits[banned] = -np.inf
         if (constraint := self._constraint or self._call_constraint) is None:
+            # The first tag opens a thought, which only the start of a reply may do.
+            may_think = self._thinks and self._parser.at_opening
+            logits[self._banned + self._thought_tags[may_think:]] = -np.inf
             return self._sampler.choose(logits)
         constraint.restrict(logits)
         token_id = self._sampler.choose(logits)
