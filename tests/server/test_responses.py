@@ -116,6 +116,14 @@ def test_a_reply_cut_short_is_incomplete_and_the_route_needs_no_version(live):
     )
 
 
+def test_tokens_are_counted_as_they_are_billed(live):
+    responses, request = live.openai().responses, {"model": "any", "input": "Hi", "tools": TOOLS}
+
+    billed = responses.create(**request, max_output_tokens=1).usage.input_tokens
+
+    assert responses.input_tokens.count(**request).input_tokens == billed
+
+
 def test_a_websocket_handshake_gets_426(live):
     headers = {"connection": "Upgrade", "upgrade": "websocket"}
 
@@ -149,6 +157,15 @@ def test_other_servers_fields_are_honoured(live):
     assert chat(live, "<think>Hm.</think>A", **switched)["reasoning_content"] == "Hm."
     assert chat(live, "No", json_schema={"const": 7})["content"] == "7"
     assert chat(live, "No", grammar='root ::= "Yes"')["content"] == "Yes"
+
+
+def test_only_an_assistants_last_message_can_be_continued(live):
+    prefilled = [user("Go."), {"role": "assistant", "content": "It"}]
+    switches = {"continue_final_message": True, "add_generation_prompt": False}
+
+    assert chat(live, " is.", messages=prefilled, **switches)["content"] == " is."
+    refused = live.http().post("/chat/completions", json={"messages": prefilled[:1], **switches})
+    assert refused.status_code == 400
 
 
 def test_allowed_tools_limit_the_call(live):

@@ -85,7 +85,7 @@ class SampledReply:
         self._thought_tags = thought_tags
         no_calls = options.tool_choice == "none" and not self._thought.header_end
         self._banned = self._controls(calls.opener + calls.head)[:1] if no_calls else []
-        hidden = (tags & self._vocabulary.special_ids) | {*thought_tags}
+        hidden = tags & self._vocabulary.special_ids
         self._parser = ReplyParser(
             calls,
             inputs,

@@ -21,7 +21,6 @@ from warmfront.errors import InputError
 from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
 from warmfront.prompt.jsontext import Fields
-from warmfront.server.http import messages_requests
 from warmfront.server.http.ask import Ask, Endpoint
 from warmfront.server.http.explaining import Explainer, Received, miss_headers
 from warmfront.server.http.response_store import ResponseStore
@@ -75,17 +74,21 @@ class Answerer:
             raise ApiError(401, "invalid x-api-key", code="invalid_api_key")
         return workspace
 
-    async def count_tokens(self, request: Request) -> Response:
-        self.workspace_of(request)
+    async def count_tokens(self, endpoint: Endpoint, request: Request) -> Response:
+        workspace, service = self.workspace_of(request), self._service
 
         def count(raw: bytes) -> int:
-            body = parse_body(raw, self._service.context_tokens) | {"max_tokens": 1}
-            ask = messages_requests.read(body, self._service.rules[Provider.ANTHROPIC])
-            return self._service.planner.count_tokens(ask)
+            body = parse_body(raw, service.context_tokens) | {"max_tokens": 1}
+            if endpoint.api.dialect is Dialect.OPENAI_RESPONSES:
+                body = self._responses.expand(body, workspace).body
+            ask = endpoint.read(body, service.rules[endpoint.api.provider])
+            return service.planner.count_tokens(ask)
 
         with self._place_in_queue():
             tokens = await _compute(partial(count, await read_body(request)), slow=True)
-        return json_response({"input_tokens": tokens})
+        is_openai = endpoint.api.provider is Provider.OPENAI
+        kind = {"object": "response.input_tokens"} if is_openai else {}
+        return json_response({**kind, "input_tokens": tokens})
 
     async def answer(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

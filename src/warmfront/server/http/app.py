@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -28,9 +29,9 @@ from warmfront.server.service import Backend, Settings
 from warmfront.web.guard import BrowserGuard
 
 _ENDPOINTS = {
-    "/messages": Endpoint(MESSAGES, "msg_", messages_requests.read),
-    "/chat/completions": Endpoint(CHAT, "chatcmpl-", openai_requests.read),
-    "/responses": Endpoint(RESPONSES, "resp_", responses_requests.read),
+    "/messages": Endpoint(MESSAGES, "msg_", "/count_tokens", messages_requests.read),
+    "/chat/completions": Endpoint(CHAT, "chatcmpl-", "/input_tokens", openai_requests.read),
+    "/responses": Endpoint(RESPONSES, "resp_", "/input_tokens", responses_requests.read),
 }
 _API_PATHS = (*_ENDPOINTS, "/models", "/health")
 
@@ -95,7 +96,12 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
                 for path, each in _ENDPOINTS.items()
             ),
             Route(f"{base}/responses", _refuse_websocket),
-            Route(f"{base}/messages/count_tokens", answerer.count_tokens, methods=["POST"]),
+            *(
+                Route(
+                    base + path + x.count_path, partial(answerer.count_tokens, x), methods=["POST"]
+                )
+                for path, x in _ENDPOINTS.items()
+            ),
             Route(f"{base}/models", models),
             Route(f"{base}/models/{{name:path}}", model),
         ]

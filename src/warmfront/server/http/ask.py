@@ -37,4 +37,6 @@ class Ask:
 class Endpoint(NamedTuple):
     api: Api
     id_prefix: str
+    count_path: str
+    """Under its own path, the route that only counts tokens."""
     read: Callable[[dict[str, Any], Rules], Ask]

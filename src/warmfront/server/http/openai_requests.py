@@ -98,11 +98,22 @@ class _ChatRequest(OpenAIFields):
     reasoning_effort: str = "none"
     thinking_budget_tokens: Annotated[int, Field(ge=0)] | None = None
     verbosity: Verbosity | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 def read(body: Fields, rules: Rules) -> Ask:
     request = validated(_ChatRequest, body)
     refuse_unsupported(body)
+    continues = request.messages[-1].role == "assistant"
+    for name, wrong in (
+        ("add_generation_prompt", continues),
+        ("continue_final_message", not continues),
+    ):
+        if getattr(request, name) is wrong:
+            raise ApiError(
+                400, f"{name}: a last message is continued only if it is the assistant's"
+            )
     question = question_index([message.role for message in request.messages])
     turns = (
         (message.role, _blocks(message, f"messages.{index}", asked=index == question))

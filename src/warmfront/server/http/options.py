@@ -28,7 +28,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     ),
     "top_n_sigma": (-1, 0),
     "repeat_last_n": (-1,),
-    "add_generation_prompt": (True,),
     "modalities": (["text"],),
 }
 
