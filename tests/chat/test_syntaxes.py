@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from tests.chat import templates
-from tests.chat.support import CLOCK, END, ask, call, chat, result, text, thought, with_tags
+from tests.chat.support import CLOCK, END, TAGS, ask, call, chat, result, text, thought, with_tags
 from tests.chat.test_rendering import flat_ids, written_by
 from tests.chat.test_reply import SCHEMAS, noise, required
 from tests.engine.tiny import tiny_tokenizer
@@ -165,6 +165,20 @@ def test_a_result_quotes_its_call_by_an_id_that_the_model_knows():
     assert "For fn.clock:0: Noon" in chat(templates.NUMBERED_CALLS).text(body)
     written = chat(templates.NAMED_JSON).text(body)
     assert f"tool\n{written.split('#')[1][:9]}: Noon" in written
+
+
+@pytest.mark.parametrize("tag", ["<|result>", "<result>"])
+def test_a_model_that_goes_on_to_a_results_tag_has_ended_its_turn(tag):
+    model = chat(templates.QUOTED_FIELDS, with_tags(tiny_tokenizer(), [*TAGS, tag]))
+    said = own_turn("QUOTED_FIELDS", ("clock", {}))[1]
+
+    assert model.say(BODY, f"{said}{tag}Noon") == ([("clock", {})], Stop("tool_use"))
+
+
+def test_a_token_between_bars_is_left_out_though_it_is_not_flagged_as_special():
+    model = chat(templates.NO_TOOLS, with_tags(tiny_tokenizer(), ["<|result>"]))
+
+    assert model.say(BODY, "a<|result>b")[0] == [("text", "ab")]
 
 
 THINKS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

@@ -23,7 +23,14 @@ _NUMBERS = {"zqa": 7771, "zqb": 7772}
 _STRINGS = {"zqa": "7771", "zqb": "7772"}
 _OF_EACH_TYPE = {"zqc": True, "zqb": None, "zqa": {"b": [1, "x"], "a": False}, "zqd": ["x", True]}
 _FIELDS = re.compile(f"{NAME}(.*?)zqa(.*?)7771(.*?)zqb.*?7772", re.DOTALL)
-_PYTHON_TYPES = ((), (NoneType,), (bool,), (bool, NoneType), (bool, NoneType, list), (object,))
+_PYTHON_TYPES: tuple[tuple[type, ...], ...] = (
+    (),
+    (NoneType,),
+    (bool,),
+    (bool, NoneType),
+    (bool, NoneType, list),
+    (object,),
+)
 
 
 def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSyntax | None:

@@ -82,6 +82,7 @@ class SampledReply:
             self._call_tags, thought_tags = self._call_tags + thought_tags, []
         tags = {*self._call_tags, *thought_tags} - self._vocabulary.stop_ids
         self._silent = self._vocabulary.special_ids - tags
+        self._foreign = {*self._vocabulary.control_ids.values()} - tags
         self._thought_tags = thought_tags
         no_calls = options.tool_choice == "none" and not self._thought.header_end
         self._banned = self._controls(calls.opener + calls.head)[:1] if no_calls else []
@@ -106,7 +107,7 @@ class SampledReply:
                 return token_id, [*self._parser.finish(flush=False), Stop("tool_use")]
         elif (token_id := self._choose(logits)) in self._vocabulary.stop_ids:
             return token_id, self._finish(complete=True)
-        elif token_id in self._silent and self._parser.call_count and not self._parser.call:
+        elif token_id in self._foreign and self._parser.call_count and not self._parser.call:
             # The model has gone on to the framing of a result.
             return token_id, self._finish(complete=True)
         events = self._read(token_id)

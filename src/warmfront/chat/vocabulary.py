@@ -15,6 +15,7 @@ Piece = str | int
 """Text, or the id of a control token."""
 
 _SPACE_MARK = "\u2581"
+_BARRED = re.compile("[|\uff5c]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
@@ -29,8 +30,12 @@ class Vocabulary:
         controls = [token for token in added if _is_control(token)]
         self.stop_ids = model.stop_token_ids
         self.control_ids = {token["content"]: token["id"] for token in controls}
-        self.special_ids = frozenset(token["id"] for token in controls if token["special"])
-        """Control tokens that a reply's text leaves out."""
+        self.special_ids = frozenset(
+            token["id"]
+            for token in controls
+            if token["special"] or _BARRED.search(token["content"])
+        )
+        """Control tokens that a reply's text leaves out. GGUF files do not flag all of them."""
         self.eats_space_before = {token["id"] for token in controls if token.get("lstrip")}
         self._eats_space_after = {token["id"] for token in controls if token.get("rstrip")}
         self._added_text = {token["id"]: token["content"] for token in added}
