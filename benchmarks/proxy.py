@@ -1,6 +1,6 @@
 """What the proxy adds to a 200 KB streamed request, and what 500 streams at once cost it.
 
-python -m benchmarks.proxy [--litellm PATH | --soak N]
+python -m benchmarks.proxy [--quick] [--litellm PATH | --soak N]
 
 PATH is the `litellm` command of a virtual environment that has `litellm[proxy]`.
 `--soak` measures memory instead, over N different conversations.
@@ -14,6 +14,8 @@ import random
 import re
 import resource
 import string
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -35,6 +37,8 @@ REQUESTS = 120
 PEER_REQUESTS = 15
 SUSTAINED = 1000
 STREAMS = 500
+LARGE_BYTES = 4_000_000
+LARGE_EVERY_S = 0.5
 CREDENTIALS = 5000
 HEADERS = {"content-type": "application/json", "anthropic-version": "2023-06-01", "x-api-key": KEY}
 
@@ -87,17 +91,19 @@ def document_questions() -> Iterator[bytes]:
         yield json.dumps({**head, "messages": [{"role": "user", "content": text(100)}]}).encode()
 
 
-def times_ms(work: Callable[[bytes], object], bodies: list[bytes]) -> list[float]:
+def times_ms(work: Callable[[bytes], object], bodies: list[bytes], gap_s: float = 0) -> list[float]:
     taken = []
     for body in bodies:
         start = time.perf_counter()
         work(body)
         taken.append((time.perf_counter() - start) * 1000)
+        if gap_s:
+            time.sleep(gap_s)
     return taken
 
 
-def call_times_ms(server: Server, bodies: list[bytes]) -> list[float]:
-    """Back to back on one connection, each to its last byte."""
+def call_times_ms(server: Server, bodies: list[bytes], gap_s: float = 0) -> list[float]:
+    """One after another on one connection, each to its last byte."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
 
         def call(body: bytes) -> None:
@@ -106,7 +112,7 @@ def call_times_ms(server: Server, bodies: list[bytes]) -> list[float]:
             if b"message_stop" not in answer:
                 raise SystemExit(f"a request failed: {answer[:500]!r}")
 
-        return times_ms(call, bodies)
+        return times_ms(call, bodies, gap_s)
 
 
 def latency(
@@ -138,6 +144,33 @@ def latency(
         )
     if "LiteLLM" in added:
         print(f"  warmfront adds {added['warmfront'] / added['LiteLLM']:.3f} of what LiteLLM adds")
+
+
+def send_large(port: int) -> None:
+    """Another 4 MB conversation twice a second, until this process is ended."""
+    turns = [message for _ in range(LARGE_BYTES // 3000) for message in tool_turn()]
+    body = json.dumps({"model": MODEL, "max_tokens": 9, "stream": True, "messages": turns})
+    for n in count():
+        call_times_ms(Server(port, 0), [body.replace("toolu_", f"toolu_{n}_").encode()])
+        print(flush=True)
+        time.sleep(LARGE_EVERY_S)
+
+
+def beside_large(upstream: Server, proxy: Server, requests: int) -> None:
+    """A small request every 5 ms stands for the chunks of other streams."""
+    small = {"model": MODEL, "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+    taken = []
+    for server in (upstream, proxy):
+        script = f"from benchmarks.proxy import send_large; send_large({server.port})"
+        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as sender:
+            sender.stdout.readline()
+            taken.append(call_times_ms(server, [json.dumps(small).encode()] * requests, 0.005))
+            sender.kill()
+    added = [ms - median(taken[0]) for ms in taken[1]]
+    print(
+        f"\nSmall requests beside 4 MB ones: warmfront adds {median(added):.2f} ms at the median, "
+        f"{quantiles(added, n=100)[-1]:.1f} ms at p99 and {max(added):.0f} ms at most"
+    )
 
 
 async def streams(proxy: Server) -> None:
@@ -198,7 +231,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--litellm", metavar="PATH")
     parser.add_argument("--soak", type=int, metavar="N")
+    parser.add_argument("--quick", action="store_true", help="one round, and no 500 streams")
     arguments = parser.parse_args()
+    rounds, sustained = (1, SUSTAINED // 2) if arguments.quick else (ROUNDS, SUSTAINED)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * STREAMS, hard_limit), hard_limit))
     with TemporaryDirectory() as place, servers.upstream(folder := Path(place)) as upstream:
@@ -213,12 +248,15 @@ def main() -> None:
             if arguments.litellm:
                 peer = servers.litellm(folder, upstream.port, arguments.litellm)
                 targets["LiteLLM"] = stack.enter_context(peer)
-            latency("Agent conversations", agent_turns(), targets, ROUNDS, REQUESTS)
-            latency("Questions on one document", document_questions(), targets, ROUNDS, REQUESTS)
-            # Diagnosis gets no lull here, so it competes with the requests.
-            name = f"{SUSTAINED:,} agent requests without a pause"
-            latency(name, agent_turns(), targets, 1, SUSTAINED)
+            latency("Agent conversations", agent_turns(), targets, rounds, REQUESTS)
+            latency("Questions on one document", document_questions(), targets, rounds, REQUESTS)
+            # Diagnosis gets no lull here, so it runs beside the requests.
+            name = f"{sustained:,} agent requests without a pause"
+            latency(name, agent_turns(), targets, 1, sustained)
             print_recording(proxy)
+            beside_large(upstream, proxy, sustained)
+        if arguments.quick:
+            return
         with servers.warmfront(folder / "streams", upstream.port) as proxy:
             asyncio.run(streams(proxy))
 

@@ -125,6 +125,16 @@ def test_keep_warm_matches_the_long_marker_at_once_after_a_restart(tmp_path, fie
     assert read_savings(tmp_path).direct_usd == pytest.approx(direct(traffic).cost_usd, rel=0.01)
 
 
+@pytest.mark.parametrize("minutes", [7, 25])
+def test_a_shared_start_that_is_seldom_used_is_kept_warm(minutes):
+    traffic = [sent._replace(wait_s=60 * minutes) for sent in costs.questions(30, 8000)]
+    hour = direct(traffic, system=[text("manual", 8000, MARK | {"ttl": "1h"})])
+
+    # Its first two requests cannot know that it comes back.
+    lesson_usd = 2 * 1.25 * 8100 * 3e-6
+    assert through_gateway(traffic, keep_warm_usd_per_day=9).cost_usd < hour.cost_usd + lesson_usd
+
+
 def test_a_clients_own_saving_is_not_counted_as_ours(tmp_path):
     gateway = Gateway(tmp_path)
     for sent in costs.conversations(10, cache_control=MARK):

@@ -120,12 +120,16 @@ class Passage:
     def feed(self, chunk: bytes) -> None:
         if self._reader is None or not chunk:
             return
-        with self._guard("Reading a response"):
+        # No `_guard`, which would take longer than reading most chunks does.
+        try:
             self._reader.feed(chunk)
-            if self._reader.is_answering:
+            if self._first_token_s is None and self._reader.is_answering:
                 self.answering()
             elif self._reader.opens_with_error and self._hold:
                 self._hold.give_up()
+        except Exception as error:
+            self._reader = None
+            log_fault("Reading a response", error)
 
     def answering(self) -> None:
         """Let those that wait for this request go. Only the first call counts."""

@@ -8,13 +8,16 @@ from contextlib import suppress
 
 _OPEN_FILES = 10_240
 _M_ARENA_MAX = -8
-_SWITCH_S = 0.0002
+_SWITCH_S = 0.00005
+_YOUNG_OBJECTS = 50_000
 
 
 def tune_process() -> None:
     """Call it before any thread starts."""
     # The imports are most of the objects, and a collection that walks them stalls every stream.
     gc.freeze()
+    # A body is many objects that counting frees, and each collection that meets one stalls too.
+    gc.set_threshold(_YOUNG_OBJECTS)
     # The event loop must win the interpreter back after each system call, and waits this long.
     sys.setswitchinterval(_SWITCH_S)
     if platform.libc_ver()[0] == "glibc":

@@ -1,7 +1,10 @@
 """Who leads and who waits when requests need the same cold prefix at once."""
 
+from collections.abc import Iterator
+
 from warmfront.cache.lookup import Plan, find_hit
 from warmfront.policy.arrival import Arrival, Decision
+from warmfront.policy.memory import places_in
 from warmfront.prompt.model import Prompt
 
 HOLD_DEADLINE_S = 10.0
@@ -25,6 +28,11 @@ class Leaders:
         for key in decision.cold:
             if self._by_key.get(key) is decision:
                 del self._by_key[key]
+
+    def writing(self, keys: list[bytes], now_s: float) -> Iterator[int]:
+        """The blocks whose prefixes are being written, from the last to the first."""
+        places = places_in(self._by_key, keys) if self._by_key else ()
+        return (block for block in places if self.is_writing(keys[block], now_s))
 
     def is_writing(self, key: bytes, now_s: float) -> bool:
         leader = self._by_key.get(key)

@@ -52,11 +52,13 @@ class KeepWarm:
             return rules.short_ttl_s
         # Providers do not say what becomes of a long entry that a short one extends.
         entry = None if hit is None else memory.cache.get(arrival.keys[hit])
-        if (seen := arrival.familiarity) and seen.continues:
+        if (seen := arrival.familiarity) and (seen.continues or not arrival.writes_end):
             if entry and entry.ttl_s > rules.short_ttl_s:
                 return entry.ttl_s
-            # While few pauses are known, the conversation's own last one says most.
-            lapsed = _COSTLY_LIFETIMES * rules.short_ttl_s < seen.gap_s < rules.long_ttl_s
+            # While few pauses are known, the prefix's own last one says most.
+            # A shared start never grows, so this write is its only chance of a longer lifetime.
+            lifetimes = _COSTLY_LIFETIMES if seen.continues else 1
+            lapsed = lifetimes * rules.short_ttl_s < seen.gap_s < rules.long_ttl_s
             if lapsed and not seen.recent and len(self.pauses) < _ENOUGH_PAUSES:
                 return rules.long_ttl_s
         pauses = self._known(memory)

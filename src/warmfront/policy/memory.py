@@ -1,8 +1,9 @@
 """What one workspace has sent lately: which prefixes repeat, and which are warm. Digests only."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -12,7 +13,8 @@ from warmfront.cache.prompt_cache import PromptCache
 from warmfront.policy.odds import Bet, Odds, Score
 from warmfront.policy.pauses import Pauses
 
-_MAX_KEYS = 50_000
+_MAX_KEYS = 25_000
+"""In each generation."""
 _MAX_FORKS = 2_000
 _MAX_ENTRIES = 20_000
 _MAX_MODELS = 32
@@ -82,8 +84,12 @@ class Memory:
         self.paused_keys: LRUCache[bytes, bytes] = LRUCache(_MAX_FORKS)
         """By conversation, the prefix that its latest request left in the cache."""
         self.unmarked_until_s: LRUCache[bytes, float] = LRUCache(_MAX_MODELS)
-        self._visits: LRUCache[bytes, Visit] = LRUCache(_MAX_KEYS)
-        self._forks: LRUCache[bytes, Score] = LRUCache(_MAX_FORKS)
+        # Two generations, not an LRU map: a request can bring thousands of keys, and the event
+        # loop waits while they are looked up and added.
+        self._visits: dict[bytes, Visit] = {}
+        self._older_visits: dict[bytes, Visit] = {}
+        self._forks: dict[bytes, Score] = {}
+        """The least lately used first."""
         self._odds = odds
         self._scores: defaultdict[str, Score] = defaultdict(Score)
 
@@ -92,6 +98,7 @@ class Memory:
             len(self.cache)
             + len(self.direct_cache)
             + len(self._visits)
+            + len(self._older_visits)
             + len(self._forks)
             + len(self.pauses)
             + len(self.paused_keys)
@@ -108,31 +115,35 @@ class Memory:
         self.cache.expire(now_s, keep=_MAX_ENTRIES)
         self.direct_cache.expire(now_s, keep=_MAX_ENTRIES)
         self._odds.close_expired(now_s)
-        shared = _last_in(self._visits, keys)
+        found = (last_in(visits, keys) for visits in (self._visits, self._older_visits) if visits)
+        shared = max((at for at in found if at is not None), default=None)
         if shared is None:
             visit = Visit(now_s, keys[-1], self._bet("opening", 0, tokens[-1]), None, 0, 0)
             familiarity = Familiarity(None, False, False, visit)
         else:
             key = keys[shared]
-            earlier = self._visits[key]
+            earlier = self._visits.get(key) or self._older_visits[key]
             gap_s, continues = now_s - earlier.start_s, earlier.tail == key
             recent = gap_s < ttl_s or self.cache.is_live(key, now_s)
-            if recent or (bridges and continues and gap_s < _BRIDGED_LIFETIMES * ttl_s):
+            late = not recent and gap_s < reach_s(ttl_s, bridges)
+            if recent or late:
                 for bet in earlier.bets:
                     bet.credit(tokens[shared], 1.0 if recent else _LATE_WIN)
-            seen_tokens = tokens[shared] if recent else 0
+            seen_tokens = tokens[shared] if recent or late else 0
             visit = self._follow(earlier, key, keys[-1], seen_tokens, tokens[-1], now_s)
             familiarity = Familiarity(shared, recent, continues, visit, gap_s)
+        if len(self._visits) >= _MAX_KEYS:
+            self._visits, self._older_visits = {}, self._visits
         self._visits.update(dict.fromkeys(keys[shared or 0 :][-_MAX_KEYS:], visit))
         return familiarity
 
     def used_after(self, key: bytes, visit: Visit) -> bool:
-        latest = self._visits.get(key)
+        latest = self._visits.get(key) or self._older_visits.get(key)
         return latest is not None and latest.start_s > visit.start_s
 
     def last_fork(self, keys: Sequence[bytes]) -> int | None:
         """The last block after which earlier requests have gone different ways."""
-        return _last_in(self._forks, keys)
+        return last_in(self._forks, keys) if self._forks else None
 
     def _follow(
         self, earlier: Visit, key: bytes, tail: bytes, seen_tokens: int, tokens: int, now_s: float
@@ -143,7 +154,10 @@ class Memory:
         uses = min(earlier.uses + 1, _MAX_USES) if earlier.end.from_tokens == seen_tokens else 1
         if not continues:
             end = self._bet("fork", seen_tokens, tokens)
-            end.scores = (self._forks.setdefault(key, Score()), *end.scores[1:])
+            self._forks[key] = score = self._forks.pop(key, None) or Score()
+            if len(self._forks) > _MAX_FORKS:
+                del self._forks[next(iter(self._forks))]
+            end.scores = (score, *end.scores[1:])
         elif seen_tokens:
             end = self._bet(f"turn {turn}", seen_tokens, tokens, patient=True)
         else:
@@ -160,5 +174,15 @@ class Memory:
         return Bet(scores, from_tokens, to_tokens, patient)
 
 
-def _last_in(known: Container[bytes], keys: Sequence[bytes]) -> int | None:
-    return next((at for at in reversed(range(len(keys))) if keys[at] in known), None)
+def reach_s(ttl_s: int, bridges: bool) -> int:
+    """How long after a request a return can still be read."""
+    return _BRIDGED_LIFETIMES * ttl_s if bridges else ttl_s
+
+
+def last_in(known: Container[bytes], keys: Sequence[bytes]) -> int | None:
+    return next(places_in(known, keys), None)
+
+
+def places_in(known: Container[bytes], keys: Sequence[bytes]) -> Iterator[int]:
+    """Where the known keys stand, from the last to the first."""
+    return compress(count(len(keys) - 1, -1), map(known.__contains__, reversed(keys)))

@@ -17,7 +17,7 @@ from warmfront.policy.allowance import Allowance, Outcome, direct_usage
 from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision
 from warmfront.policy.bursts import Leaders, cold_keys
 from warmfront.policy.keepwarm import KeepWarm
-from warmfront.policy.memory import Memory, News
+from warmfront.policy.memory import Memory, News, reach_s
 from warmfront.policy.odds import Odds, Score
 from warmfront.policy.pauses import Pause
 from warmfront.policy.pings import Ping, PingAccount
@@ -67,8 +67,7 @@ class Policy:
         if not keys:
             return arrival
         memory = self._memory(arrival.workspace, len(keys))
-        can_bridge = arrival.rates is not None and (arrival.pingable or rules.takes_long_ttl)
-        bridges = self._keeps_warm and can_bridge
+        bridges = self._bridges(arrival)
         arrival.familiarity = memory.observe(
             keys, arrival.tokens, rules.short_ttl_s, now_s, bridges
         )
@@ -76,7 +75,7 @@ class Policy:
             conversation = arrival.conversation or opening_digest(arrival.prompt, arrival.workspace)
             arrival.conversation = conversation
             arrival.pinged = self._keep_warm.resume(memory, keys, conversation, now_s)
-        _weigh_bets(arrival)
+        _weigh_bets(arrival, bridges)
         if arrival.tokens[-1] >= rules.min_tokens:
             self._open_bets(arrival)
         arrival.direct = memory.direct_cache.look_up(arrival.query(arrival.prompt), now_s)
@@ -98,15 +97,16 @@ class Policy:
         paused_until_s = memory.unmarked_until_s.get(_model_key(arrival)) or -math.inf
         if not mark or not arrival.markable or now_s < paused_until_s:
             return self._planned(decision, memory, now_s)
-        funded, live = funded and self._keeps_warm, None
-        for block in range(len(keys) - 1, -1, -1):
-            if memory.cache.is_live(keys[block], now_s):
-                live = block
+        funded, last = funded and self._keeps_warm, memory.cache.last_in(keys)
+        live = next(
+            (at for at in range(last, -1, -1) if memory.cache.is_live(keys[at], now_s)), None
+        )
+        for block in self._leaders.writing(keys, now_s):
+            if live is not None and block <= live:
                 break
-            if self._leaders.is_writing(keys[block], now_s):
-                following = self._marked(arrival, memory, block, now_s, funded)
-                if following.leader:
-                    return following
+            # A prefix that is still being written is warm only for a request that waits for it.
+            if (following := self._marked(arrival, memory, block, now_s, funded)).leader:
+                return following
         return self._marked(arrival, memory, live, now_s, funded)
 
     def send(self, decision: Decision, now_s: float) -> None:
@@ -242,9 +242,14 @@ class Policy:
         decision.leader = self._leaders.leader_for(arrival, cached, plan, now_s)
         return decision
 
+    def _bridges(self, arrival: Arrival) -> bool:
+        can = arrival.rates is not None and (arrival.pingable or arrival.rules.takes_long_ttl)
+        return self._keeps_warm and can
+
     def _open_bets(self, arrival: Arrival) -> None:
+        wait_s = reach_s(arrival.rules.short_ttl_s, self._bridges(arrival))
         for bet in arrival.familiarity.visit.bets if arrival.familiarity else ():
-            self._odds.open(bet, arrival.start_s + arrival.rules.short_ttl_s)
+            self._odds.open(bet, arrival.start_s + wait_s)
 
     def _release(self, decision: Decision) -> None:
         if self._allowance:
@@ -266,7 +271,7 @@ class Policy:
         return memory
 
 
-def _weigh_bets(arrival: Arrival) -> None:
+def _weigh_bets(arrival: Arrival, bridges: bool) -> None:
     """A write loses its premium if nobody reads it, and otherwise spares the next request one."""
     assert arrival.familiarity
     rates, visit = arrival.rates or USUAL_RATES, arrival.familiarity.visit
@@ -274,6 +279,10 @@ def _weigh_bets(arrival: Arrival) -> None:
     arrival.writes_end = visit.end.tokens > 0 and visit.end.chance * gain > premium
     if visit.start:
         arrival.writes_shared = arrival.writes_end or visit.start.chance * gain > premium
+        # Keep-warm looks after the last marker. A shared start that is seldom used needs it most.
+        seldom = bridges and arrival.familiarity.gap_s >= arrival.rules.short_ttl_s
+        if seldom and not arrival.familiarity.continues and visit.start.tokens > visit.end.tokens:
+            arrival.writes_end = False
 
 
 def _model_key(arrival: Arrival) -> bytes:
