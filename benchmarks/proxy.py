@@ -187,7 +187,7 @@ async def streams(proxy: Server) -> None:
         calls = asyncio.gather(*map(whole, bodies), return_exceptions=True)
         recorded, deadline = 0.0, time.monotonic() + 60
         while recorded < STREAMS and time.monotonic() < deadline:
-            peak_bytes = max(peak_bytes, process.memory_info().rss)
+            peak_bytes = max(peak_bytes, memory_bytes(process))
             await asyncio.sleep(0.02)
             if calls.done():
                 recorded = metric(proxy, "requests")
@@ -207,10 +207,16 @@ def soak(proxy: Server, conversations: int) -> None:
             key = {"x-api-key": f"{KEY}-{n // 2 % CREDENTIALS}" if n % 2 else KEY}
             connection.request("POST", "/v1/messages", body, HEADERS | key)
             connection.getresponse().read()
-            peak_bytes = max(peak_bytes, process.memory_info().rss)
+            if n % 10 == 0:
+                peak_bytes = max(peak_bytes, memory_bytes(process))
             if n % max(1, conversations // 10) == 0:
                 print(f"{n:,} conversations: peak memory {peak_bytes / 1e6:.0f} MB", flush=True)
     print_recording(proxy)
+
+
+def memory_bytes(process: psutil.Process) -> int:
+    """With the process that diagnoses."""
+    return sum(each.memory_info().rss for each in (process, *process.children()))
 
 
 def metric(proxy: Server, name: str) -> float:

@@ -1,13 +1,14 @@
 """Whatever the request, only markers are added, and a valid request stays valid."""
 
 import copy
+import itertools
 import json
 import random
 
 import pytest
 
 from benchmarks.policy_judges import claude_would_take, only_markers_added
-from tests.policy.traffic import HOUR, MARK, RULES, Wire, words
+from tests.policy.traffic import HOUR, MARK, RULES, Wire, conversation, words
 from warmfront.apis.anthropic.markers import lengthen
 from warmfront.apis.api import Dialect
 from warmfront.apis.table import detect_dialect, find_route, parse_prompt
@@ -185,3 +186,11 @@ def test_converse_tools_are_restored_around_their_cache_point():
     stabilizer.restore(first, Dialect.CONVERSE, "acme")
 
     assert stabilizer.restore(second, Dialect.CONVERSE, "acme") == first
+
+
+def test_remembered_keys_equal_those_worked_out_afresh():
+    wire, root = Wire(), ("acme", "claude-sonnet-4-6")
+    for turn, fields in itertools.product((15, 16, 17, 40), ({}, {"speed": "fast"})):
+        arrival = wire.arrive(conversation("a", turn, **fields))
+
+        assert arrival.keys == prefix_keys(arrival.prompt, root)

@@ -76,6 +76,8 @@ def _targets(signer: Signer | None) -> dict[str, Target]:
         signs, given = default == "bedrock", os.environ.get(variable)
         if signs and signer is None:
             continue
+        if name == "bedrock":
+            given = given or os.environ.get("AWS_ENDPOINT_URL")
         try:
             targets[name] = target_of(given or default, signer if signs else None)
         except InputError as error:

@@ -165,6 +165,7 @@ class Passage:
         except Exception as error:
             if not isinstance(error, PromptError | RepeatedKeyError):
                 log_fault("Placing markers", error)
+            self._use = None
             self._send_original()
             wait_s = 0.0
         if not wait_s:

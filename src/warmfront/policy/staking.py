@@ -4,6 +4,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from hashlib import sha256
+from operator import attrgetter
 
 from warmfront.apis.anthropic.markers import lengthen
 from warmfront.cache.effective import as_cached
@@ -23,9 +26,13 @@ from warmfront.policy.placement import (
     with_lifetimes,
     with_markers,
 )
-from warmfront.prompt.jsontext import Fields
+from warmfront.prompt.jsontext import Fields, encode
 from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Marker, Prompt, estimate_tokens
+
+_KEY_RUN = 32
+_MAX_KNOWN_KEYS = 512
+_digest_of = attrgetter("digest")
 
 
 def read_arrival(
@@ -47,7 +54,7 @@ def read_arrival(
     cached = as_cached(prompt, rules)
     arrival = Arrival(prompt, cached, workspace, rules, rates, now_s, pingable)
     if is_managed(cached, rules):
-        arrival.keys = keys or prefix_keys(cached, key_root("", workspace, identity(cached.model)))
+        arrival.keys = keys or _keys(cached, key_root("", workspace, identity(cached.model)))
         arrival.tokens = tokens or estimate_tokens(cached)
         arrival.markable = markable_blocks(prompt, cached, rules, body)
         arrival.conversation = conversation
@@ -101,6 +108,24 @@ def marked_body(body: Fields, decision: Decision, added: Sequence[Marker]) -> Fi
         for marker in sorted(added, reverse=True):
             body = markers.add(body, marker.path[:-1], marker.ttl_s)
     return body
+
+
+def _keys(prompt: Prompt, root: Sequence[str]) -> list[bytes]:
+    """A conversation's earlier keys are worked out once for many turns."""
+    settled = min(_MAX_KNOWN_KEYS, len(prompt.blocks) // _KEY_RUN * _KEY_RUN)
+    if not settled:
+        return prefix_keys(prompt, root)
+    digests = b"".join(map(_digest_of, prompt.blocks[:settled]))
+    holder = _known_keys(sha256(encode([root, prompt.settings]) + digests).digest())
+    keys = prefix_keys(prompt, root, holder[0])
+    holder[0] = keys[:settled]
+    return keys
+
+
+@lru_cache(maxsize=256)
+def _known_keys(_: bytes) -> list[list[bytes]]:
+    """A place for the first keys of some prompts, which any thread may fill."""
+    return [[]]
 
 
 def _long_tokens(arrival: Arrival, prompt: Prompt) -> int:
