@@ -29,6 +29,7 @@ test-extras: .venv/.installed-dev .venv/.installed-llama-cpp .venv/.installed-ra
 
 bench: .venv/.installed-dev .venv/.installed-bench install
 	$(BIN)/python -m benchmarks.serve
+	$(BIN)/python -m benchmarks.race
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

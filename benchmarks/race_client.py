@@ -1,0 +1,174 @@
+"""The one client that drives every contender of the race, and holds the clock."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+_TIMEOUT_S = 600
+_GO_ON = "\n\nAlso,"
+
+
+class Needs(NamedTuple):
+    """What an operator would know of a job, and set a server's flags by."""
+
+    context_tokens: int = 8192
+    at_once: int = 1
+    copies: bool = False
+    held_chats: int | None = None
+    """All keys and values in memory must fit in the room of so many full contexts."""
+
+    @property
+    def memory_tokens(self) -> int | None:
+        return self.held_chats and self.held_chats * self.context_tokens
+
+
+@dataclass(eq=False)
+class Chat:
+    system: str
+    marked: bool = True
+    grows: bool = True
+    messages: list[tuple[str, str]] = field(default_factory=list)
+    """Roles and texts. In a request, the last is the opening of the reply."""
+
+    def text(self) -> str:
+        """The prompt in SmolLM2's chat format."""
+        turns = [("system", self.system), *self.messages]
+        return "<|im_end|>\n".join(f"<|im_start|>{role}\n{text}" for role, text in turns)
+
+
+class Completion(NamedTuple):
+    text: str
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Contender(ABC):
+    """A server in a process of its own, on loopback."""
+
+    def __init__(self, needs: Needs, folder: Path, precision: str | None) -> None:
+        self.needs, self.folder, self.precision = needs, folder, precision
+        self.port = 0
+        self.process: psutil.Popen | None = None
+
+    @abstractmethod
+    def command(self) -> list[object]:
+        """The arguments of `python -m`."""
+
+    @abstractmethod
+    def complete(self, chat: Chat, max_tokens: int) -> Completion: ...
+
+    def share(self, chats: Sequence[Chat]) -> None:  # noqa: B027
+        """Whatever a client can do for chats that begin alike and are about to be sent at once."""
+
+    def save(self) -> None:  # noqa: B027
+        """Whatever a client can do before a restart."""
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        log = self.folder / "log"
+        with log.open("ab") as output:
+            words = [sys.executable, "-m", *map(str, self.command())]
+            self.process = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT)
+        deadline_s = time.monotonic() + _TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline_s:
+            with suppress(OSError, RuntimeError):
+                self.call("/health")
+                return
+            time.sleep(0.05)
+        raise RuntimeError(f"it did not start:\n{log.read_text(errors='replace')[-2000:]}")
+
+    def stop(self) -> None:
+        if self.process and self.process.poll() is None:
+            self.process.terminate()
+            try:
+                self.process.wait(30)
+            except psutil.TimeoutExpired:
+                self.process.kill()
+                raise
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        headers = {"content-type": "application/json", "x-api-key": "race"}
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _TIMEOUT_S)) as connection:
+            raw = body and json.dumps(body).encode()
+            connection.request("POST" if body else "GET", path, raw, headers)
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}: {answer[:500]!r}")
+        return body and json.loads(answer)
+
+
+class Client:
+    """Its clock runs from the first request to the last token, but for pauses and start-ups."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.completions: list[Completion] = []
+        self.replies: list[str] = []
+        self.start_up_s = self._paused_s = self._cpu_s = 0.0
+        self._contender = contender
+        self._start()
+        self._began_s, self.start_up_s = time.perf_counter(), 0.0
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began_s - self._paused_s - self.start_up_s
+
+    def cpu_seconds(self) -> float:
+        return self._cpu_s + sum(self._contender.process.cpu_times()[:2])
+
+    def turn(self, chat: Chat, question: str, opening: str, tokens: int) -> str:
+        chat.messages += [("user", question), ("assistant", opening)]
+        self.replies.append(self._finish(chat, tokens))
+        return self.replies[-1]
+
+    def at_once(self, document: str, questions: Sequence[str], opening: str, tokens: int) -> None:
+        base = Chat(document, grows=False)
+        chats = [replace(base, messages=[("user", q), ("assistant", opening)]) for q in questions]
+        self._contender.share(chats)
+        with ThreadPoolExecutor(len(chats)) as pool:
+            self.replies += pool.map(lambda chat: self._finish(chat, tokens), chats)
+
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._paused_s += seconds
+
+    def restart(self) -> None:
+        """Saving and stopping are on the clock, since that is where state is written."""
+        self._contender.save()
+        self._cpu_s = self.cpu_seconds()
+        self._contender.stop()
+        self._start()
+
+    def _start(self) -> None:
+        began_s = time.perf_counter()
+        self._contender.start()
+        # Kernels are set up on first use, and this shares no prefix with any job.
+        greeting = [("user", "Count to twenty."), ("assistant", "1, 2, 3,")]
+        self._contender.complete(Chat("Hello.", marked=False, grows=False, messages=greeting), 8)
+        self._cpu_s -= sum(self._contender.process.cpu_times()[:2])
+        self.start_up_s += time.perf_counter() - began_s
+
+    def _finish(self, chat: Chat, tokens: int) -> str:
+        """Exactly so many tokens. A reply that ends sooner is made to go on."""
+        opening, reply = chat.messages[-1][1], ""
+        while tokens:
+            completion = self._contender.complete(chat, tokens)
+            if not 0 < completion.output_tokens <= tokens:
+                raise RuntimeError(f"asked for {tokens} tokens, got {completion.output_tokens}")
+            self.completions.append(completion)
+            tokens -= completion.output_tokens
+            reply += completion.text + (_GO_ON if tokens else "")
+            chat.messages[-1] = ("assistant", opening + reply)
+        return reply
