@@ -11,6 +11,7 @@ import pytest
 
 from tests.agreement.reference import CLOSING_TOKENS, TARGETS, Reference, body_of, traffic
 from tests.server.fakes import EchoReply, Rig
+from warmfront.apis.answer import Started
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import make_exchange
 from warmfront.apis.table import detect_dialect, parse_prompt
@@ -53,7 +54,7 @@ class Server:
         self.rules, self.rig = rules, Rig(memory=20_000, working=1000)
         books = dict.fromkeys(Provider, rules)
         days = CachedDays(lambda: self.rig.now_s)
-        self.planner = Planner(EstimatedFormat(), "m", 10**6, books, self.rig.store.tokens_of, days)
+        self.planner = Planner(EstimatedFormat(), "m", 10**6, books, days)
 
     def send(self, now_s, workspace, prompt):
         ask = Ask(
@@ -67,7 +68,7 @@ class Server:
         self.rig.now_s, updates = now_s, []
         self.rig.scheduler.submit(self.planner.job(ask, workspace, updates.extend))
         self.rig.finish()
-        return updates[0].usage
+        return next(update.usage for update in updates if isinstance(update, Started))
 
 
 @pytest.mark.parametrize("seed", range(3))

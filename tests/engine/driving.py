@@ -19,16 +19,16 @@ def hardware(kind):
     return Hardware(gpu_layers=int(layers) if layers and kind == "llama-cpp" else None)
 
 
-def start(path, kind, pool_bytes=32 << 20):
+def start(path, kind, pool_bytes=32 << 20, weight_bits=None):
     """`kind` may also be "openvino-f32", for the arithmetic of a CPU without bf16, or
     "llama-cpp-cut", for that of a GPU or of weights whose results depend on the cuts."""
     with pytest.MonkeyPatch.context() as patch:
         if kind == "llama-cpp-cut":
             patch.setattr("warmfront.engine.llama.engine._ignores_cuts", lambda context: False)
-        if kind == "openvino-f32":
-            patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
+        precision = "f32" if kind == "openvino-f32" else None
         kind = kind.removesuffix("-f32").removesuffix("-cut")
-        return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048, hardware(kind))
+        chosen = hardware(kind)._replace(precision=precision, weight_bits=weight_bits)
+        return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048, chosen)
 
 
 def random_tokens(count, seed=0):

@@ -18,6 +18,8 @@ from tests.engine.driving import (
 from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, OutOfPagesError
+from warmfront.engine.openvino.engine import _has_bf16
+from warmfront.engine.openvino.runtime import ov
 
 OTHER_LLAMAS = [
     pytest.param(kind, marks=pytest.mark.extras)
@@ -35,7 +37,16 @@ def new_engine(request, tmp_path_factory):
         path, kind = write_quantised_model(folder, "Q4_K_M"), "llama-cpp"
     else:
         path, kind = write_tiny_model(folder), request.param
-    return lambda **settings: start(path, kind, **settings)
+
+    def new_engine(**settings):
+        engine = start(path, kind, **settings)
+        # Where the CPU has no bf16, OpenVINO runs in 32 bits unasked.
+        in_f32 = kind == "openvino-f32" or (kind == "openvino" and not _has_bf16(ov.Core()))
+        engine.tolerance = BATCH_TOLERANCE if engine.info.split_sensitive else 0.001 * in_f32
+        engine.needs_equal_cuts = engine.tolerance > 0
+        return engine
+
+    return new_engine
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +66,7 @@ def engine(shared_engine):
 )
 def test_a_hit_gives_the_very_logits_of_a_cold_run(engine, prefix, tail):
     prompt = random_tokens(prefix + tail, seed=prefix)
-    cuts = [prefix] if engine.info.split_sensitive else []
+    cuts = [prefix] if engine.needs_equal_cuts else []
     cold = answer(engine, engine.open(), prompt, cuts)
     snapshot = cached(engine, prompt[:prefix])
 
@@ -72,7 +83,7 @@ def test_the_way_prefill_is_cut_changes_nothing_unless_the_engine_says_so(engine
 
     whole, pieces = (answer(engine, engine.open(), prompt, each, steps=0) for each in ([], cuts))
 
-    assert relative_error(pieces, whole) <= (BATCH_TOLERANCE if engine.info.split_sensitive else 0)
+    assert relative_error(pieces, whole) <= engine.tolerance
 
 
 def test_a_snapshot_outlives_what_its_writer_adds_and_can_be_taken_late(engine):
@@ -159,6 +170,22 @@ def test_a_batch_agrees_with_lone_runs_within_the_tolerance(engine):
     expected = [alone[2][0], alone[3][1], alone[0][0], *(logits[1] for logits in alone[:3])]
     actual = [mixed[0], mixed[1], mixed[3], *decoded]
     assert relative_error(np.array(actual), np.array(expected)) < BATCH_TOLERANCE
+
+
+@pytest.mark.parametrize(("prompt_tokens", "draft_tokens"), [(90, 4), (90, 10), (500, 64)])
+def test_a_draft_gets_the_same_logits_whole_and_in_pairs(engine, prompt_tokens, draft_tokens):
+    snapshot = cached(engine, random_tokens(prompt_tokens))
+    draft, states = random_tokens(draft_tokens, 1), [engine.open(snapshot) for _ in range(3)]
+
+    (rows,) = engine.run([Feed(states[0], draft, True, True)])
+    pairs = [Feed(states[1], draft[at : at + 2], True, True) for at in range(0, draft_tokens, 2)]
+    in_pairs = np.concatenate([engine.run([feed])[0] for feed in pairs])
+    singly = np.array([engine.run([Feed(states[2], [token], True, True)])[0] for token in draft])
+    for state in (snapshot, *states):
+        engine.close(state)
+
+    assert relative_error(rows, in_pairs) <= engine.tolerance
+    assert relative_error(rows, singly) <= 2 * BATCH_TOLERANCE
 
 
 def test_running_out_of_pages_changes_nothing(engine, new_engine):

@@ -7,6 +7,8 @@ from tokenizers import Tokenizer
 
 from tests.engine.driving import LLAMA_CPP, answer, cached, prefill, relative_error, start
 from warmfront.engine.base import Feed
+from warmfront.engine.openvino.engine import _has_bf16
+from warmfront.engine.openvino.runtime import ov
 from warmfront.models.loading import load_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,9 +25,10 @@ def test_cold_cached_and_batched_answers_agree(kind, monkeypatch):
     engine = start(NAME, kind, pool_bytes=256 << 20)
     tokenizer = Tokenizer.from_str(load_model(NAME).tokenizer_json).compile()
     prompt = tokenizer.encode(PROMPT).ids
+    in_f32 = kind == "openvino" and not _has_bf16(ov.Core())
 
     for tail in (1, 20):
-        cuts = [len(prompt) - tail] if engine.info.split_sensitive else []
+        cuts = [len(prompt) - tail] if engine.info.split_sensitive or in_f32 else []
         cold = answer(engine, engine.open(), prompt, cuts, steps=6)
         snapshot = cached(engine, prompt[:-tail])
         assert_array_equal(answer(engine, engine.open(snapshot), prompt, steps=6), cold)

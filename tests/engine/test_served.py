@@ -13,6 +13,7 @@ from tests.engine.ggufs import (
 from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from tests.server.harness import server, wait_until
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, text, user, words
+from warmfront.engine.base import Hardware
 
 SETTINGS = {"min_tokens": 64, "cache_memory_bytes": 64 << 20, "working_memory_bytes": 64 << 20}
 OTHER_LLAMAS = [
@@ -26,22 +27,21 @@ OTHER_LLAMAS = [
 )
 def start_server(request, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("model"), "llama-cpp"
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "sliding-window":
-            path = write_sliding_window_model(folder / "model.gguf")
-        elif request.param == "quantised":
-            path = write_quantised_model(folder, "Q4_K_M")
-        elif request.param == "recurrent":
-            path = write_recurrent_model(folder / "model.gguf")
-        elif request.param.endswith("hybrid"):
-            path, engine = write_tiny_hybrid(folder), request.param.removesuffix("-hybrid")
-        else:
-            path = write_tiny_model(folder)
-        if request.param == "openvino-f32":
-            patch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
-            engine = "openvino"
-        settings = SETTINGS | {"engine": engine, "hardware": hardware(engine)}
-        yield lambda state, **more: server(state, path, **settings | more)
+    if request.param == "sliding-window":
+        path = write_sliding_window_model(folder / "model.gguf")
+    elif request.param == "quantised":
+        path = write_quantised_model(folder, "Q4_K_M")
+    elif request.param == "recurrent":
+        path = write_recurrent_model(folder / "model.gguf")
+    elif request.param.endswith("hybrid"):
+        path, engine = write_tiny_hybrid(folder), request.param.removesuffix("-hybrid")
+    else:
+        path = write_tiny_model(folder)
+    chosen = hardware(engine)
+    if request.param == "openvino-f32":
+        engine, chosen = "openvino", Hardware(precision="f32")
+    settings = SETTINGS | {"engine": engine, "hardware": chosen}
+    return lambda state, **more: server(state, path, **settings | more)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import numpy as np
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Failed, Finished, Started, Stop
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
-from warmfront.engine.base import EngineInfo
+from warmfront.engine.base import EngineInfo, split_logits
 from warmfront.engine.pages import PagePool
 from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
@@ -33,14 +33,14 @@ def cold_answer(ids, count):
 
 
 class FakeEngine:
-    def __init__(self, total_pages, fingerprint="fake", split_sensitive=False, recurrent_pages=0):
+    def __init__(self, total_pages, fingerprint="fake", split_sensitive=None, recurrent_pages=0):
         self.info = EngineInfo(
             fingerprint=fingerprint,
             page_tokens=PAGE_TOKENS,
             page_bytes=PAGE_BYTES,
             chunk_tokens=512,
             max_running=8,
-            split_sensitive=split_sensitive or recurrent_pages > 0,
+            split_sensitive=recurrent_pages > 0 if split_sensitive is None else split_sensitive,
             recurrent_pages=recurrent_pages,
         )
         self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
@@ -70,10 +70,15 @@ class FakeEngine:
                 assert self.export_recurrent(feed.state) == self._summary(feed.state)
             self._append(feed.state, feed.tokens)
             self.running.add(feed.state)
-        return [
-            np.array([next_token(self._ids(feed.state))], np.float32) if feed.want_logits else None
+        rows = [
+            self.logits(self._ids(feed.state)[: feed.state.length - back])
             for feed in feeds
+            for back in reversed(range(feed.logit_rows))
         ]
+        return split_logits(feeds, np.array(rows, np.float32))
+
+    def logits(self, ids):
+        return [next_token(ids)]
 
     def export(self, state, start, stop):
         return self._ids(state)[start:stop].tobytes()
@@ -115,6 +120,9 @@ class FakeEngine:
 
 
 class EchoReply:
+    def forced(self):
+        return []
+
     def step(self, logits, *, last):
         token = int(logits[0])
         events = [BlockStart("text"), Delta(str(token)), BlockStop()]
@@ -140,6 +148,7 @@ class Call:
             candidates=prefixes[: writes[-1].prefix.block + 1][::-1] if writes else [],
             writes=writes,
             rules=Rules(),
+            likely_ends=[one.tokens for one in prefixes],
             reply=EchoReply(),
             max_tokens=max_tokens,
             notify=self.updates.extend,
@@ -170,16 +179,20 @@ class Call:
 class Rig:
     """A scheduler, stepped by hand, with sizes in pages."""
 
-    def __init__(self, memory=1000, working=400, disk=0, folder=None, now_s=0.0, **engine):
+    def __init__(
+        self, memory=1000, working=400, disk=0, folder=None, now_s=0.0, strict=False, **engine
+    ):
         self.now_s = now_s
         self.engine = FakeEngine(memory + working, **engine)
         self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
-        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk)
+        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk, strict=strict)
         self.store.recover(now_s)
         self.scheduler = Scheduler(self.engine, self.store, lambda: self.now_s)
 
     @property
     def used_pages(self):
+        """Those that remain when the spares have gone."""
+        self.store.spares.clear()
         return self.engine.total_pages - self.engine.free_pages
 
     def submit(self, *blocks, **options):

@@ -82,13 +82,15 @@ class Server(Clients):
                 logits[next(wanted, min(vocabulary.stop_ids))] = 100
                 return real.step(logits, last=last)
 
-            return SimpleNamespace(step=step)
+            return SimpleNamespace(forced=list, step=step)
 
         with patch.object(chat, "reply", reply):
             yield
 
     def used_pages(self):
+        """Those that remain when the spares have gone."""
         engine = self.service.engine
+        self.on_worker(self.service.store.spares.clear)
         return self.on_worker(lambda: engine.total_pages - engine.free_pages)
 
 

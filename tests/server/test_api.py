@@ -38,7 +38,7 @@ def test_a_stop_sequence_ends_the_reply_and_is_left_out(served, key):
 def test_a_chat_completion_streams_to_the_same_text(served, key):
     create = served.openai(key).chat.completions.create
     request = {"model": "m", "messages": [user("Name a colour.")], "max_tokens": 5, "seed": 7}
-    whole = create(**request)
+    whole = served.openai(f"{key}-whole").chat.completions.create(**request)
     *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
     assert (
         "".join(c.choices[0].delta.content or "" for c in chunks)

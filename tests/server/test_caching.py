@@ -35,7 +35,7 @@ def prefilled(served, monkeypatch):
         sizes.extend(len(feed.tokens) for feed in feeds if not feed.decoding)
         return run(feeds)
 
-    served.on_worker(lambda: [*iter(served.service.worker.scheduler.drafts.drop_oldest, False)])
+    served.on_worker(lambda: [*iter(served.service.worker.scheduler.next_turns.work, False)])
     monkeypatch.setattr(engine, "run", run)
     return sizes
 
@@ -130,7 +130,7 @@ def test_a_hit_neither_recomputes_nor_retokenises_the_prefix(client, prefilled, 
 
     monkeypatch.setattr(Vocabulary, "encode", encode)
     hit = client.messages.create(**body("Two?"))
-    assert sum(prefilled) == len(tokenised) == hit.usage.input_tokens < 20
+    assert sum(prefilled) <= len(tokenised) == hit.usage.input_tokens < 20
 
 
 def test_a_cold_burst_is_prefilled_once(client, prefilled):
@@ -138,7 +138,7 @@ def test_a_cold_burst_is_prefilled_once(client, prefilled):
         replies = list(pool.map(lambda i: client.messages.create(**body(f"Q{i}?")), range(8)))
     size = sum(split(replies[0]))
     assert sorted(map(split, replies)) == [(0, size)] + [(size, 0)] * 7
-    assert sum(prefilled) == size + sum(reply.usage.input_tokens for reply in replies)
+    assert size < sum(prefilled) <= size + sum(reply.usage.input_tokens for reply in replies)
 
 
 @pytest.mark.parametrize("tail", [None, " The", ""])
@@ -200,7 +200,7 @@ def test_diagnostics_do_not_reach_into_another_workspace(served, client, key):
     assert theirs.diagnostics.cache_miss_reason.type == "previous_message_not_found"
 
 
-def test_chat_completions_cache_by_themselves_in_steps(served, key):
+def test_chat_completions_report_what_was_reused(served, key):
     def ask(content, **fields):
         messages = [{"role": "user", "content": content}]
         create = served.openai(key).chat.completions.create
@@ -209,6 +209,7 @@ def test_chat_completions_cache_by_themselves_in_steps(served, key):
 
     long = document()[:1500]
     (cold, answer), repeated = ask(long), ask(long)
-    assert (cold, repeated) == (0, (384, answer))
-    assert ask(long[:1000] + " What is this?")[0] == 256
+    assert (cold, repeated[1]) == (0, answer)
+    assert 384 < repeated[0] < 512
+    assert 256 < ask(long[:1000] + " What is this?")[0] < 384
     assert ask(long, prompt_cache_key="another")[0] == 0

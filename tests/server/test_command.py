@@ -137,7 +137,8 @@ def test_the_demo_shows_a_write_two_reads_and_a_miss(tmp_path, capsys):
     assert main(["demo", str(model)]) == 0
     output = capsys.readouterr().out
     rows = re.findall(r"^ +[\d,]+ +([\d,]+) +([\d,]+) +[\d,]+ ms", output, re.MULTILINE)
-    size = rows[3][0]
-    assert rows[:6] == [("0", "0")] * 3 + [(size, "0"), ("0", size), ("0", size)]
-    assert rows[6][1] == "0"
+    size = rows[1][0]
+    assert rows[:4] == [("0", "0"), (size, "0"), ("0", size), ("0", size)]
+    assert rows[4][1] == "0"
+    assert "--strict-cache" in output
     assert "system_changed" in output

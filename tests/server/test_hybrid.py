@@ -7,7 +7,7 @@ import pytest
 from benchmarks import hybrid_traffic as traffic
 from tests.engine.tiny import write_tiny_hybrid
 from tests.server.fakes import PAGE_BYTES, Rig
-from tests.server.harness import server, wait_until
+from tests.server.harness import server
 
 FRAMING_TOKENS = 7
 """Between the system text and a question. They follow the marker, so each request computes them."""
@@ -102,7 +102,9 @@ def chat(client, *texts):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
-    with server(folder, write_tiny_hybrid(folder / "m"), engine="openvino", min_tokens=64) as each:
+    with server(
+        folder, write_tiny_hybrid(folder / "m"), engine="openvino", min_tokens=64, strict_cache=True
+    ) as each:
         yield each
 
 
@@ -120,7 +122,6 @@ def test_without_markers_each_turn_reads_the_last_and_answers_as_a_cold_one(runn
         history.append(traffic.words(256, turn))
         read, said = chat(running.openai(key), *history)
         assert chat(running.openai(f"{key}-{turn}"), *history) == (0, said)
-        wait_until(lambda: not running.on_worker(running.service.worker.scheduler.drafts.work))
         history.append(said)
         reads.append(read)
-    assert reads == [0, 256, 512]
+    assert reads == [0, 261, 546]

@@ -92,22 +92,22 @@ def test_a_prompt_cached_to_its_end_reruns_one_token():
     assert rig.engine.prefilled == 2001
 
 
-def test_a_drafted_reply_saves_work_and_changes_no_usage():
+def test_a_reply_prefilled_when_idle_saves_work_and_changes_no_usage():
     rig = Rig()
-    first = rig.ask(("q1*", 1100))
-    draft = Call(("q1", 1100), ("reply", 200), tail=0).job.tokens
-    rig.scheduler.drafts.add(first.job.writes[-1].prefix.key, draft)
+    rig.ask(("q1*", 1100))
+    turn = Call(("q1", 1100), ("reply", 200), tail=0).job.tokens
+    rig.scheduler.next_turns.add(("acme", ""), turn)
     rig.rest()
     before = rig.engine.prefilled
     assert rig.ask(("q1", 1100), ("reply", 200), ("q2*", 20)).split == (1100, 220)
     assert rig.engine.prefilled - before == 23
 
 
-def test_a_draft_is_used_only_as_far_as_it_matches():
+def test_a_prefilled_reply_is_used_only_as_far_as_it_matches():
     rig = Rig()
-    first = rig.ask(("q1*", 1100))
-    draft = Call(("q1", 1100), ("reply", 50), ("more", 50), tail=0).job.tokens
-    rig.scheduler.drafts.add(first.job.writes[-1].prefix.key, draft)
+    rig.ask(("q1*", 1100))
+    turn = Call(("q1", 1100), ("reply", 50), ("more", 50), tail=0).job.tokens
+    rig.scheduler.next_turns.add(("acme", ""), turn)
     rig.rest()
     before = rig.engine.prefilled
     rig.ask(("q1", 1100), ("reply", 50), ("edited*", 50))
@@ -116,7 +116,7 @@ def test_a_draft_is_used_only_as_far_as_it_matches():
 
 def test_a_split_sensitive_engine_sees_the_same_cuts_marked_or_not():
     def cuts(*prompts):
-        rig = Rig(split_sensitive=True)
+        rig = Rig(split_sensitive=True, strict=True)
         for blocks in prompts:
             rig.engine.passes.clear()
             read_tokens, _ = rig.ask(*blocks, max_tokens=1).split
@@ -164,7 +164,7 @@ def test_pages_are_conserved_and_answers_right_whatever_happens(seed, tmp_path):
         elif roll < 0.5 and calls and calls[-1].job.writes:
             job = calls[-1].job
             if len(job.tokens.ids) > job.writes[-1].prefix.tokens:
-                rig.scheduler.drafts.add(job.writes[-1].prefix.key, job.tokens)
+                rig.scheduler.next_turns.add(job.scope, job.tokens)
         elif rig.scheduler.busy:
             rig.scheduler.step()
         else:
@@ -175,9 +175,8 @@ def test_pages_are_conserved_and_answers_right_whatever_happens(seed, tmp_path):
     assert all(call.is_right or call.failed or call in cancelled for call in calls)
     assert sum(call.failed for call in calls) <= failures * 8
     assert all(c.started.usage.prompt_tokens == len(c.ids) for c in calls if c.started)
-    while rig.scheduler.drafts.drop_oldest():
-        pass
-    assert rig.used_pages * PAGE_BYTES == rig.store.memory.used_bytes
+    assert rig.used_pages == len(rig.store.pages_in_memory)
+    assert rig.used_pages * PAGE_BYTES <= rig.store.memory.used_bytes
     rig.now_s += 300
     rig.rest()
     assert rig.used_pages == 0

@@ -39,16 +39,18 @@ def say(thinker, monkeypatch):
     engine, run = thinker.service.engine, thinker.service.engine.run
 
     def script(text, pause_s=0.0):
-        ids, position = chat(templates.REWRITES_HISTORY).ids(text + END), 0
+        ids, prompt_tokens = chat(templates.REWRITES_HISTORY).ids(text + END), 0
 
         def scripted(feeds):
-            nonlocal position
+            nonlocal prompt_tokens
             [feed], [logits] = feeds, run(feeds)
             if logits is None:
                 return [None]
-            position = position + 1 if feed.decoding else 0
-            time.sleep(pause_s)
-            return [np.float32(50) * (np.arange(len(logits)) == ids[min(position, len(ids) - 1)])]
+            prompt_tokens = prompt_tokens if feed.decoding else feed.state.length
+            positions = feed.state.length - prompt_tokens - np.arange(feed.logit_rows)[::-1]
+            time.sleep(pause_s * feed.logit_rows)
+            wanted = np.take(ids, positions, mode="clip")[:, None]
+            return [np.float32(50) * (np.arange(logits.shape[-1]) == wanted).reshape(logits.shape)]
 
         monkeypatch.setattr(engine, "run", scripted)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.engine.tiny import VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
-from tests.server.fakes import FakeEngine
+from tests.server.fakes import FakeEngine, next_token
 from tests.server.harness import server
 
 WRITTEN_S = 1_800_000_000.0
@@ -50,10 +50,8 @@ BY_ALIAS = _chat(_NOTES[:300])
 class SpellingEngine(FakeEngine):
     """Answers in letters, each of which depends on every token in the state's pages."""
 
-    def run(self, feeds):
-        return [None if row is None else self._logits(int(row[0])) for row in super().run(feeds)]
-
-    def _logits(self, number):
+    def logits(self, ids):
+        number = next_token(ids)
         logits = np.zeros(VOCABULARY_SIZE, np.float32)
         logits[_LETTERS[number % len(_LETTERS)]] = 1
         return logits

@@ -35,11 +35,19 @@ Event = BlockStart | Delta | BlockStop | Stop
 
 
 class Started(NamedTuple):
-    """The prompt is done, so its usage is final. Always the first update of a job."""
+    """The prompt is done, so its usage is final. No event comes before it."""
 
     usage: Usage
     evicted: bool
     """A longer entry would have been read, had the server been able to keep it."""
+    reused_tokens: int | None = None
+    """What really needed no computing, whatever usage says, where that is known."""
+
+
+class Admitted(NamedTuple):
+    """A long prefill has begun. It will end as expected, unless a write finds no room."""
+
+    expected: Started
 
 
 class Finished(NamedTuple):
@@ -51,7 +59,7 @@ class Failed(NamedTuple):
     pass
 
 
-Update = Started | BlockStart | Delta | BlockStop | Finished | Failed
+Update = Admitted | Started | BlockStart | Delta | BlockStop | Finished | Failed
 
 
 @dataclass
@@ -68,6 +76,7 @@ class Answer:
     call_fields: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By the name that the model knows, what a call says of its tool, where that is more."""
     usage: Usage = field(default_factory=Usage)
+    reused_tokens: int | None = None
     blocks: list[tuple[BlockStart, list[str]]] = field(default_factory=list)
     started_s: float | None = None
     stop: Stop | None = None
@@ -77,8 +86,8 @@ class Answer:
 
     def add(self, update: Update) -> None:
         match update:
-            case Started(usage=usage):
-                self.usage = usage
+            case Started(usage, _, reused_tokens):
+                self.usage, self.reused_tokens = usage, reused_tokens
             case BlockStart():
                 self.blocks.append((update, []))
             case Delta(text):

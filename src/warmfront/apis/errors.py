@@ -4,6 +4,7 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     504: "timeout_error",
     529: "overloaded_error",

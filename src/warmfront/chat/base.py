@@ -56,6 +56,9 @@ class Reply(Protocol):
         do when `last` says that no token may follow.
         """
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as they do not depend on the logits. `step` still takes each."""
+
 
 class Rendering(Protocol):
     """A prompt as the model's template writes it, cut into spans, not yet tokenised.

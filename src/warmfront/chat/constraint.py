@@ -86,6 +86,11 @@ class Constraint:
         """Whether nothing more can follow."""
         return all(matcher.is_stopped() for matcher in self._matchers.values())
 
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        first, *others = self._matchers.values()
+        return [] if others else first.compute_ff_tokens()
+
     def restrict(self, logits: Logits) -> None:
         masks = [
             np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers.values()

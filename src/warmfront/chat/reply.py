@@ -119,6 +119,12 @@ class SampledReply:
             self._follow_strict_call(self._index)
         return token_id, events
 
+    def forced(self) -> list[int]:
+        constraint = self._constraint or self._call_constraint
+        if self._forced_tokens or constraint is None or self._parser.in_thought:
+            return list(self._forced_tokens)
+        return constraint.forced()
+
     def _choose(self, logits: Logits) -> int:
         if self._may_open_thought:
             # A grammar would rule a thought out, so ask the model first whether it wants one.

@@ -27,12 +27,14 @@ def run(arguments: argparse.Namespace) -> int:
     with (
         TemporaryDirectory(prefix="warmfront-demo-") as folder,
         closing(Monitor(folder, "serve")) as monitor,
-        open_service(Settings(state_dir=Path(folder), model=arguments.model)) as service,
+        open_service(
+            Settings(state_dir=Path(folder), model=arguments.model, strict_cache=True)
+        ) as service,
         serving(create_app(service, monitor)) as url,
         httpx2.Client(base_url=url, timeout=None, trust_env=False) as client,
     ):
         try:
-            tour(client, console)
+            tour(client, console, service.cache_view)
         except httpx2.HTTPError as error:
             raise InputError(f"the demo cannot run on this model: {error}") from error
     return 0

@@ -21,7 +21,7 @@ from warmfront.cli.options import (
     size_bytes,
     whole_number,
 )
-from warmfront.engine.base import Hardware
+from warmfront.engine.base import Hardware, Precision, WeightBits
 from warmfront.engine.loader import EngineKind
 from warmfront.errors import InputError
 from warmfront.server.http.app import create_app
@@ -58,6 +58,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engine",
         choices=get_args(EngineKind),
         help="the inference back end (default: one that can run the model on this machine)",
+    )
+    parser.add_argument(
+        "--weights",
+        type=int,
+        choices=get_args(WeightBits),
+        help="bits for each weight; fewer decode faster and lose accuracy (default: the file's)",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=get_args(Precision),
+        help="OpenVINO's arithmetic (default: bf16 if the CPU has it)",
+    )
+    parser.add_argument(
+        "--no-drafts",
+        action="store_true",
+        help="decode one token a pass, without guessing the next ones from the prompt",
     )
     parser.add_argument(
         "--threads",
@@ -114,6 +130,11 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--auto-cache", action="store_true", help="place markers on requests that have none"
     )
+    group.add_argument(
+        "--strict-cache",
+        action="store_true",
+        help="keep only what markers ask for, and only until it expires",
+    )
     for flag, default, purpose in (
         ("--cache-memory", _DEFAULTS.cache_memory_bytes, "memory for cache entries"),
         ("--working-memory", _DEFAULTS.working_memory_bytes, "memory for running requests"),
@@ -153,7 +174,9 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         state_dir=arguments.state_dir.expanduser(),
         model=arguments.model,
         engine=arguments.engine,
-        hardware=Hardware(arguments.threads, arguments.gpu_layers),
+        hardware=Hardware(
+            arguments.threads, arguments.gpu_layers, arguments.precision, arguments.weights
+        ),
         host=arguments.host,
         keys=read_keys(arguments.keys) if arguments.keys else None,
         allow_origins=tuple(arguments.allow_origin),
@@ -164,6 +187,8 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         cache_disk_bytes=arguments.cache_disk,
         max_queue=arguments.max_queue,
         auto_cache=arguments.auto_cache,
+        strict_cache=arguments.strict_cache,
+        drafts=not arguments.no_drafts,
     )
 
 

@@ -1,6 +1,7 @@
-"""Asks three questions about one document: unmarked, marked, and behind a timestamp."""
+"""Asks about one document: unmarked, marked, and behind a timestamp."""
 
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.resources import files
 from statistics import median
@@ -14,6 +15,7 @@ from warmfront.apis.api import Provider
 from warmfront.apis.reader import read_response
 from warmfront.cache.prices import PriceBook, Rates
 from warmfront.cache.usage import Usage
+from warmfront.monitor import CacheView
 from warmfront.prompt.jsontext import decode
 from warmfront.server.http.explaining import MISS_HEADER
 
@@ -34,11 +36,22 @@ class TimedAnswer(NamedTuple):
     miss: str | None
 
 
+class _Activity(NamedTuple):
+    """Drawn anew beside each frame of a spinner."""
+
+    view: Callable[[], CacheView]
+
+    def __rich__(self) -> str:
+        for _, done, total in self.view().prefills:
+            return f"Reading the prompt: {done:,} of {total:,} tokens"
+        return "Answering"
+
+
 def document() -> str:
     return f"{_INSTRUCTION}\n\n" + (files(__package__) / "handbook.txt").read_text(encoding="utf-8")
 
 
-def tour(client: httpx2.Client, console: Console) -> None:
+def tour(client: httpx2.Client, console: Console, view: Callable[[], CacheView]) -> None:
     rates = PriceBook().rates(Provider.ANTHROPIC, PRICED_AS)
     assert rates is not None
     plain = {"type": "text", "text": document()}
@@ -48,14 +61,17 @@ def tour(client: httpx2.Client, console: Console) -> None:
         console.print(f"\n[bold]{title}[/]\n[dim]{_HEADING}[/]")
         calls = []
         for question in questions:
-            calls.append(_ask(client, system, question))
+            with console.status(_Activity(view)):
+                calls.append(_ask(client, system, question))
             console.print(_row(calls[-1], rates), no_wrap=True, overflow="ellipsis")
         return calls
 
     console.print("\nThree questions about one handbook, sent over HTTP:")
     for question in QUESTIONS:
         console.print(f"  {question}")
-    cold = act("1. With no marker, every request pays for the whole handbook", plain, QUESTIONS)
+    console.print("\n[dim]This server has --strict-cache, so that a miss takes its full time.[/]")
+    console.print("[dim]Without it, unmarked work is reused too, though billed the same.[/]")
+    [cold] = act("1. With no marker, a request pays for the whole handbook", plain, QUESTIONS[:1])
     warm = act("2. With cache_control, the first writes it and the rest read it", marked, QUESTIONS)
     _summarize(cold, warm, rates, console)
 
@@ -105,14 +121,13 @@ def _row(call: TimedAnswer, rates: Rates) -> Text:
     )
 
 
-def _summarize(
-    cold: list[TimedAnswer], warm: list[TimedAnswer], rates: Rates, console: Console
-) -> None:
+def _summarize(cold: TimedAnswer, warm: list[TimedAnswer], rates: Rates, console: Console) -> None:
     hits = [call for call in warm if call.usage.read_tokens]
     if not hits:
         return
-    cold_s, hit_s = (median(call.first_token_s for call in calls) for calls in (cold, hits))
-    cold_usd, warm_usd = (sum(rates.input_usd(c.usage) for c in calls) for calls in (cold, warm))
+    cold_s, hit_s = cold.first_token_s, median(call.first_token_s for call in hits)
+    cold_usd = rates.input_usd(Usage(uncached_tokens=sum(x.usage.prompt_tokens for x in warm)))
+    warm_usd = sum(rates.input_usd(call.usage) for call in warm)
     console.print(
         f"\n  A hit starts answering [bold green]{cold_s / hit_s:.0f}x sooner[/], and the three "
         f"prompts cost [bold green]{1 - warm_usd / cold_usd:.0%} less[/]."

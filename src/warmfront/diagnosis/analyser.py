@@ -67,7 +67,13 @@ class Analyser:
         """
         return self.trace(exchange)[0]
 
-    def trace(self, exchange: Exchange) -> tuple[Diagnosis, TrackedRequest | None]:
+    def preview(self, exchange: Exchange) -> Diagnosis:
+        """Explain an exchange that may yet be abandoned, so that none will be explained by it."""
+        return self.trace(exchange, remember=False)[0]
+
+    def trace(
+        self, exchange: Exchange, *, remember: bool = True
+    ) -> tuple[Diagnosis, TrackedRequest | None]:
         """As `observe`, with the request's keys and sizes if its body holds the whole prompt."""
         request = None
         rules = self._catalog.rules(exchange.provider, exchange.model)
@@ -114,14 +120,19 @@ class Analyser:
             self._observe_bill(exchange, prompt, diagnosis, moment, rules)
         else:
             request = track(exchange, prompt, moment, rules)
-            self._observe_request(exchange, request, diagnosis, rules)
+            self._observe_request(exchange, request, diagnosis, rules, remember)
         diagnosis.cost = billed_cost(exchange, diagnosis.usage, self._catalog)
-        if exchange.provider is Provider.OPENAI:
+        if exchange.provider is Provider.OPENAI and remember:
             self._references.answered(exchange, diagnosis.conversation)
         return diagnosis, request
 
     def _observe_request(
-        self, exchange: Exchange, request: TrackedRequest, diagnosis: Diagnosis, rules: Rules
+        self,
+        exchange: Exchange,
+        request: TrackedRequest,
+        diagnosis: Diagnosis,
+        rules: Rules,
+        remember: bool,
     ) -> None:
         prompt, moment = request.sent, Moment(request.start_s, request.visible_s)
         case = self._replay.open(request, exchange.request, rules)
@@ -148,6 +159,8 @@ class Analyser:
             diagnosis.miss.outline = outline(case, loss.readable_tokens, loss.change)
             diagnosis.unjudged = None
         diagnosis.dropped_system = drops_system(exchange, prompt)
+        if not remember:
+            return
         self._replay.commit(case)
         if billed and (exchange.conversation or prompt.dialect == Dialect.OPENAI_RESPONSES):
             recent = self._by_usage.recent(request.scope, request.conversation)

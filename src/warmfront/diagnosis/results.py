@@ -132,6 +132,8 @@ class Diagnosis:
     unjudged: Unjudged | None = None
     dropped_system: bool = False
     """Its system prompt shared a block with a billing header, and the provider dropped both."""
+    reused_tokens: int | None = None
+    """What `serve` did not have to compute. It is logged and counted, but not stored."""
 
     @property
     def usage(self) -> Usage:

@@ -10,12 +10,14 @@ be cut back. Such a model can continue only from a snapshot that was taken at a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+Precision = Literal["bf16", "f32"]
+WeightBits = Literal[16, 8, 4]
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,11 @@ class EngineInfo:
     max_running: int
     """The most states that may be writable at once."""
     split_sensitive: bool
-    """Whether logits depend on where prefill was cut into feeds."""
+    """Whether logits depend on where prefill was cut, by more than a last rounding."""
     recurrent_pages: int = 0
-    """What a snapshot of the recurrent state takes. A model that has one is split-sensitive."""
+    """What a snapshot of the recurrent state takes."""
+    decoding_rounds_apart: bool = False
+    """Whether it is not split-sensitive, but a lone decoded token rounds unlike a prefilled one."""
 
 
 class Hardware(NamedTuple):
@@ -41,6 +45,8 @@ class Hardware(NamedTuple):
 
     threads: int | None = None
     gpu_layers: int | None = None
+    precision: Precision | None = None
+    weight_bits: WeightBits | None = None
 
 
 @dataclass(eq=False)
@@ -61,8 +67,24 @@ class Feed(NamedTuple):
     state: State
     tokens: Sequence[int]
     decoding: bool
-    """True for a sampled token. Prompt tokens, even a lone one, must get prefill's arithmetic."""
+    """True for a reply's tokens. Prompt tokens, even a lone one, must get prefill's arithmetic.
+
+    Several get a row of logits each, and prefill's arithmetic too.
+    """
     want_logits: bool
+
+    @property
+    def logit_rows(self) -> int:
+        return self.want_logits * (len(self.tokens) if self.decoding else 1)
+
+
+def split_logits(feeds: Sequence[Feed], rows: Logits) -> list[Logits | None]:
+    """Copies of each feed's rows, out of those of a whole pass."""
+    results: list[Logits | None] = []
+    for feed in feeds:
+        own, rows = rows[: feed.logit_rows], rows[feed.logit_rows :]
+        results.append((own if len(own) > 1 else own[0]).copy() if len(own) else None)
+    return results
 
 
 class OutOfPagesError(Exception):

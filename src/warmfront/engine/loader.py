@@ -24,6 +24,10 @@ def find_model(
         if wanted == "openvino":
             raise InputError("--gpu-layers needs --engine llama-cpp.")
         wanted = "llama-cpp"
+    if hardware.precision:
+        if wanted == "llama-cpp":
+            raise InputError("--precision needs --engine openvino. llama.cpp chooses its own.")
+        wanted = "openvino"
     model = load_model(name, before_download=partial(_choose, wanted))
     if wanted is None and model.architecture == "qwen35" and find_spec("llama_cpp"):
         # OpenVINO's kernel for the delta net is the slower one.

@@ -79,7 +79,7 @@ class PagedEngine(PagePool):
         sizes = [shape.lanes * shape.token_bytes * PAGE_TOKENS for shape in shapes]
         self._page_bytes = sum(sizes)
         super().__init__(pool_bytes // self._page_bytes, PAGE_TOKENS, self._copy_planes)
-        self._spare_page = self.total_pages
+        self._scratch_page = self.total_pages
         """Belongs to no state, for writes that nobody will read."""
         page_count = self.total_pages + 1
         parts = np.split(_reserve(page_count * self._page_bytes), np.cumsum(sizes) * page_count)

@@ -68,6 +68,8 @@ class LazyTensor:
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    bits: int = 16
+    """4 or 8, whichever is enough, if its file has it quantised."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ def _from_gguf(path: Path) -> Checkpoint:
         return tensor.read()
 
     tensors = {
-        name: LazyTensor(tensor.shape, partial(read, name, tensor))
+        name: LazyTensor(tensor.shape, partial(read, name, tensor), tensor.bits)
         for name, tensor in file.tensors.items()
     }
     return Checkpoint(config, tensors)

@@ -27,7 +27,7 @@ class Conversion(NamedTuple):
 
 def convert_once(
     model: Model,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | None,
     form: Literal["openvino", "gguf"],
     versions: Sequence[object],
     write: Callable[[Path], object],
@@ -39,7 +39,7 @@ def convert_once(
             write(folder)
 
     # Such a checkpoint may have been converted without its own head.
-    untied = ["untied"] if checkpoint.untied_despite_config else []
+    untied = ["untied"] if checkpoint and checkpoint.untied_despite_config else []
     key = digest_of(model.fingerprint, *versions, *untied)
     folder = build_once(f"{form}/{key[:32]}", convert)
     with suppress(OSError):  # The cache folder may be read-only.

@@ -38,6 +38,12 @@ class GgufTensor:
     shape: tuple[int, ...]
     kind: int
 
+    @property
+    def bits(self) -> int:
+        """The first of 4, 8 and 16 that holds its values. Scales add up to one bit to each."""
+        values, size_bytes = GGML_QUANT_SIZES.get(self.kind, (1, 2))  # type: ignore[call-overload]
+        return next((bits for bits in (4, 8) if 8 * size_bytes <= (bits + 1) * values), 16)
+
     def read(self) -> NDArray[Any]:
         """Its values, in their stored type, or in 16-bit floats if they are quantised."""
         try:

@@ -10,10 +10,19 @@ _CHEAP_S = 0.005
 _CPU_SHARE = 0.005
 
 
+class Prefill(NamedTuple):
+    """A prompt that is being computed."""
+
+    workspace: str
+    done_tokens: int
+    total_tokens: int
+
+
 class CacheView(NamedTuple):
     entries: Sequence[LiveEntry]
     memory_bytes: int | None = None
     disk_bytes: int | None = None
+    prefills: Sequence[Prefill] = ()
 
 
 class CacheSampler:

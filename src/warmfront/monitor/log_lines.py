@@ -9,7 +9,7 @@ _requests = logging.getLogger("warmfront.requests")
 _alerts = logging.getLogger("warmfront.alerts")
 
 
-def log_exchange(row: Row) -> None:
+def log_exchange(row: Row, reused_tokens: int | None = None) -> None:
     if not _requests.isEnabledFor(logging.INFO):
         return
     wait_s = None if row.first_token_s is None else row.first_token_s - row.start_s
@@ -27,6 +27,7 @@ def log_exchange(row: Row) -> None:
         "offset": row.char_offset,
         "pattern": row.pattern,
         "lost": row.lost_tokens,
+        "reused": reused_tokens,
     }
     text = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
     _requests.info("%s %s", "ping" if row.ping else "request", plain(text))

@@ -53,6 +53,9 @@ class Metrics:
             buckets=_FIRST_TOKEN_BUCKETS_S,
             registry=self.registry,
         )
+        self.reused_tokens = self._counter(
+            "reused_tokens", "Prompt tokens that serve did not compute, however they billed."
+        )
         self.alerts = self._counter("alerts", "Alerts raised.", "kind")
         self.dropped = self._counter("ledger_dropped", "Exchanges that the ledger never got.")
         self.undiagnosed = self._counter("undiagnosed", "Exchanges recorded as figures only.")
@@ -138,6 +141,11 @@ class _CacheCollector(Collector):
             "warmfront_cache_tokens",
             "Tokens in live entries. Entries that share a prefix each count it.",
             sum(entry.tokens for entry in view.entries),
+        )
+        yield GaugeMetricFamily(
+            "warmfront_prefill_tokens_left",
+            "Prompt tokens that running requests have yet to compute.",
+            sum(each.total_tokens - each.done_tokens for each in view.prefills),
         )
         size = GaugeMetricFamily("warmfront_cache_bytes", "Size of the cache.", labels=["tier"])
         for tier, size_bytes in (("memory", view.memory_bytes), ("disk", view.disk_bytes)):

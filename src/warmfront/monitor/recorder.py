@@ -205,7 +205,9 @@ class Monitor:
         self.totals.add(stored)
         if row.cause and not row.ping:
             self.misses[row.cause] += 1
-        log_lines.log_exchange(row)
+        if diagnosis.reused_tokens is not None:
+            self.metrics.reused_tokens.inc(diagnosis.reused_tokens)
+        log_lines.log_exchange(row, diagnosis.reused_tokens)
         for alert in self._alerts.observe(row):
             alerts.append(alert)
             self._announce(alert, row)

@@ -17,10 +17,11 @@ from warmfront.engine.loader import EngineKind, find_model, load_engine
 from warmfront.errors import InputError
 from warmfront.monitor import CacheView, LiveEntry
 from warmfront.server.http.workspaces import KeyGroups
+from warmfront.server.scheduling.admission import pages_at_most
 from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.jobs import JobRunner
 from warmfront.server.scheduling.planning import Planner
-from warmfront.server.scheduling.scheduler import Scheduler, pages_at_most
+from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.scheduling.worker import EngineThread
 from warmfront.server.store.disk import Disk, delete_expired
 from warmfront.server.store.entries import Store
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Its rules are the automatic caching that OpenAI clients expect.
 _AUTOMATIC_MODEL = "gpt-4o"
+_LONG_RETENTION_S = 24 * 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class Settings:
     cache_disk_bytes: int = 0
     max_queue: int = 256
     auto_cache: bool = False
+    strict_cache: bool = False
+    drafts: bool = True
     clock: Callable[[], float] = time.time
 
 
@@ -74,6 +78,7 @@ class Backend(ABC):
 
 @dataclass(frozen=True)
 class Service(Backend):
+    worker: EngineThread
     store: Store
     engine: Engine
 
@@ -95,7 +100,10 @@ class Service(Backend):
             for stored, entry in self.store.listing()
         ]
         disk = self.store.disk
-        return CacheView(entries, self.store.memory.used_bytes, disk.used_bytes if disk else None)
+        prefills = self.worker.scheduler.prefills().values()
+        return CacheView(
+            entries, self.store.memory.used_bytes, disk.used_bytes if disk else None, list(prefills)
+        )
 
 
 @contextmanager
@@ -121,16 +129,19 @@ def open_service(settings: Settings) -> Iterator[Service]:
         if settings.cache_disk_bytes:
             disk = Disk(folder, settings.cache_disk_bytes, engine.info)
             stack.callback(disk.close)
-        store = Store(engine, settings.cache_memory_bytes, disk)
+        store = Store(engine, settings.cache_memory_bytes, disk, strict=settings.strict_cache)
         store.recover(settings.clock())
-        worker = EngineThread(Scheduler(engine, store, settings.clock), store)
+        scheduler = Scheduler(engine, store, settings.clock, drafts=settings.drafts)
+        worker = EngineThread(scheduler, store)
         stack.callback(worker.close)
         days = CachedDays(settings.clock)
         for stored, entry in store.listing():
             if stored.day:
                 days.note([stored.key, *stored.aliases], stored.day, entry.ttl_s, entry.used_s)
         recurrent = bool(engine.info.recurrent_pages)
-        planner = Planner(chat, model.name, context_tokens, rules, store.tokens_of, days, recurrent)
+        planner = Planner(
+            chat, model.name, context_tokens, rules, days, recurrent, settings.strict_cache
+        )
         yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
 
 
@@ -138,7 +149,11 @@ def _rules(min_tokens: int) -> dict[Provider, Rules]:
     marked = Rules(min_tokens=min_tokens)
     automatic = Catalog().rules(Provider.OPENAI, _AUTOMATIC_MODEL)
     automatic = replace(
-        automatic, min_tokens=min_tokens, short_ttl_s=marked.short_ttl_s, unread_tail_tokens=0
+        automatic,
+        min_tokens=min_tokens,
+        short_ttl_s=marked.short_ttl_s,
+        long_ttl_s=_LONG_RETENTION_S,
+        unread_tail_tokens=0,
     )
     return {Provider.ANTHROPIC: marked, Provider.OPENAI: automatic}
 

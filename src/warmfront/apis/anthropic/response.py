@@ -75,6 +75,7 @@ def stream(answer: Answer, update: Update) -> bytes:
             return delta + _event("message_stop")
         case Failed():
             return _event("error", **error_body(ApiError(500, "The reply broke off.")))
+    return b""
 
 
 def _stop(answer: Answer) -> dict[str, str | None]:

@@ -25,7 +25,13 @@ _FINISH_REASONS = {
 _TEXT_FIELDS = {"text": "content", "thinking": "reasoning_content"}
 
 
-def cache_details(usage: Usage) -> Fields:
+def cache_details(answer: Answer) -> Fields:
+    """Tokens that were reused count as cached and not as written, with an entry or without."""
+    usage = answer.usage
+    if (reused := answer.reused_tokens) is not None:
+        written = max(usage.cached_tokens - max(reused, usage.read_tokens), 0)
+        long = min(usage.long_write_tokens, written)
+        usage = Usage(read_tokens=reused, short_write_tokens=written - long, long_write_tokens=long)
     details: Fields = {
         "cached_tokens": usage.read_tokens,
         "cache_write_tokens": usage.written_tokens,
@@ -53,7 +59,7 @@ def whole(answer: Answer) -> Fields:
             message[name] = (message.get(name) or "") + text
     if "tool_calls" not in message:
         message["content"] = message["content"] or ""
-    return _completion(answer, "chat.completion", message=message) | {"usage": _usage(answer.usage)}
+    return _completion(answer, "chat.completion", message=message) | {"usage": _usage(answer)}
 
 
 def stream(answer: Answer, update: Update) -> bytes:
@@ -68,7 +74,7 @@ def stream(answer: Answer, update: Update) -> bytes:
             return _chunk(answer, **{_TEXT_FIELDS[answer.blocks[-1][0].kind]: text})
         case Finished():
             totals = _completion(answer, "chat.completion.chunk")
-            totals |= {"choices": [], "usage": _usage(answer.usage)}
+            totals |= {"choices": [], "usage": _usage(answer)}
             usage = sse(totals) if answer.reports_usage else b""
             return _chunk(answer) + usage + b"data: [DONE]\n\n"
         case Failed():
@@ -101,10 +107,11 @@ def _chunk(answer: Answer, **delta: Any) -> bytes:
     return sse(_completion(answer, "chat.completion.chunk", delta=delta))
 
 
-def _usage(usage: Usage) -> Fields:
+def _usage(answer: Answer) -> Fields:
+    usage = answer.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "prompt_tokens_details": cache_details(usage),
+        "prompt_tokens_details": cache_details(answer),
     }

@@ -37,7 +37,7 @@ def whole(answer: Answer) -> Fields:
     usage, status = answer.usage, _status(answer)
     counts = {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": cache_details(usage),
+        "input_tokens_details": cache_details(answer),
         "output_tokens": usage.output_tokens,
         "output_tokens_details": {"reasoning_tokens": _thought_tokens(answer)},
         "total_tokens": usage.prompt_tokens + usage.output_tokens,

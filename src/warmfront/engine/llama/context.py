@@ -44,7 +44,8 @@ class Append(NamedTuple):
     sequence: int
     start: int
     tokens: Sequence[int]
-    want_logits: bool
+    logit_rows: int = 0
+    """For how many of its last tokens logits are wanted."""
     padded: bool = False
     """Run with a dummy token after them, which is then removed."""
 
@@ -116,7 +117,8 @@ class LlamaContext:
         self.arithmetic = (*build, settings.n_threads, *layers)
         """Changes when the same tokens could give other bytes."""
 
-    def decode(self, appends: Sequence[Append]) -> list[Logits | None]:
+    def decode(self, appends: Sequence[Append]) -> list[list[Logits]]:
+        """The rows of logits that each asked for. They are valid until the next call."""
         batch, rows, count = self._batch, [], 0
         if sum(len(append.tokens) for append in appends) > BATCH_TOKENS:
             raise ValueError(f"a batch holds at most {BATCH_TOKENS} tokens")
@@ -128,16 +130,17 @@ class LlamaContext:
                 batch.logits[count] = False
                 count += 1
             # Asked for even when unwanted, so that wanting them cannot change the arithmetic.
-            last = count - 1 - append.padded
-            batch.logits[last] = True
-            rows.append(last if append.want_logits else None)
+            end = count - append.padded
+            for row in range(end - max(append.logit_rows, 1), end):
+                batch.logits[row] = True
+            rows.append(range(end - append.logit_rows, end))
         batch.n_tokens = count
         if status := _only_caller.submit(llama.llama_decode, self._handle, batch).result():
             raise RuntimeError(f"llama_decode returned {status}: {_last_errors()}")
         for append in appends:
             if append.padded:
                 self.truncate(append.sequence, append.start + len(append.tokens))
-        return [None if row is None else self._logits(row) for row in rows]
+        return [[self._logits(row) for row in own] for own in rows]
 
     def truncate(self, sequence: int, length: int) -> None:
         if not llama.llama_memory_seq_rm(
@@ -164,7 +167,16 @@ class LlamaContext:
 
     def _logits(self, row: int) -> Logits:
         pointer = llama.llama_get_logits_ith(self._handle, row)
-        return np.ctypeslib.as_array(pointer, (self._model.vocabulary_size,)).copy()
+        return np.ctypeslib.as_array(pointer, (self._model.vocabulary_size,))
+
+
+def quantise(source: Path, target: Path, bits: int) -> None:
+    llama.llama_log_set(_keep_errors, ctypes.c_void_p())
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_Q{bits}_0")
+    settings.allow_requantize = True
+    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings)):
+        raise InputError(f"llama.cpp cannot compress {source}: {_last_errors()}. Omit --weights.")
 
 
 def _settings(model: LlamaModel, sequences: int, context_tokens: int) -> Any:

@@ -18,12 +18,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
-from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State
-from warmfront.engine.llama.context import BATCH_TOKENS, Append, LlamaContext, LlamaModel
+import numpy as np
+
+from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State, split_logits
+from warmfront.engine.llama.context import BATCH_TOKENS, Append, LlamaContext, LlamaModel, quantise
 from warmfront.engine.llama.state import SAMPLE_TOKENS, StateFormat, learn_format
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, token_bytes
 from warmfront.errors import InputError
+from warmfront.models.conversions import convert_once
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.model import Model
 from warmfront.models.storage import digest_of, progress
@@ -71,7 +75,8 @@ class LlamaEngine(PagedEngine):
         context_tokens: int,
         hardware: Hardware,
     ) -> None:
-        path = as_gguf(model)
+        path = _weights_file(model, hardware.weight_bits)
+        rounding = [hardware.weight_bits] if hardware.weight_bits in (4, 8) else []
         with progress(f"Loading {model.name}"):
             weights = LlamaModel(path, hardware)
             sample = _probe(model, weights, 1, 256)[1]
@@ -92,13 +97,16 @@ class LlamaEngine(PagedEngine):
         self._window_tokens = weights.window_tokens
         longest = min(BATCH_TOKENS, weights.window_tokens or BATCH_TOKENS)
         self.info = EngineInfo(
-            fingerprint=digest_of(model.fingerprint, self._context.arithmetic, self._format.caches),
+            fingerprint=digest_of(
+                model.fingerprint, self._context.arithmetic, self._format.caches, *rounding
+            ),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=1 << (longest.bit_length() - 1),
             max_running=count,
             split_sensitive=not exact,
             recurrent_pages=self._recurrent_pages,
+            decoding_rounds_apart=exact,
         )
 
     def open(self, prefix: State | None = None) -> State:
@@ -122,7 +130,7 @@ class LlamaEngine(PagedEngine):
                 self._save(slot)
             # A lone token would get the decoding kernels, which round differently.
             padded = len(feed.tokens) == 1 and not (feed.decoding or self.info.split_sensitive)
-            appends.append(Append(slot.sequence, start, feed.tokens, feed.want_logits, padded))
+            appends.append(Append(slot.sequence, start, feed.tokens, feed.logit_rows, padded))
         self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         # llama.cpp batches only sequences that come in order.
         appends.sort(key=lambda append: append.sequence)
@@ -131,7 +139,7 @@ class LlamaEngine(PagedEngine):
             record.lineage[record.writer_id] = slot.lineage[record.writer_id] = record.state.length
             slot.unsaved.add(record)
         logits = {append.sequence: each for append, each in zip(appends, results, strict=True)}
-        return [logits[slot.sequence] for slot in slots]
+        return split_logits(feeds, np.array([row for x in slots for row in logits[x.sequence]]))
 
     def export(self, state: State, start: int, stop: int) -> bytes:
         self._make_saved(self._records[state])
@@ -234,6 +242,19 @@ class LlamaEngine(PagedEngine):
         self._context.load(slot.sequence, saved)
 
 
+def _weights_file(model: Model, bits: int | None) -> Path:
+    source = as_gguf(model)
+    if bits is None or bits == 16:
+        return source
+
+    def write(folder: Path) -> None:
+        quantise(source, folder / "model.gguf", bits)
+
+    # A conversion's folder is named by all that went into it.
+    origin = source.parent.name if model.path.is_dir() else None
+    return convert_once(model, None, "gguf", [origin, bits], write) / "model.gguf"
+
+
 def _probe(
     model: Model, weights: LlamaModel, sequences: int, context_tokens: int
 ) -> tuple[LlamaContext, StateFormat]:
@@ -245,7 +266,7 @@ def _probe(
             f"{advice}"
         )
     context = LlamaContext(weights, sequences, context_tokens)
-    context.decode([Append(0, 0, [0] * SAMPLE_TOKENS, want_logits=False)])
+    context.decode([Append(0, 0, [0] * SAMPLE_TOKENS)])
     partial = context.save(0, partial=True).tobytes() if weights.is_recurrent else None
     state_format = learn_format(context.save(0).tobytes(), partial)
     context.truncate(0, 0)
@@ -265,7 +286,7 @@ def _ignores_cuts(context: LlamaContext) -> bool:
     results = set()
     for cuts in (_TRIAL_CUTS, (0, _TRIAL_CUTS[-1])):
         for start, stop in pairwise(cuts):
-            context.decode([Append(0, start, range(start, stop), want_logits=False)])
+            context.decode([Append(0, start, range(start, stop))])
         results.add(context.save(0).tobytes())
         context.truncate(0, 0)
     return len(results) == 1

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State
+from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State, split_logits
 from warmfront.engine.cores import quota_cores, usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, recurrent_inputs, write_graph
 from warmfront.engine.openvino.rows import RecurrentRows
 from warmfront.engine.openvino.runtime import ov
+from warmfront.errors import InputError
 from warmfront.models.checkpoint import Checkpoint, read_checkpoint
 from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
@@ -43,8 +44,12 @@ class OpenVinoEngine(PagedEngine):
         core = ov.Core()
         # In bf16 the delta net's kernel takes twice as long, and rounds its state at every pass.
         has_bf16 = _has_bf16(core) and not config.delta_net
+        if hardware.precision == "bf16" and not has_bf16:
+            reason = "a hybrid model runs in f32" if config.delta_net else "this CPU has no bf16"
+            raise InputError(f"--precision bf16: {reason}.")
+        has_bf16 &= hardware.precision != "f32"
         arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
-        compiled = _compile(core, model, checkpoint, has_bf16, hardware.threads)
+        compiled = _compile(core, model, checkpoint, has_bf16, hardware)
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
             pages = plane.pages.view(np.uint16).reshape(
@@ -55,15 +60,20 @@ class OpenVinoEngine(PagedEngine):
         for name, table in rows.tables.items():
             self._request.set_tensor(name, ov.Tensor(table, shared_memory=True))
         self._frequencies = config.rope_frequencies()
+        rounding = [hardware.weight_bits] if hardware.weight_bits in (4, 8) else []
         self.info = EngineInfo(
-            fingerprint=digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic),
+            fingerprint=digest_of(
+                model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic, *rounding
+            ),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=512,
             max_running=rows.count,
-            # In 32 bits, the order of a matrix product's sums depends on its number of rows.
-            split_sensitive=not has_bf16,
+            # In 32 bits, some CPUs order a matrix product's sums by its number of rows. That moves
+            # a logit by a ten-thousandth of their spread, which is not worth a pass for each block.
+            split_sensitive=False,
             recurrent_pages=self._recurrent_pages,
+            decoding_rounds_apart=has_bf16,
         )
         if self.total_pages:
             # The first pass repacks the weights, and should not fall to a request.
@@ -88,8 +98,7 @@ class OpenVinoEngine(PagedEngine):
         for name, values in self._inputs(feeds, starts).items():
             self._request.set_tensor(name, ov.Tensor(values))
         self._request.infer(share_outputs=True)
-        rows = iter(self._request.get_output_tensor().data)
-        return [next(rows).copy() if feed.want_logits else None for feed in feeds]
+        return split_logits(feeds, self._request.get_output_tensor().data)
 
     def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
         if running := state in self._rows.owners:
@@ -100,19 +109,19 @@ class OpenVinoEngine(PagedEngine):
         tokens: list[int] = []
         positions: list[int] = []
         pages: list[int] = []
-        token_ends, page_ends, wanted_rows = [0], [0], []
+        wanted_rows: list[int] = []
+        token_ends, page_ends = [0], [0]
         for feed, start in zip(feeds, starts, strict=True):
             tokens += feed.tokens
             pages += feed.state.pages
-            if feed.want_logits:
-                wanted_rows.append(len(tokens) - 1)
+            wanted_rows += range(len(tokens) - feed.logit_rows, len(tokens))
             if len(feed.tokens) == 1 and not feed.decoding and not self._rows.tables:
                 # A lone token would get the decoding kernel, which rounds differently. Its dummy
                 # neighbour lands beyond the state's length, where the next token overwrites it.
-                # A recurrent state would remember it, but then every run is cut alike anyway.
+                # A recurrent state would remember it, but runs in 32 bits, where it matters little.
                 tokens.append(tokens[-1])
                 if feed.state.length % PAGE_TOKENS == 0:
-                    pages.append(self._spare_page)
+                    pages.append(self._scratch_page)
             positions += range(start, start + len(tokens) - token_ends[-1])
             token_ends.append(len(tokens))
             page_ends.append(len(pages))
@@ -140,12 +149,17 @@ class OpenVinoEngine(PagedEngine):
 
 
 def _compile(
-    core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool, threads: int | None
+    core: Any, model: Model, checkpoint: Checkpoint, has_bf16: bool, hardware: Hardware
 ) -> Any:
-    def write(folder: Path) -> None:
-        write_graph(checkpoint, folder / "model.xml")
+    threads, bits = hardware.threads, hardware.weight_bits
 
-    folder = convert_once(model, checkpoint, "openvino", [ov.__version__, GRAPH_VERSION], write)
+    def write(folder: Path) -> None:
+        write_graph(checkpoint, folder / "model.xml", bits)
+
+    quantised = any(tensor.bits < 16 for tensor in checkpoint.tensors.values())
+    compression = [bits or "as stored"] if (bits < 16 if bits else quantised) else []
+    versions = [ov.__version__, GRAPH_VERSION, *compression]
+    folder = convert_once(model, checkpoint, "openvino", versions, write)
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
         "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",

@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 
 from warmfront.engine.openvino.runtime import PagedAttention, ops, ov, plugin_ops
+from warmfront.engine.openvino.weights import constant
 from warmfront.models.architecture import DecoderConfig, DeltaNetConfig
-from warmfront.models.checkpoint import Checkpoint, Tensor
+from warmfront.models.checkpoint import Checkpoint
 
 GRAPH_VERSION = 2
 Node = Any
 
-_TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}
 _PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 _ROW_TABLES = ("row_indices", "row_indices_begins", "row_interval")
 
 
-def write_graph(checkpoint: Checkpoint, path: Path) -> None:
-    ov.save_model(_Graph(checkpoint).build(), path, compress_to_fp16=False)
+def write_graph(checkpoint: Checkpoint, path: Path, weight_bits: int | None = None) -> None:
+    """Without `weight_bits`, each matrix is compressed about as much as its file has it."""
+    ov.save_model(_Graph(checkpoint, weight_bits).build(), path, compress_to_fp16=False)
 
 
 def recurrent_inputs(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
@@ -42,7 +43,7 @@ def read_graph(core: Any, config: DecoderConfig, path: Path) -> Any:
     graph = core.read_model(path)
     # The file format drops these notes.
     for node in graph.get_ops():
-        if node.get_type_name() == "Convert":
+        if node.get_type_name() == "Convert" and _widens_floats(node):
             # Without it, every weight would be copied to 32 bits.
             node.get_rt_info()["decompression_0"] = ""
         elif node.get_type_name() == "PagedAttentionExtension":
@@ -52,8 +53,15 @@ def read_graph(core: Any, config: DecoderConfig, path: Path) -> Any:
     return graph
 
 
+def _widens_floats(convert: Node) -> bool:
+    source = convert.input_value(0)
+    is_constant = source.get_node().get_type_name() == "Constant"
+    return is_constant and bool(source.get_element_type().is_real())
+
+
 class _Graph:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, weight_bits: int | None) -> None:
+        self._weight_bits = weight_bits
         self._config = checkpoint.config
         self._tensors = checkpoint.tensors
         self._inputs: dict[str, Node] = {}
@@ -68,7 +76,7 @@ class _Graph:
             self._input(name, [-1, *shape], ov.Type.f32)
 
     def build(self) -> Any:
-        embeddings = _constant(self._tensors["token_embd.weight"].read())
+        embeddings = self._table("token_embd.weight")
         hidden = ops.gather(embeddings, self._inputs["input_ids"], 0)
         for layer in range(self._config.num_hidden_layers):
             name = f"blk.{layer}"
@@ -86,10 +94,9 @@ class _Graph:
             gate = ops.swish(self._linear(normed, f"{name}.ffn_gate"))
             inner = ops.multiply(gate, self._linear(normed, f"{name}.ffn_up"))
             hidden = ops.add(hidden, self._linear(inner, f"{name}.ffn_down"))
-        head = self._tensors.get("output.weight")
         logits = ops.matmul(
             self._norm(hidden, "output_norm"),
-            _constant(head.read()) if head else embeddings,
+            self._table("output.weight") if "output.weight" in self._tensors else embeddings,
             transpose_a=False,
             transpose_b=True,
         )
@@ -100,12 +107,18 @@ class _Graph:
         self._inputs[name].output(0).set_names({name})
         return self._inputs[name]
 
+    def _table(self, name: str) -> Node:
+        """A row for each token. Four bits would cost more accuracy here than in all the rest."""
+        table = self._tensors[name]
+        return constant(table.read(), max(self._weight_bits or table.bits, 8))
+
     def _linear(self, rows: Node, *names: str) -> Node:
         """The results of one or more layers, side by side."""
         weights = [self._tensors[f"{name}.weight"].read() for name in names]
         if len({each.dtype for each in weights}) > 1:
             weights = [each.astype(np.float32) for each in weights]
-        product = ops.matmul(rows, _constant(np.concatenate(weights)), False, transpose_b=True)
+        bits = self._weight_bits or max(self._tensors[f"{name}.weight"].bits for name in names)
+        product = ops.matmul(rows, constant(np.concatenate(weights), bits), False, transpose_b=True)
         biases = [self._tensors.get(f"{name}.bias") for name in names]
         if not any(biases):
             return product
@@ -216,15 +229,6 @@ def _reshaped(rows: Node, *shape: int) -> Node:
 
 def _outputs(nodes: list[Node]) -> list[Node]:
     return [each if isinstance(each, ov.Output) else each.output(0) for each in nodes]
-
-
-def _constant(weights: Tensor) -> Node:
-    """Weights stay in their stored type. The plugin widens them, or not, to suit the CPU."""
-    weights = np.ascontiguousarray(weights)
-    tensor = ov.Tensor(_TYPES[weights.dtype.name], weights.shape)
-    np.copyto(tensor.data.view(np.uint8), weights.view(np.uint8))
-    constant = ops.constant(tensor, shared_memory=True)
-    return constant if weights.dtype == np.float32 else ops.convert(constant, ov.Type.f32)
 
 
 def _switched_off(*signatures: str) -> list[Node]:

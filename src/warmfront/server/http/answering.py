@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from warmfront.apis.answer import Answer, Failed, Started, Update
+from warmfront.apis.answer import Admitted, Answer, Failed, Started, Update
 from warmfront.apis.anthropic.response import content
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.errors import ApiError
@@ -22,7 +22,8 @@ from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
 from warmfront.prompt.jsontext import Fields
 from warmfront.server.http.ask import Ask, Endpoint
-from warmfront.server.http.explaining import Explainer, Received, miss_headers
+from warmfront.server.http.door import Door, Place
+from warmfront.server.http.explaining import Explainer, Received, cache_headers
 from warmfront.server.http.response_store import ResponseStore
 from warmfront.server.http.wire import (
     api_key,
@@ -30,7 +31,6 @@ from warmfront.server.http.wire import (
     json_response,
     new_id,
     parse_body,
-    read_body,
 )
 from warmfront.server.http.workspaces import Workspaces
 from warmfront.server.service import Backend
@@ -56,7 +56,15 @@ class _InFlight:
     keep: Callable[[list[Fields]], None] | None
     """Stores its output for later requests to name."""
     diagnosis: Diagnosis | None = None
+    started: Started | None = None
+    """Or until then, what is expected of its prefill."""
+    place: Place | None = None
+    displaced: bool = False
     stream_open: bool = False
+
+    def displace(self) -> None:
+        self.displaced = True
+        self.inbox.put_nowait([Failed()])
 
 
 class Answerer:
@@ -66,7 +74,7 @@ class Answerer:
         self._explainer = explainer
         self._policy = Policy() if service.settings.auto_cache else None
         self._responses = ResponseStore(service.settings.clock, service.context_tokens)
-        self._in_flight = 0
+        self._door = Door(service.settings.max_queue)
 
     def workspace_of(self, request: Request) -> str:
         workspace = self._workspaces.of(api_key(request.headers))
@@ -84,8 +92,9 @@ class Answerer:
             ask = endpoint.read(body, service.rules[endpoint.api.provider])
             return service.planner.count_tokens(ask)
 
-        with self._place_in_queue():
-            tokens = await _compute(partial(count, await read_body(request)), slow=True)
+        raw = await self._door.read_body(request, workspace)
+        with self._door.place(workspace):
+            tokens = await _compute(partial(count, raw), slow=True)
         is_openai = endpoint.api.provider is Provider.OPENAI
         kind = {"object": "response.input_tokens"} if is_openai else {}
         return json_response({**kind, "input_tokens": tokens})
@@ -94,25 +103,16 @@ class Answerer:
         request = Request(scope, receive)
         try:
             start_s, workspace = self._service.settings.clock(), self.workspace_of(request)
-            with self._place_in_queue():
-                call = await self._prepare(endpoint, await read_body(request), workspace, start_s)
-                with self._running(call, receive):
+            raw = await self._door.read_body(request, workspace)
+            with self._door.place(workspace) as place:
+                call = await self._prepare(endpoint, raw, workspace, start_s)
+                with self._running(call, place, receive):
                     await self._relay(call, scope, receive, send)
-                await self._draft_next_turn(call)
+                await self._prefill_next_turn(call)
         except ApiError as error:
             await error_response(endpoint.api, error)(scope, receive, send)
         except ClientDisconnect:
             pass
-
-    @contextmanager
-    def _place_in_queue(self) -> Iterator[None]:
-        if self._in_flight >= self._service.settings.max_queue:
-            raise ApiError(529, f"Overloaded: {self._in_flight} requests are in the queue.")
-        self._in_flight += 1
-        try:
-            yield
-        finally:
-            self._in_flight -= 1
 
     async def _prepare(
         self, endpoint: Endpoint, raw: bytes, workspace: str, start_s: float
@@ -158,10 +158,11 @@ class Answerer:
         return self._policy.decide(arrival, now_s)
 
     @contextmanager
-    def _running(self, call: _InFlight, receive: Receive) -> Iterator[None]:
+    def _running(self, call: _InFlight, place: Place, receive: Receive) -> Iterator[None]:
         """Run the job while the client listens, and put it on record however it ends."""
         worker = self._service.worker
         worker.submit(call.received.job)
+        call.place, place.displace = place, call.displace
         watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
         if self._policy and call.decision:
             self._policy.send(call.decision, call.received.start_s)
@@ -169,11 +170,14 @@ class Answerer:
             yield
         finally:
             watcher.cancel()
+            place.displace = None
             if call.answer.stop is None:
                 worker.cancel(call.received.job)
             if self._policy and call.decision:
                 self._policy.failed(call.decision)
-            self._explainer.record(call.received, call.answer, call.diagnosis)
+            self._explainer.record(
+                call.received, call.answer, call.diagnosis, displaced=call.displaced
+            )
 
     async def _relay(self, call: _InFlight, scope: Scope, receive: Receive, send: Send) -> None:
         ask, answer, api = call.received.ask, call.answer, call.received.api
@@ -182,7 +186,7 @@ class Answerer:
                 async with asyncio.timeout(PING_S if ask.stream else None):
                     updates = await call.inbox.get()
             except TimeoutError:
-                await _stream(call, send, api.keep_alive)
+                await self._keep_alive(call, send)
                 continue
             except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
                 if not call.stream_open:
@@ -190,10 +194,13 @@ class Answerer:
                 updates = [Failed()]
             if updates is None:
                 return
-            if isinstance(updates[0], Started):
-                await self._begin(call, updates[0])
             events = b""
             for update in updates:
+                if isinstance(update, Admitted):
+                    call.started = update.expected
+                    continue
+                if isinstance(update, Started):
+                    await self._begin(call, update)
                 answer.add(update)
                 events += api.stream(answer, update) if ask.stream else b""
             if answer.stop and call.keep:
@@ -201,36 +208,55 @@ class Answerer:
             if ask.stream and (answer.started_s or call.stream_open):
                 await _stream(call, send, events)
             elif answer.failed:
-                raise ApiError(500, "The model failed on this request.")
+                failure = ApiError(500, "The model failed on this request.")
+                raise self._door.overloaded() if call.displaced else failure
         if not ask.stream:
-            response = json_response(api.whole(answer), headers=miss_headers(call.diagnosis))
+            response = json_response(
+                api.whole(answer), headers=cache_headers(call.diagnosis, call.started)
+            )
             await response(scope, receive, send)
 
+    async def _keep_alive(self, call: _InFlight, send: Send) -> None:
+        if not call.stream_open:
+            diagnosis = call.diagnosis
+            if call.started and not call.answer.started_s:
+                explain = partial(self._explainer.explain, call.received, call.answer, call.started)
+                diagnosis = await _compute(partial(explain, done=False), slow=call.large)
+            await _open_stream(call, send, diagnosis)
+        await _stream(call, send, call.received.api.keep_alive)
+
     async def _begin(self, call: _InFlight, started: Started) -> None:
+        call.started = started
+        if call.place:
+            call.place.displace = None
         call.answer.started_s = now_s = self._service.settings.clock()
-        explain = partial(self._explainer.explain, call.received, call.answer, started)
+        explain = partial(self._explainer.explain, call.received, call.answer, started, done=True)
         call.diagnosis = await _compute(explain, slow=call.large)
         if self._policy and call.decision:
             self._policy.answering(call.decision, now_s)
 
-    async def _draft_next_turn(self, call: _InFlight) -> None:
+    async def _prefill_next_turn(self, call: _InFlight) -> None:
         ask, job, worker = call.received.ask, call.received.job, self._service.worker
         if call.answer.stop is None:
             return
-        draft = partial(self._service.planner.next_turn, ask, job, content(call.answer))
-        # A reply that cannot be sent back as history, such as one too deeply nested, has no draft.
+        plan = partial(self._service.planner.next_turn, ask, job, content(call.answer))
+        # A reply that cannot be sent back as history, such as one nested too deeply, is left out.
         with suppress(ApiError):
-            if tokens := await _compute(draft, slow=call.large):
-                worker.draft(job.writes[-1].prefix.key, tokens)
+            if tokens := await _compute(plan, slow=call.large):
+                worker.next_turn(job, tokens)
+
+
+async def _open_stream(call: _InFlight, send: Send, diagnosis: Diagnosis | None) -> None:
+    call.stream_open = True
+    headers = {"request-id": new_id("req_"), **_STREAM_HEADERS}
+    headers |= cache_headers(diagnosis, call.started)
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
 async def _stream(call: _InFlight, send: Send, events: bytes) -> None:
-    """The headers wait for the first events, so that they can name a miss unless it is slow."""
     if not call.stream_open:
-        call.stream_open = True
-        headers = {"request-id": new_id("req_"), **_STREAM_HEADERS, **miss_headers(call.diagnosis)}
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        await _open_stream(call, send, call.diagnosis)
     more = call.answer.stop is None and not call.answer.failed
     await send({"type": "http.response.body", "body": events, "more_body": more})
 

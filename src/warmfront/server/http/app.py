@@ -22,7 +22,7 @@ from warmfront.monitor import Monitor
 from warmfront.server.http import messages_requests, openai_requests, responses_requests
 from warmfront.server.http.answering import Answerer
 from warmfront.server.http.ask import Endpoint
-from warmfront.server.http.explaining import MISS_HEADER, Explainer
+from warmfront.server.http.explaining import MISS_HEADER, REUSED_HEADER, Explainer
 from warmfront.server.http.wire import error_response, json_response
 from warmfront.server.http.workspaces import Workspaces
 from warmfront.server.service import Backend, Settings
@@ -128,7 +128,7 @@ def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["request-id", "retry-after", MISS_HEADER],
+        expose_headers=["request-id", "retry-after", MISS_HEADER, REUSED_HEADER],
     )
     opened = BrowserGuard(shared, bound_host=settings.host, allow_origins=origins)
 

@@ -26,6 +26,7 @@ class Ask:
     stream: bool
     automatic_key: str | None = None
     """Set for automatic caching, which needs no markers. Different keys share no entries."""
+    long_retention: bool = False
     reports_usage: bool = True
     wants_diagnostics: bool = False
     previous_id: str | None = None

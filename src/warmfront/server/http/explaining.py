@@ -19,7 +19,7 @@ from warmfront.diagnosis.change import content_change
 from warmfront.diagnosis.pricing import cost_of
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.monitor import Monitor
-from warmfront.prompt.model import Prompt, memory_bytes
+from warmfront.prompt.model import Feature, Prompt, memory_bytes
 from warmfront.server.http.ask import Ask
 from warmfront.server.scheduling.jobs import Job
 from warmfront.server.service import Backend
@@ -27,6 +27,7 @@ from warmfront.server.service import Backend
 logger = logging.getLogger(__name__)
 
 MISS_HEADER = "warmfront-cache-miss"
+REUSED_HEADER = "warmfront-reused-tokens"
 
 _MAX_PATH_CHARS = 300
 _REMEMBERED_BYTES = 64 * 2**20
@@ -66,8 +67,10 @@ class Explainer:
         )
         self._lock = threading.Lock()
 
-    def explain(self, received: Received, answer: Answer, started: Started) -> Diagnosis | None:
-        """Diagnose a request whose prompt is done. A fault here must not cost it its answer."""
+    def explain(
+        self, received: Received, answer: Answer, started: Started, *, done: bool
+    ) -> Diagnosis | None:
+        """Diagnose a request by its real or expected usage. A fault must not cost it its answer."""
         try:
             # With no time of first token, its entries count as visible from its start. That is
             # true here, where readers wait for a writer.
@@ -75,17 +78,22 @@ class Explainer:
             exchange.request, exchange.prompt = received.body, self._prompt(received)
             exchange.bill, exchange.evicted = Bill(started.usage), started.evicted
             exchange.marked_on_trial = received.marked_on_trial
+            analyser = self._analysers[received.api.provider]
             with self._lock:
+                if not done:
+                    return analyser.preview(exchange)
                 if received.ask.wants_diagnostics:
                     answer.diagnostics = self._since_previous(received)
                     earlier = _Earlier(received.ask.prompt, received.job.tokens.cuts.tolist())
                     self._earlier[received.job.workspace, answer.id] = earlier
-                return self._analysers[received.api.provider].observe(exchange)
+                return analyser.observe(exchange)
         except Exception as error:
             logger.error("A request could not be diagnosed: %s", type(error).__name__)
             return None
 
-    def record(self, received: Received, answer: Answer, diagnosis: Diagnosis | None) -> None:
+    def record(
+        self, received: Received, answer: Answer, diagnosis: Diagnosis | None, *, displaced: bool
+    ) -> None:
         """Put a request on record, however it ended."""
         facts: dict[str, Any] = {
             "first_token_s": answer.started_s,
@@ -95,9 +103,10 @@ class Explainer:
             # It was diagnosed before it had any output.
             rates = self._monitor.catalog.rates(received.api.provider, self._model)
             cost = cost_of(answer.usage, rates) if rates else None
+            facts["reused_tokens"] = answer.reused_tokens
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
-        status = 200 if answer.started_s else 500 if answer.failed else 499
+        status = 200 if answer.started_s else 529 if displaced else 500 if answer.failed else 499
         bill = Bill(answer.usage) if answer.started_s else None
         self._monitor.observe(replace(self._exchange(received, status), bill=bill, **facts))
 
@@ -117,6 +126,11 @@ class Explainer:
             prompt = parse_prompt(
                 received.body | {"previous_response_id": None}, received.api.dialect
             )
+            long = {Feature.LONG_RETENTION}
+            features = (
+                prompt.features | long if received.ask.long_retention else prompt.features - long
+            )
+            prompt = replace(prompt, features=features)
         return replace(prompt, model=self._model)
 
     def _since_previous(self, received: Received) -> dict[str, Any] | None:
@@ -136,9 +150,11 @@ class Explainer:
         return {"cache_miss_reason": reason}
 
 
-def miss_headers(diagnosis: Diagnosis | None) -> dict[str, str]:
+def cache_headers(diagnosis: Diagnosis | None, started: Started | None) -> dict[str, str]:
+    """The miss is of the contract, and the count is of the real work."""
+    reused = {REUSED_HEADER: str(started.reused_tokens)} if started else {}
     if diagnosis is None or (miss := diagnosis.miss) is None:
-        return {}
+        return reused
     details = {
         # A path may spell out keys that the client chose.
         "path": miss.path and quote(miss.path[:_MAX_PATH_CHARS], errors="replace"),
@@ -147,4 +163,4 @@ def miss_headers(diagnosis: Diagnosis | None) -> dict[str, str]:
         "lost_tokens": miss.lost_tokens,
     }
     stated = (f"{name}={value}" for name, value in details.items() if value is not None)
-    return {MISS_HEADER: "; ".join([miss.cause, *stated])}
+    return {MISS_HEADER: "; ".join([miss.cause, *stated]), **reused}

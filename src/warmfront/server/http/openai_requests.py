@@ -128,6 +128,7 @@ def read(body: Fields, rules: Rules) -> Ask:
         max_tokens=request.max_tokens,
         stream=request.stream,
         automatic_key=request.prompt_cache_key,
+        long_retention=request.prompt_cache_retention == "24h",
         reports_usage=bool(request.stream_options.include_usage),
     )
 

@@ -8,7 +8,8 @@ from cachetools import TTLCache
 
 from warmfront.apis.errors import ApiError
 from warmfront.prompt.jsontext import Fields, Json, encode
-from warmfront.server.http.wire import MAX_BODY_BYTES, parse_body
+from warmfront.server.http.door import MAX_BODY_BYTES
+from warmfront.server.http.wire import parse_body
 
 KEPT_BYTES = 128 * 2**20
 KEPT_S = 24 * 3600

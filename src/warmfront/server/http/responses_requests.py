@@ -130,6 +130,7 @@ def read(body: Fields, rules: Rules) -> Ask:
         max_tokens=0 if prewarm else request.max_output_tokens,
         stream=request.stream,
         automatic_key=request.prompt_cache_key,
+        long_retention=request.prompt_cache_retention == "24h",
         echo={name: body[name] for name in ECHOED if body.get(name) is not None},
         call_fields={tool["name"]: fields for tool, fields in tools},
     )

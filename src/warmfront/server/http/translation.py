@@ -61,6 +61,7 @@ class Function(BaseModel):
 class OpenAIFields(CommonFields):
     parallel_tool_calls: bool = True
     prompt_cache_key: str = ""
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"
 
 
 def content_blocks(content: Content, path: str, *, asked: bool = False) -> list[Fields]:

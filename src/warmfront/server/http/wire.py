@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
-from starlette.requests import Request
 from starlette.responses import Response
 
 from warmfront.apis.api import Api
@@ -15,7 +14,6 @@ from warmfront.prompt.jsontext import encode
 
 logger = logging.getLogger("warmfront.requests")
 
-MAX_BODY_BYTES = 32 * 2**20
 SPARE_BRACKETS = 100_000
 
 
@@ -23,19 +21,6 @@ def api_key(headers: Headers) -> str:
     """The key in either SDK's header. Without one it is empty, which is a key like any other."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"Request exceeds the maximum size of {MAX_BODY_BYTES >> 20} MB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise too_large
-    return b"".join(chunks)
 
 
 def parse_body(raw: bytes, context_tokens: int) -> dict[str, Any]:
@@ -66,6 +51,8 @@ def error_response(api: Api, error: ApiError) -> Response:
     # The message may quote the request, so it stays out of the log.
     logger.info("refused status=%d type=%s", error.status, error.type)
     headers = {"request-id": new_id("req_")}
+    if error.status == 408:
+        headers["connection"] = "close"
     if error.status == 529:
         headers["retry-after"] = "1"
     body = api.error_body(error) | {"request_id": headers["request-id"]}

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import count
+from typing import cast
 
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from warmfront.apis.answer import Failed, Finished, Started, Update
+from warmfront.apis.answer import Admitted, Failed, Finished, Started, Update
 from warmfront.monitor import CacheView
 from warmfront.server.http.ask import Ask
 from warmfront.server.ray.placement import CachedPrefix, JobRoute
@@ -42,7 +43,7 @@ class RemoteJobs:
 
     def __init__(self, handle: DeploymentHandle) -> None:
         self._run = handle.options(method_name="run", stream=True)
-        self._draft = handle.options(method_name="draft")
+        self._next_turn = handle.options(method_name="next_turn")
         self._relays: dict[Job, asyncio.Task[None]] = {}
 
     def submit(self, job: Job) -> None:
@@ -54,8 +55,9 @@ class RemoteJobs:
         if relay := self._relays.get(job):
             relay.cancel()
 
-    def draft(self, key: bytes, tokens: Tokens) -> None:
-        self._draft.remote(key, tokens)
+    def next_turn(self, job: Job, tokens: Tokens) -> None:
+        if job.writes:  # Only an entry tells which replica the next turn will go to.
+            self._next_turn.remote(job.writes[-1].prefix.key, job.scope, tokens)
 
     async def _relay(self, job: _PackedJob) -> None:
         """Until its prompt is done, nobody has heard of a job, and another replica can take it."""
@@ -65,12 +67,9 @@ class RemoteJobs:
             stream = self._run.remote(route, job.packed)
             try:
                 async for updates in stream:
-                    if isinstance(first := updates[0], Started):
-                        started = True
-                        elsewhere = first.usage.read_tokens < route.known_tokens
-                        updates[0] = first._replace(evicted=first.evicted or elsewhere)
+                    started |= any(isinstance(update, Started) for update in updates)
                     route.finished = isinstance(updates[-1], Finished | Failed)
-                    job.notify(updates)
+                    job.notify([_as_routed(update, route) for update in updates])
                 return
             except asyncio.CancelledError:
                 stream.cancel()
@@ -84,6 +83,15 @@ class RemoteJobs:
                     return
             finally:
                 route.finished = True
+
+
+def _as_routed(update: Update, route: JobRoute) -> Update:
+    """A prefix that only another replica holds counts as evicted."""
+    if isinstance(update, Admitted):
+        return Admitted(cast(Started, _as_routed(update.expected, route)))
+    if isinstance(update, Started) and update.usage.read_tokens < route.known_tokens:
+        return update._replace(evicted=True)
+    return update
 
 
 def _route_of(job: Job) -> JobRoute:
@@ -104,6 +112,7 @@ class Front(Backend):
             [entry for view in views for entry in view.entries],
             sum(view.memory_bytes or 0 for view in views),
             sum(on_disk) if on_disk else None,
+            [prefill for view in views for prefill in view.prefills],
         )
 
     async def is_ready(self) -> bool:

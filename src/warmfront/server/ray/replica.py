@@ -22,7 +22,7 @@ from warmfront.monitor import CacheView
 from warmfront.server.http.ask import Ask
 from warmfront.server.ray.placement import JobRoute
 from warmfront.server.ray.resources import pin_to_cores
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.jobs import Job, Scope, Tokens
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
 
@@ -102,8 +102,9 @@ class Replica:
         finally:
             self._service.worker.cancel(job)
 
-    async def draft(self, key: bytes, tokens: Tokens) -> None:
-        self._service.worker.draft(key, tokens)
+    async def next_turn(self, key: bytes, scope: Scope, tokens: Tokens) -> None:
+        """`key` is for the router."""
+        self._service.worker.prefill_when_idle(scope, tokens)
 
 
 def _bind_grpc_to_loopback() -> None:

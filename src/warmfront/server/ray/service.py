@@ -63,7 +63,7 @@ def open_cluster(
             context_tokens, rules = min(each.context_tokens for each in found), found[0].rules
             days, recurrent = CachedDays(settings.clock), found[0].recurrent
             planner = PackingPlanner(
-                chat, model.name, context_tokens, rules, lambda _: None, days, recurrent
+                chat, model.name, context_tokens, rules, days, recurrent, settings.strict_cache
             )
             jobs = RemoteJobs(handle)
             yield Front(settings, model.name, context_tokens, rules, planner, jobs, handle)

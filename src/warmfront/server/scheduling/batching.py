@@ -26,7 +26,7 @@ class Prefilling(Protocol):
     def feed_size(self, budget: int) -> int: ...
 
 
-Task = TypeVar("Task", bound=Prefilling)
+Chosen = TypeVar("Chosen", bound=Prefilling)
 
 
 def feed_size(tokens: Tokens, position: int, most: int, info: EngineInfo) -> int:
@@ -51,15 +51,17 @@ class Batcher:
         self._chunk_tokens = chunk_tokens
         self._passed_over = 0
 
-    def choose(self, tasks: Sequence[Task], decoding: int) -> list[tuple[Task, int]]:
-        """Share a pass among prefilling tasks, given oldest first, beside `decoding` streams."""
+    def choose(
+        self, tasks: Sequence[Chosen], taken: int, *, streaming: bool
+    ) -> list[tuple[Chosen, int]]:
+        """Share a pass among prefilling tasks, given oldest first, beside `taken` reply tokens."""
         if not tasks:
             return []
         short = [task for task in tasks if task.tokens_left <= SHORT_TOKENS]
-        if short or decoding:
+        if short or streaming:
             for task in tasks:
                 task.crowded_passes = _CROWDED_PASSES
-        budget = self._chunk_tokens - decoding
+        budget = self._chunk_tokens - taken
         starved = self._passed_over >= _PATIENCE
         if short and not starved:
             chosen = _fill(short, budget)
@@ -73,7 +75,7 @@ class Batcher:
         return chosen
 
 
-def _fill(tasks: Sequence[Task], budget: int) -> list[tuple[Task, int]]:
+def _fill(tasks: Sequence[Chosen], budget: int) -> list[tuple[Chosen, int]]:
     chosen = []
     for task in tasks:
         if budget > 0:

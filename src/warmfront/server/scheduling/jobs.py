@@ -13,6 +13,9 @@ from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import Reply
 
+Scope = tuple[str, str]
+"""Who may reuse a job's work: its workspace and its cache key."""
+
 
 class Tokens(NamedTuple):
     """Token ids, and the offsets where an entry may end, whether or not one does."""
@@ -22,6 +25,9 @@ class Tokens(NamedTuple):
 
     def up_to(self, prefix: Prefix) -> "Tokens":
         return Tokens(self.ids[: prefix.tokens].copy(), self.cuts[: prefix.block + 1].copy())
+
+    def first(self, length: int) -> "Tokens":
+        return Tokens(self.ids[:length], self.cuts[self.cuts <= length])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,6 +43,10 @@ class Job:
 
     On a recurrent model they cannot be read, and only show where a later prompt parts from this.
     """
+    likely_ends: Sequence[int] = ()
+    """The lengths from which later prompts are most likely to continue."""
+    cache_key: str = ""
+    """Keeps its work apart from that of other keys in its workspace."""
     day: date | None = None
     """The date that the template printed, if it prints one."""
     reply: Reply
@@ -44,6 +54,17 @@ class Job:
     """Zero only warms the cache."""
     notify: Callable[[Sequence[Update]], None]
     """Called on the scheduler's thread."""
+
+    @property
+    def scope(self) -> Scope:
+        return self.workspace, self.cache_key
+
+    @property
+    def computed_tokens(self) -> int:
+        """How much of the prompt it needs: all for a reply, or else up to its last entry."""
+        if self.max_tokens:
+            return len(self.tokens.ids)
+        return max((write.prefix.tokens for write in self.writes), default=0)
 
 
 class JobRunner(Protocol):
@@ -53,5 +74,5 @@ class JobRunner(Protocol):
 
     def cancel(self, job: Job) -> None: ...
 
-    def draft(self, key: bytes, tokens: Tokens) -> None:
-        """Prefill, when idle, how the turn after an entry will begin."""
+    def next_turn(self, job: Job, tokens: Tokens) -> None:
+        """Prefill, when idle, how the turn after a finished job will begin."""

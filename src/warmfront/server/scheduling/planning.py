@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from hashlib import sha256
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from warmfront.apis.answer import Update
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.api import Provider
 from warmfront.apis.errors import ApiError
-from warmfront.cache.lookup import Prefix, Query, Write, find_hit, in_reach, step_ends
+from warmfront.cache.lookup import Prefix, Query, Write, in_reach, step_ends
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ChatFormat, Rendering
 from warmfront.prompt.jsontext import encode
@@ -22,8 +21,10 @@ from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.http.ask import Ask
 from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.tokenizing import SpanCache
 
-_NO_TOKENS = Tokens(np.zeros(0, np.int32), np.zeros(0, np.int32))
+# A shorter reply costs the next turn less than the wait for an idle pass could.
+_LEAST_NEXT_TURN_TOKENS = 8
 
 
 class _Caching(NamedTuple):
@@ -31,6 +32,7 @@ class _Caching(NamedTuple):
     candidates: Sequence[Prefix]
     writes: Sequence[Write]
     rules: Rules
+    likely_ends: Sequence[int]
     aliases: Sequence[bytes] = ()
 
 
@@ -43,17 +45,17 @@ class Planner:
         model: str,
         context_tokens: int,
         rules: Mapping[Provider, Rules],
-        tokens_of: Callable[[bytes], Tokens | None],
         days: CachedDays,
         recurrent: bool = False,
+        strict: bool = False,
     ) -> None:
-        """`tokens_of` gives the token ids that an entry keeps, so that a hit need not make them."""
         self.chat = chat
         self._model = model
         self._context_tokens = context_tokens
         self._rules = rules[Provider.ANTHROPIC]
         self._automatic_rules = rules[Provider.OPENAI]
-        self._tokens_of = tokens_of
+        self._strict = strict
+        self._spans = SpanCache(strict=strict)
         self._days = days
         self._recurrent = recurrent
 
@@ -70,6 +72,7 @@ class Planner:
         room = max(1, self._context_tokens - prompt_tokens)
         job = Job(
             workspace=workspace,
+            cache_key=ask.automatic_key or "",
             day=day,
             **caching._asdict(),
             reply=self.chat.reply(ask.prompt, ask.options),
@@ -88,21 +91,18 @@ class Planner:
         return sum(map(len, rendering.tokenize()))
 
     def next_turn(self, ask: Ask, job: Job, content: list[dict[str, Any]]) -> Tokens | None:
-        """How the next turn will begin, if this one cached its whole conversation."""
-        last_block = len(ask.prompt.blocks) - 1
-        automatic = ask.automatic_key is not None
-        if not content or not job.writes:
-            return None
-        entry = job.writes[-1].prefix
-        if not automatic and entry.block < last_block:
+        """How the next turn will begin, unless the markers show that there will be none."""
+        automatic, blocks = ask.automatic_key is not None, ask.prompt.blocks
+        marks_a_document = job.writes and job.writes[-1].prefix.block < len(blocks) - 1
+        first_turn = all(block.role != "assistant" for block in blocks)
+        if self._strict or not content or (marks_a_document and first_turn and not automatic):
             return None
         turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
         prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
         rendering = self.chat.render(prompt, ask.options, day=job.day)
-        ids, cuts = _tokenize(rendering, _NO_TOKENS if automatic else job.tokens.up_to(entry))
+        ids, cuts = self._spans.tokenize(job.workspace, rendering)
         ids, cuts = ids[: cuts[-2]], cuts[:-1]
-        continues = np.array_equal(ids[: entry.tokens], job.tokens.ids[: entry.tokens])
-        if not continues or not entry.tokens < len(ids) <= self._context_tokens:
+        if not len(job.tokens.ids) + _LEAST_NEXT_TURN_TOKENS <= len(ids) <= self._context_tokens:
             return None
         return Tokens(ids, self._automatic_cuts(len(ids), cuts) if automatic else cuts)
 
@@ -132,19 +132,18 @@ class Planner:
         # key, so that a hit always means equal tokens.
         block_keys = prefix_keys(prompt, key_root("", workspace, self._model))
         keys = [sha256(a + b).digest() for a, b in zip(block_keys, rendering.digests, strict=True)]
-        known = find_hit(prompt, keys, lambda key: self._tokens_of(key) is not None, rules)
-        start = self._tokens_of(keys[known]) if known is not None else None
-        tokens = _tokenize(rendering, start or _NO_TOKENS)
+        tokens = self._spans.tokenize(workspace, rendering)
         query = Query(prompt, keys, tokens.cuts.tolist().__getitem__, len(tokens.ids), rules)
         candidates = list(map(query.prefix, in_reach(prompt, rules)))
-        return _Caching(tokens, candidates, query.plan(None).writes, rules)
+        ends = tokens.cuts[_likely_ends(prompt)].tolist()
+        return _Caching(tokens, candidates, query.plan(None).writes, rules, ends)
 
     def _automatically(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
         """One entry at the last whole step, which also answers for every earlier step.
 
         A recurrent model's entry answers only for its own end, so it gets several.
         """
-        ids, block_ends = _tokenize(rendering, _NO_TOKENS)
+        ids, block_ends = self._spans.tokenize(workspace, rendering)
         # A reply needs the last token's logits, and a recurrent state cannot step back for them.
         cuts = self._automatic_cuts(len(ids) - self._recurrent, block_ends)
         root = [*key_root("", workspace, self._model), ask.automatic_key]
@@ -153,15 +152,19 @@ class Planner:
         for index, stop in enumerate(cuts.tolist()):
             running.update(ids[prefixes[-1].tokens if prefixes else 0 : stop].tobytes())
             prefixes.append(Prefix(index, running.digest(), stop))
-        written = prefixes[-1:]
+        written, rules = prefixes[-1:], self._automatic_rules
         if self._recurrent:
             ends = {min(end, len(ids) - 1) for end in block_ends[_likely_ends(ask.prompt)].tolist()}
             written = [prefix for prefix in prefixes if prefix.tokens in ends]
         return _Caching(
             Tokens(ids, cuts),
             prefixes[::-1],
-            [Write(prefix, self._automatic_rules.short_ttl_s) for prefix in written],
-            self._automatic_rules,
+            [
+                Write(prefix, rules.long_ttl_s if ask.long_retention else rules.short_ttl_s)
+                for prefix in written
+            ],
+            rules,
+            (),
             [prefix.key for prefix in prefixes[: written[-1].block]] if written else [],
         )
 
@@ -186,11 +189,3 @@ def _likely_ends(prompt: Prompt) -> list[int]:
     system = [at for at, block in enumerate(prompt.blocks) if block.tier < Tier.MESSAGES]
     asked = [at for at, block in enumerate(prompt.blocks) if block.role != "assistant"]
     return system[-1:] + asked[-2:]
-
-
-def _tokenize(rendering: Rendering, start: Tokens) -> Tokens:
-    """The whole prompt, with a cut at the end of each block, given its first blocks' tokens."""
-    spans = rendering.tokenize(len(start.cuts))
-    ids = np.fromiter(chain.from_iterable(spans), np.int32)
-    ends = len(start.ids) + np.cumsum([len(span) for span in spans[:-1]], dtype=np.int32)
-    return Tokens(np.concatenate([start.ids, ids]), np.concatenate([start.cuts, ends]))

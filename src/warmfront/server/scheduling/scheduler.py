@@ -1,78 +1,63 @@
-"""Runs jobs on the engine, a forward pass at a time. It has no thread and no clock of its own.
+"""Runs jobs on the engine, a forward pass at a time. It has no thread, and keeps no time itself.
 
 Invariants:
 
 - A job is admitted only with pages in reserve for its whole prompt and reply. So a running job
-  never runs out, and none is ever preempted.
-- A job waits while a running job is about to make a longer prefix readable. Running jobs wait for
-  nobody, so this cannot deadlock; and if the writer goes, the first waiter is the next writer.
+  never runs out, and none is ever preempted. Spares may use those pages until they are needed.
+- A job waits while a running job is about to compute a longer part of its prompt. Running jobs wait
+  for nobody, so this cannot deadlock; and if the writer goes, the first waiter is the next writer.
 - Usage counts a write only once the store has taken it.
-- A recurrent model resumes only at the very end of an entry or a draft. Its passes stop at every
-  cut, so that it is at each entry's end when that is written.
+- A recurrent model resumes only at the very end of an entry or a spare. Its passes stop wherever
+  one is to be kept.
 """
 
 import logging
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from warmfront.apis.answer import Failed, Finished, Started, Stop, Update
-from warmfront.cache.lookup import Prefix, Write, split_usage
-from warmfront.engine.base import Engine, EngineInfo, Feed, Logits, OutOfPagesError, State
-from warmfront.server.scheduling.batching import SHORT_TOKENS, Batcher, feed_size
-from warmfront.server.scheduling.drafts import Drafts
+from warmfront.apis.answer import Admitted, Failed, Finished, Stop, Update
+from warmfront.cache.lookup import Prefix
+from warmfront.engine.base import Engine, Feed, Logits, State
+from warmfront.monitor import Prefill
+from warmfront.server.scheduling.admission import Admission
+from warmfront.server.scheduling.batching import SHORT_TOKENS, Batcher
+from warmfront.server.scheduling.drafts import MAX_DRAFT_TOKENS, Drafts
+from warmfront.server.scheduling.fairness import DECODED_ROW_TOKENS, Shares
 from warmfront.server.scheduling.jobs import Job
-from warmfront.server.store.disk import SEGMENT_TOKENS, Segment
+from warmfront.server.scheduling.next_turns import NextTurns
+from warmfront.server.scheduling.resuming import (
+    Resumption,
+    open_at,
+    plan_resumption,
+    resume_at,
+    spare_points,
+)
+from warmfront.server.scheduling.tasks import Task
+from warmfront.server.store.disk import SEGMENT_TOKENS
 from warmfront.server.store.entries import Store
+from warmfront.server.store.tiers import payers_after
 
 logger = logging.getLogger(__name__)
 
 _RESTORED_SEGMENTS_PER_PASS = 8
 
 
-@dataclass(eq=False)
-class _Task:
-    """A running job."""
-
-    job: Job
-    info: EngineInfo
-    state: State
-    hit: Prefix | None
-    evicted: bool
-    to_restore: deque[Segment]
-    to_write: deque[Write]
-    written: list[Write] = field(default_factory=list)
-    promised: list[bytes] = field(default_factory=list)
-    """Keys that other jobs wait for."""
-    next_token: int | None = None
-    output_tokens: int = 0
-    crowded_passes: int = 0
-
-    @property
-    def read_tokens(self) -> int:
-        return self.hit.tokens if self.hit else 0
-
-    @property
-    def tokens_left(self) -> int:
-        if self.job.max_tokens:
-            return len(self.job.tokens.ids) - self.state.length
-        return self.to_write[-1].prefix.tokens - self.state.length if self.to_write else 0
-
-    def feed_size(self, budget: int) -> int:
-        return feed_size(self.job.tokens, self.state.length, budget, self.info)
-
-
 class Scheduler:
-    def __init__(self, engine: Engine, store: Store, clock: Callable[[], float]) -> None:
-        self.drafts = Drafts(engine, store)
-        self._engine = engine
-        self._store = store
+    def __init__(
+        self, engine: Engine, store: Store, clock: Callable[[], float], *, drafts: bool = True
+    ) -> None:
+        self._engine, self._info = engine, engine.info
+        self._store, self._spares = store, store.spares
         self._clock = clock
+        self.next_turns = NextTurns(engine, store.spares)
+        self._drafts = Drafts(engine.info, enabled=drafts, remember=not store.spares.strict)
         self._batcher = Batcher(engine.info.chunk_tokens)
-        self._max_running = engine.info.max_running
+        self._shares = Shares(clock)
         self._waiting: list[Job] = []
-        self._running: dict[Job, _Task] = {}
+        self._running: dict[Job, Task] = {}
+        self._admission = Admission(engine, store, self._running.values())
         self._promised: Counter[bytes] = Counter()
         self._worth_admitting = False
 
@@ -80,22 +65,29 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    def prefills(self) -> dict[Job, Prefill]:
+        """Any thread may look."""
+        return {
+            job: Prefill(job.workspace, task.state.length, job.computed_tokens)
+            for job, task in self._running.copy().items()
+            if task.tokens_left > 0
+        }
+
     def submit(self, job: Job) -> None:
+        self._shares.note(job.workspace)
         self._waiting.append(job)
         self._worth_admitting = True
 
     def cancel(self, job: Job) -> None:
-        """Free a job's pages. The entries that it has written stay."""
-        if job in self._running:
-            self._release(self._running[job])
-        elif job in self._waiting:
-            self._waiting.remove(job)
-            self._worth_admitting = True
+        """End a job. The entries that it has written stay, and its work becomes a spare."""
+        task = self._running.get(job)
+        if task and not task.output_tokens and not task.to_restore:
+            self._spares.keep(job.scope, job.tokens, task.state)
+        self._end(job)
 
     def fail_all(self) -> None:
         for job in [*self._waiting, *self._running]:
-            self.cancel(job)
-            job.notify([Failed()])
+            self._fail(job)
 
     def step(self) -> bool:
         """Admit whom it can, then run one pass. True if it ended a prompt with a first token."""
@@ -105,16 +97,15 @@ class Scheduler:
             self._worth_admitting = False
             self._admit()
         ready = [task for task in self._running.values() if not task.to_restore]
-        batch = [
-            (task, Feed(task.state, [task.next_token], decoding=True, want_logits=True))
-            for task in ready
-            if task.next_token is not None
-        ]
-        prefilling = [task for task in ready if task.next_token is None]
-        for task, size in self._batcher.choose(prefilling, decoding=len(batch)):
-            ids = task.job.tokens.ids[task.state.length :][:size].tolist()
-            want_logits = size == task.tokens_left and task.job.max_tokens > 0
-            batch.append((task, Feed(task.state, ids, decoding=False, want_logits=want_logits)))
+        due = self._shares.due({task.job.workspace for task in ready})
+        streaming = any(task.unfed for task in ready)
+        ready = [task for task in ready if task.job.workspace in due]
+        streams = [task for task in ready if task.unfed]
+        batch = [(task, task.reply_feed(self._draft(task, len(streams)))) for task in streams]
+        prefilling = [task for task in ready if not task.unfed]
+        taken = sum(len(feed.tokens) for _, feed in batch)
+        chosen = self._batcher.choose(prefilling, taken, streaming=streaming)
+        batch += [(task, task.prompt_feed(size)) for task, size in chosen]
         if batch:
             self._run(batch)
         return any(feed.want_logits and not feed.decoding for _, feed in batch)
@@ -122,114 +113,69 @@ class Scheduler:
     def idle(self) -> bool:
         """Do one short chore, while no job is running. True if there may be more."""
         self._store.expire(self._clock())
-        try:
-            return self.drafts.work() or self._store.save_some() or self._engine.tidy()
-        except OutOfPagesError:
-            return True
+        return self.next_turns.work() or self._store.save_some() or self._engine.tidy()
 
     def _admit(self) -> None:
         now_s = self._clock()
         self._store.expire(now_s)
-        for job in list(self._waiting):
-            if len(self._running) >= self._max_running:
+        full: set[str] = set()
+        for job in self._shares.in_turn(self._waiting, self._running):
+            if len(self._running) >= self._info.max_running:
                 return
             hit = next((prefix for prefix in job.candidates if self._exists(prefix.key)), None)
-            if (hit and hit.key in self._promised) or self._would_crowd_out_hits(job, hit):
+            if job.workspace in full or (hit and hit.key in self._promised):
                 continue
             try:
-                task = self._start(job, hit, now_s)
+                if self._admission.follows_another(job, hit.tokens if hit else 0):
+                    continue
+                # For the copy of a partial page, and now, as the spare to resume from must stay.
+                self._spares.make_room(1)
+                start = plan_resumption(job, hit, self._store, self._info)
+                if self._admission.would_crowd_out_hits(job, start):
+                    continue
+                if (pages_left := self._admission.pages_left_after(job, start)) < 0:
+                    return  # Later jobs must not take the pages that this one is waiting for.
+                if self._shares.contested and self._admission.shuts_others_out(job, pages_left):
+                    full.add(job.workspace)
+                    continue
+                self._start(job, hit, start, now_s)
             except Exception:
                 logger.exception("a request could not start")
-                self._waiting.remove(job)
-                job.notify([Failed()])
-                continue
-            if task is None:
-                return  # Later jobs must not take the pages that this one is waiting for.
-            self._waiting.remove(job)
-            self._running[job] = task
-            self._promise(task)
-            self._guarded(task, self._restore if task.to_restore else self._settle)
+                self._fail(job)
 
     def _exists(self, key: bytes) -> bool:
         return key in self._promised or self._store.find(key) is not None
 
-    def _would_crowd_out_hits(self, job: Job, hit: Prefix | None) -> bool:
-        """Long prompts run one at a time anyway, so they may take only half the places."""
-        if len(job.tokens.ids) - (hit.tokens if hit else 0) <= SHORT_TOKENS:
-            return False
-        long = sum(task.tokens_left > SHORT_TOKENS for task in self._running.values())
-        return 2 * long >= self._max_running
-
-    def _start(self, job: Job, hit: Prefix | None, now_s: float) -> _Task | None:
-        while True:
-            source, length, segments = self._starting_point(job, hit)
-            if self._has_pages_for(job, length):
-                break
-            if not self.drafts.drop_oldest():
-                return None
-        state = self._open(source, length)
+    def _start(self, job: Job, hit: Prefix | None, start: Resumption, now_s: float) -> None:
         if hit and (stored := self._store.find(hit.key)):
             self._store.read(stored, hit, now_s)
-            self.drafts.drop(hit.key)
         longer = (one for one in job.candidates if hit is None or one.tokens > hit.tokens)
-        evicted = any(self._store.was_lost(prefix.key, now_s) for prefix in longer)
-        writes = sorted([*job.writes, *self._parting(job, length, hit)])
-        return _Task(job, self._engine.info, state, hit, evicted, deque(segments), deque(writes))
-
-    def _parting(self, job: Job, resumed_tokens: int, hit: Prefix | None) -> list[Write]:
-        """An entry where this prompt parts from an earlier one, if it cannot resume there yet."""
-        if not self._engine.info.recurrent_pages or not job.aliases:
-            return []
-        shared = next((one for one in job.candidates if self._store.has_seen(one.key)), None)
-        if not shared or any(write.prefix == shared for write in job.writes):
-            return []
-        saving = shared.tokens - max(resumed_tokens, hit.tokens if hit else 0)
-        return [Write(shared, job.rules.short_ttl_s)] if saving >= SHORT_TOKENS else []
-
-    def _starting_point(
-        self, job: Job, hit: Prefix | None
-    ) -> tuple[State | None, int, Iterable[Segment]]:
-        """The state to continue, how much of it to use, and what to add to that from disk."""
-        stored = hit and self._store.find(hit.key)
-        if not hit or not stored:
-            return None, 0, ()
-        recurrent = self._engine.info.recurrent_pages
-        # A recurrent state cannot step back for the last token's logits.
-        overshoots = recurrent and _resume_at(job, hit.tokens) < hit.tokens
-        if stored.state is None or overshoots:
-            shorter = (prefix for prefix in job.candidates if prefix.tokens < hit.tokens)
-            source, length = self._store.nearest_in_memory(shorter) or (None, 0)
-            if overshoots:
-                return source, length, ()
-            length -= length % SEGMENT_TOKENS
-            return source, length, [s for s in stored.segments if s.lies_in(length, hit.tokens)]
-        source, length = stored.state, hit.tokens
-        if (draft := self.drafts.reusable(hit.key, job.tokens)) and draft[1] > length:
-            passed = any(length < write.prefix.tokens < draft[1] for write in job.writes)
-            if not recurrent or not (passed or _resume_at(job, draft[1]) < draft[1]):
-                source, length = draft
-        return source, _resume_at(job, length), ()
-
-    def _has_pages_for(self, job: Job, shared_tokens: int) -> bool:
-        reserved = sum(
-            self._pages_at_most(task.job) - len(task.state.pages) for task in self._running.values()
+        self._running[job] = task = Task(
+            job=job,
+            engine=self._engine,
+            hit=hit,
+            evicted=any(self._store.was_lost(prefix.key, now_s) for prefix in longer),
+            reused_tokens=start.reused_tokens,
+            payers=payers_after(start.base, self._info),
+            to_restore=deque(start.segments),
+            to_write=deque(start.writes),
+            to_keep=spare_points(job, start.reused_tokens, self._store, self._info),
+            state=open_at(self._engine, start.source, start.length),
         )
-        needed = self._pages_at_most(job) - shared_tokens // self._engine.info.page_tokens
-        return reserved + needed <= self._engine.free_pages
+        self._waiting.remove(job)
+        self._promise(task)
+        if task.tokens_left > SHORT_TOKENS:
+            job.notify([Admitted(task.started(start.writes))])
+        if task.to_restore:
+            self._restore(task)
+            return
+        if hit and hit.tokens <= task.state.length:
+            source = start.passed.get(hit.tokens, task.state)
+            self._store.bring_back(hit, job, source, task.payers)
+        self._write_entries(task, start.passed)
+        self._settle(task)
 
-    def _pages_at_most(self, job: Job) -> int:
-        return pages_at_most(len(job.tokens.ids), job.max_tokens, self._engine.info)
-
-    def _open(self, source: State | None, length: int) -> State:
-        if source is None or length == 0:
-            return self._engine.open()
-        start = self._engine.snapshot(source, length)
-        try:
-            return self._engine.open(start)
-        finally:
-            self._engine.close(start)
-
-    def _promise(self, task: _Task) -> None:
+    def _promise(self, task: Task) -> None:
         """Tell the other jobs which prefixes this one is about to make readable."""
         keys = [write.prefix.key for write in task.to_write]
         keys = [key for key in keys if self._store.find(key) is None]
@@ -242,91 +188,104 @@ class Scheduler:
         self._worth_admitting |= bool(task.promised) and keys != task.promised
         task.promised = keys
 
-    def _restore(self, task: _Task) -> None:
+    def _restore(self, task: Task) -> None:
         for _ in range(min(len(task.to_restore), _RESTORED_SEGMENTS_PER_PASS)):
-            if not self._store.restore(task.to_restore.popleft(), task.state):
-                self._release(task)
+            segment = task.to_restore.popleft()
+            pages = self._info.recurrent_pages * segment.is_recurrent
+            self._spares.make_room(pages or SEGMENT_TOKENS // self._info.page_tokens + 1)
+            if not self._store.restore(segment, task.state):
+                self._end(task.job)
                 self._waiting.insert(0, task.job)
                 return
         if task.hit and not task.to_restore:
-            self._store.bring_back(task.hit, task.job.tokens, task.state)
-            if (length := _resume_at(task.job, task.hit.tokens)) < task.state.length:
-                restored, task.state = task.state, self._open(task.state, length)
+            self._store.bring_back(task.hit, task.job, task.state, task.payers)
+            if (length := resume_at(task.job, task.hit.tokens)) < task.state.length:
+                restored, task.state = task.state, open_at(self._engine, task.state, length)
                 self._engine.close(restored)
             self._promise(task)
             self._settle(task)
 
-    def _run(self, batch: list[tuple[_Task, Feed]]) -> None:
+    def _draft(self, task: Task, streams: int) -> list[int]:
+        task.lookup = task.lookup or self._drafts.begin(task.job, task.unfed[0])
+        share = min(SHORT_TOKENS, self._info.chunk_tokens // 4) // streams - len(task.unfed)
+        most = min(MAX_DRAFT_TOKENS, share, task.job.max_tokens - task.output_tokens - 1)
+        draft = self._drafts.draft(task.job, task.lookup, most, streams)
+        pages = 0 if task.state.recurrent else self._info.recurrent_pages
+        return draft if draft and self._spares.make_room(pages) else []
+
+    def _run(self, batch: list[tuple[Task, Feed]]) -> None:
+        feeds, work = [feed for _, feed in batch], Counter[str]()
+        for task, feed in batch:
+            work[task.job.workspace] += len(feed.tokens) * (feed.decoding * DECODED_ROW_TOKENS or 1)
+        self._shares.charge(work)
+        self._spares.make_room(sum(len(f.tokens) // self._info.page_tokens + 1 for f in feeds))
+        began_s = time.perf_counter()
         try:
-            results = self._engine.run([feed for _, feed in batch])
+            results = self._engine.run(feeds)
         except Exception:
             logger.exception("a forward pass failed")
             for task, _ in batch:
-                self._fail(task)
+                self._fail(task.job)
             return
+        if len(feeds) == 1 and feeds[0].decoding:
+            self._drafts.time(batch[0][0].job, len(feeds[0].tokens), time.perf_counter() - began_s)
         for (task, _), logits in zip(batch, results, strict=True):
             self._guarded(task, partial(self._settle, logits=logits))
 
-    def _settle(self, task: _Task, logits: Logits | None = None) -> None:
+    def _settle(self, task: Task, logits: Logits | None = None) -> None:
         """Store what is ready to store, and answer if the prompt is done."""
-        self._write_entries(task)
         job = task.job
+        self._write_entries(task, {})
+        if reached := {point for point in task.to_keep if point <= task.state.length}:
+            task.to_keep -= reached
+            self._spares.keep(job.scope, job.tokens, task.state)
+            self._worth_admitting = True
         if logits is None and (job.max_tokens or task.to_write):
             return
         updates: list[Update] = []
-        if task.next_token is None:
-            usage = split_usage(task.read_tokens, task.written, len(job.tokens.ids), job.rules)
-            updates.append(Started(usage, task.evicted))
-        if logits is None:
-            updates.append(Finished(Stop("max_tokens"), 0))
-        else:
-            task.output_tokens += 1
-            task.next_token, events = job.reply.step(
-                logits, last=task.output_tokens >= job.max_tokens
-            )
-            updates += [
-                Finished(event, task.output_tokens) if isinstance(event, Stop) else event
-                for event in events
-            ]
+        if not task.output_tokens:
+            updates.append(task.started(task.written))
+        self._spares.make_room(bool(task.draft))  # A wrong draft copies the last page.
+        updates += [Finished(Stop("max_tokens"), 0)] if logits is None else task.answer(logits)
         if updates and isinstance(updates[-1], Finished):
-            self._release(task)
+            self._end(job)
         if updates:
             job.notify(updates)
 
-    def _write_entries(self, task: _Task) -> None:
+    def _write_entries(self, task: Task, passed: Mapping[int, State]) -> None:
+        job = task.job
         while task.to_write and task.to_write[0].prefix.tokens <= task.state.length:
             write = task.to_write.popleft()
+            state = passed.get(write.prefix.tokens, task.state)
+            if self._info.recurrent_pages and write.prefix.tokens == state.length:
+                self._spares.make_room(0 if state.recurrent else self._info.recurrent_pages)
+                task.to_keep.add(state.length)  # In case that there is no room for the entry.
             paid = write.prefix.tokens > task.read_tokens
-            if self._store.write(task.job, write, task.state, self._clock(), paid=paid):
+            if self._store.write(job, write, state, self._clock(), task.payers, paid=paid):
                 task.written.append(write)
                 if paid and task.hit:
                     self._store.share_last_page(task.hit, write.prefix)
             self._promise(task)
 
-    def _guarded(self, task: _Task, action: Callable[[_Task], None]) -> None:
+    def _guarded(self, task: Task, action: Callable[[Task], None]) -> None:
         try:
             action(task)
         except Exception:
             logger.exception("a request failed")
-            self._fail(task)
+            self._fail(task.job)
 
-    def _fail(self, task: _Task) -> None:
-        self.cancel(task.job)
-        task.job.notify([Failed()])
+    def _fail(self, job: Job) -> None:
+        self._end(job)
+        job.notify([Failed()])
 
-    def _release(self, task: _Task) -> None:
-        del self._running[task.job]
-        self._promised -= Counter(task.promised)
+    def _end(self, job: Job) -> None:
+        if task := self._running.pop(job, None):
+            self._promised -= Counter(task.promised)
+            if task.lookup:
+                self._drafts.end(job, task.lookup)
+            task.close()
+        elif job in self._waiting:
+            self._waiting.remove(job)
+        else:
+            return
         self._worth_admitting = True
-        self._engine.close(task.state)
-
-
-def pages_at_most(prompt_tokens: int, max_tokens: int, info: EngineInfo) -> int:
-    """A restore may run on to the end of its segment, and cutting it back copies a page."""
-    tokens = prompt_tokens + max(max_tokens, SEGMENT_TOKENS)
-    return tokens // info.page_tokens + 3 + info.recurrent_pages
-
-
-def _resume_at(job: Job, reusable_tokens: int) -> int:
-    """A reply needs the logits of the prompt's last token, so that one always runs."""
-    return min(reusable_tokens, len(job.tokens.ids) - (job.max_tokens > 0))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.jobs import Job, Scope, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.store.entries import Store
 
@@ -20,6 +20,7 @@ _EXPIRY_CHECK_S = 1.0
 _BUSY_SAVE_S = 0.05
 # A pass takes every core. Without this pause, a first token would queue for one on its way out.
 _FLUSH_S = 0.0015
+PROGRESS_S = 10.0
 
 
 class EngineThread:
@@ -28,6 +29,7 @@ class EngineThread:
         self._store = store
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._next_chore_s = self._next_save_s = 0.0
+        self._logged_s: dict[Job, float] = {}
         self._thread = threading.Thread(target=self._run, name="warmfront-engine", daemon=True)
         self._thread.start()
 
@@ -41,8 +43,11 @@ class EngineThread:
     def cancel(self, job: Job) -> None:
         self.call(partial(self.scheduler.cancel, job))
 
-    def draft(self, key: bytes, tokens: Tokens) -> None:
-        self.call(partial(self._add_draft, key, tokens))
+    def next_turn(self, job: Job, tokens: Tokens) -> None:
+        self.prefill_when_idle(job.scope, tokens)
+
+    def prefill_when_idle(self, scope: Scope, tokens: Tokens) -> None:
+        self.call(partial(self._add_next_turn, scope, tokens))
 
     def close(self) -> None:
         self._calls.put(None)
@@ -64,8 +69,6 @@ class EngineThread:
                 self.scheduler.fail_all()
                 self._next_chore_s = time.monotonic() + _EXPIRY_CHECK_S
         self.scheduler.fail_all()
-        while self.scheduler.drafts.drop_oldest():
-            pass
         self._store.close()
 
     def _step(self) -> None:
@@ -75,12 +78,21 @@ class EngineThread:
             self._store.save_some()
             self._next_save_s = time.monotonic() + _BUSY_SAVE_S
         self._next_chore_s = time.monotonic() + _SETTLE_S
+        self._log_progress()
+
+    def _log_progress(self) -> None:
+        now_s, prefills = time.monotonic(), self.scheduler.prefills()
+        self._logged_s = {job: self._logged_s.get(job, now_s) for job in prefills}
+        for job, prefill in prefills.items():
+            if now_s - self._logged_s[job] >= PROGRESS_S:
+                self._logged_s[job] = now_s
+                logger.info("prefill workspace=%s computed=%d of=%d", *prefill)
 
     def _chore(self) -> None:
         more = self.scheduler.idle()
         self._next_chore_s = time.monotonic() + (0.0 if more else _EXPIRY_CHECK_S)
         self._next_save_s = self._next_chore_s + _BUSY_SAVE_S
 
-    def _add_draft(self, key: bytes, tokens: Tokens) -> None:
-        self.scheduler.drafts.add(key, tokens)
+    def _add_next_turn(self, scope: Scope, tokens: Tokens) -> None:
+        self.scheduler.next_turns.add(scope, tokens)
         self._next_chore_s = min(self._next_chore_s, time.monotonic() + _SETTLE_S)

@@ -6,24 +6,28 @@ workspace needs. When there is no room by those means, the new write is declined
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.prompt_cache import Entry, PromptCache
 from warmfront.engine.base import Engine, State
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.jobs import Job
 from warmfront.server.store.disk import Disk, Segment
 from warmfront.server.store.quota import Quota, Units
-from warmfront.server.store.tiers import DiskTier, MemoryTier, Stored
+from warmfront.server.store.spare import Spares
+from warmfront.server.store.tiers import DiskTier, MemoryTier, Payers, Stored
 
 # The scheduler makes readers wait for a writer, so an entry is visible as soon as it exists.
 _ALWAYS = -math.inf
 
 
 class Store:
-    """Only the scheduler's thread may change it. `tokens_of` and `listing` are safe from any."""
+    """Only the scheduler's thread may change it. `listing` is safe from any."""
 
-    def __init__(self, engine: Engine, memory_bytes: int, disk: Disk | None = None) -> None:
+    def __init__(
+        self, engine: Engine, memory_bytes: int, disk: Disk | None = None, *, strict: bool = False
+    ) -> None:
+        self.spares = Spares(engine, strict=strict)
         self._lifetimes = PromptCache()
         self._lost = PromptCache()
         # The least recently used comes first.
@@ -31,7 +35,7 @@ class Store:
         self._aliases: dict[bytes, Stored] = {}
         self._engine = engine
         self._recurrent = bool(engine.info.recurrent_pages)
-        self._memory = MemoryTier(engine, memory_bytes)
+        self._memory = MemoryTier(engine, memory_bytes, self.spares)
         self._disk = DiskTier(engine, disk, self._lifetimes) if disk else None
 
     @property
@@ -42,9 +46,9 @@ class Store:
     def disk(self) -> Quota | None:
         return self._disk.disk.quota if self._disk else None
 
-    def tokens_of(self, key: bytes) -> Tokens | None:
-        stored = self._stored.get(key)
-        return stored.tokens if stored else None
+    @property
+    def pages_in_memory(self) -> Collection[int]:
+        return self._memory.pages
 
     def listing(self) -> list[tuple[Stored, Entry]]:
         pairs = ((stored, self._lifetimes.get(key)) for key, stored in self._stored.copy().items())
@@ -91,7 +95,9 @@ class Store:
             self._touch(stored)
             self._save_later(stored)
 
-    def write(self, job: Job, write: Write, state: State, now_s: float, *, paid: bool) -> bool:
+    def write(
+        self, job: Job, write: Write, state: State, now_s: float, payers: Payers, *, paid: bool
+    ) -> bool:
         """Keep the start of a job's state as an entry. False if there is no room for it."""
         prefix = write.prefix
         self.expire(now_s)
@@ -99,12 +105,14 @@ class Store:
         stored = self._stored.get(prefix.key)
         if stored is None:
             tokens, aliases = job.tokens.up_to(prefix), tuple(job.aliases[: prefix.block])
-            stored = Stored(prefix.key, aliases, job.workspace, prefix.tokens, tokens, job.day)
+            stored = Stored(
+                prefix.key, aliases, job.workspace, prefix.tokens, tokens, job.day, job.cache_key
+            )
             snapshot = self._engine.snapshot(state, prefix.tokens)
             try:
                 # A marker inside the prefix that was read comes too late for a recurrent state.
                 whole = snapshot.recurrent or not self._recurrent
-                if not whole or not self._place(stored, snapshot):
+                if not whole or not self._place(stored, snapshot, payers):
                     self._mark_lost(stored)
                     return False
             finally:
@@ -129,13 +137,13 @@ class Store:
             self._leave_disk(stored)
         return False
 
-    def bring_back(self, prefix: Prefix, tokens: Tokens, state: State) -> None:
+    def bring_back(self, prefix: Prefix, job: Job, state: State, payers: Payers) -> None:
         """Keep an entry that was just restored in memory too, if others can make way."""
         stored = self._stored.get(prefix.key)
         if stored is not None and stored.state is None:
-            stored.tokens = tokens.up_to(prefix)
-            if self._make_room(self._memory.units_of(state, stored.length)):
-                self._memory.hold(stored, state)
+            stored.tokens, stored.cache_key = job.tokens.up_to(prefix), job.cache_key
+            if self._make_room(self._memory.units_of(state, stored.length, payers)):
+                self._memory.hold(stored, state, payers)
 
     def share_last_page(self, prefix: Prefix, longer: Prefix) -> None:
         """Move an entry onto the pages of one that continues it.
@@ -145,12 +153,12 @@ class Store:
         """
         stored, source = self._stored.get(prefix.key), self._stored.get(longer.key)
         if stored and stored.state and source and source.state and not self._recurrent:
-            self._memory.hold(stored, source.state)
+            self._memory.hold(stored, source.state, source.payers)
 
-    def nearest_in_memory(self, prefixes: Iterable[Prefix]) -> tuple[State, int] | None:
+    def nearest_in_memory(self, prefixes: Iterable[Prefix]) -> tuple[Stored, int] | None:
         for prefix in prefixes:
             if (stored := self.find(prefix.key)) and stored.state:
-                return stored.state, prefix.tokens
+                return stored, prefix.tokens
         return None
 
     def save_some(self) -> bool:
@@ -163,17 +171,18 @@ class Store:
             pass
         for stored in self._stored.values():
             self._memory.release(stored)
+        self.spares.clear()
 
-    def _place(self, stored: Stored, state: State) -> bool:
+    def _place(self, stored: Stored, state: State, payers: Payers) -> bool:
         """Find a new entry a tier. Another workspace's entries go only as the last resort."""
-        units = self._memory.units_of(state, stored.length)
+        units = self._memory.units_of(state, stored.length, payers)
         if not self._make_room(units):
             if self._disk and self._disk.save_now(stored, state):
                 return True
             in_memory = [other for other in self._stored.values() if other.state]
             if not _claim(self.memory, units, stored, in_memory, self._leave_memory):
                 return self._claim_disk(stored, state)
-        self._memory.hold(stored, state)
+        self._memory.hold(stored, state, payers)
         return True
 
     def _claim_disk(self, stored: Stored, state: State) -> bool:
@@ -228,8 +237,15 @@ class Store:
     def _touch(self, stored: Stored) -> None:
         self._stored.pop(stored.key, None)
         self._stored[stored.key] = stored
-        # The entry used last expires last, so it is the one to answer for a shared start.
-        self._aliases.update(dict.fromkeys(stored.aliases, stored))
+        # The entry that expires last is the one to answer for a shared start.
+        expires_s = self._expiry_of(stored)
+        for alias in stored.aliases:
+            if self._expiry_of(self._aliases.get(alias, stored)) <= expires_s:
+                self._aliases[alias] = stored
+
+    def _expiry_of(self, stored: Stored) -> float:
+        entry = self._lifetimes.get(stored.key)
+        return entry.expires_s if entry else -math.inf
 
     def _save_later(self, stored: Stored) -> None:
         if self._disk:

@@ -1,18 +1,28 @@
 """Where an entry's keys and values lie: in memory, on disk, or both."""
 
 import logging
-from collections.abc import Generator
+from collections import Counter, defaultdict
+from collections.abc import Generator, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
+from itertools import repeat
 
 from warmfront.cache.prompt_cache import PromptCache
-from warmfront.engine.base import Engine, State
+from warmfront.engine.base import Engine, EngineInfo, State
 from warmfront.server.scheduling.jobs import Tokens
 from warmfront.server.store.disk import Disk, Record, Segment
 from warmfront.server.store.quota import Quota, Units
+from warmfront.server.store.spare import Spare, Spares
 
 logger = logging.getLogger(__name__)
+
+Payers = Mapping[int, Hashable]
+"""For each page, the job that would have computed it had there been no spares.
+
+A page is charged once for each payer. Were it charged once in all, a spare that two entries grew
+from would let more entries fit, and so change usage.
+"""
 
 
 @dataclass(eq=False)
@@ -24,37 +34,70 @@ class Stored:
     tokens: Tokens | None
     """None for an entry that a restart found on disk and that has not been read since."""
     day: date | None
-    state: State | None = None
-    """Its snapshot, while it is in memory."""
+    cache_key: str = ""
+    """Like `tokens`, unknown after a restart until it is read."""
+    payers: Payers = field(default_factory=dict)
+    listed: Spare | None = None
     segments: tuple[Segment, ...] = ()
     """The room reserved for it on disk, written or not."""
     reads: int = 0
+
+    @property
+    def state(self) -> State | None:
+        """Its snapshot, while it is in memory."""
+        return listed.state if (listed := self.listed) else None
+
+
+def payers_after(base: tuple[Stored, int] | None, info: EngineInfo) -> Payers:
+    """The payers of a job that shares the whole pages among an entry's first tokens."""
+    payers: dict[int, Hashable] = defaultdict(repeat(object()).__next__)
+    if base and (state := base[0].state):
+        shared = state.pages[: base[1] // info.page_tokens]
+        payers.update((page, base[0].payers[page]) for page in shared)
+    return payers
 
 
 class MemoryTier:
     """Snapshots, within a budget of bytes."""
 
-    def __init__(self, engine: Engine, capacity_bytes: int) -> None:
+    def __init__(self, engine: Engine, capacity_bytes: int, spares: Spares) -> None:
         self.quota = Quota(capacity_bytes)
+        self.pages: Counter[int] = Counter()
         self._engine = engine
+        self._spares = spares
 
-    def units_of(self, state: State, length: int) -> Units:
+    def units_of(self, state: State, length: int, payers: Payers) -> Units:
         info = self._engine.info
         pages = state.pages[: -(-length // info.page_tokens)] + state.recurrent
-        return dict.fromkeys(pages, info.page_bytes)
+        return {(payers[page], page): info.page_bytes for page in pages}
 
-    def hold(self, stored: Stored, source: State) -> None:
+    def hold(self, stored: Stored, source: State, payers: Payers) -> None:
         """Keep the entry in the first pages of `source`, in place of any that it has."""
+        assert stored.tokens is not None
         snapshot = self._engine.snapshot(source, stored.length)
-        self.quota.hold(stored.workspace, self.units_of(snapshot, stored.length))
-        self.release(stored)
-        stored.state = snapshot
+        self.quota.hold(stored.workspace, self.units_of(snapshot, stored.length, payers))
+        self.pages.update(snapshot.pages + snapshot.recurrent)
+        if replaced := self._let_go(stored):
+            self._spares.drop(replaced)
+        stored.payers = payers
+        scope = stored.workspace, stored.cache_key
+        stored.listed = self._spares.list_entry(scope, stored.tokens, snapshot)
 
     def release(self, stored: Stored) -> None:
-        if stored.state is not None:
-            self.quota.release(stored.workspace, self.units_of(stored.state, stored.length))
-            self._engine.close(stored.state)
-            stored.state = None
+        """Its snapshot becomes a spare."""
+        if listed := self._let_go(stored):
+            self._spares.inherit(listed)
+
+    def _let_go(self, stored: Stored) -> Spare | None:
+        listed, stored.listed = stored.listed, None
+        if listed:
+            state = listed.state
+            self.quota.release(stored.workspace, self.units_of(state, state.length, stored.payers))
+            for page in state.pages + state.recurrent:
+                self.pages[page] -= 1
+                if not self.pages[page]:
+                    self.pages.pop(page)
+        return listed
 
 
 class DiskTier:

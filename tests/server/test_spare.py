@@ -1,0 +1,134 @@
+"""The spare tier saves work, and changes nothing else."""
+
+import random
+
+import pytest
+
+from tests.server.fakes import Call, Rig
+from tests.server.test_scheduler import random_blocks
+
+ENGINES = {
+    "plain": {},
+    "split-sensitive": {"split_sensitive": True},
+    "hybrid": {"recurrent_pages": 10, "split_sensitive": False},
+    "split-sensitive hybrid": {"recurrent_pages": 10},
+}
+on_every_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+
+
+def computed(rig, *blocks, **options):
+    before = rig.engine.prefilled
+    split = rig.ask(*blocks, **options).split
+    return split, rig.engine.prefilled - before
+
+
+@on_every_engine
+def test_an_unmarked_prefix_is_reused_by_its_workspace_alone(engine):
+    rig = Rig(**engine)
+    rig.ask(("doc", 2000), ("a", 10))
+    assert computed(rig, ("doc", 2000), ("b", 10)) == ((0, 0), 13)
+    assert computed(rig, ("doc", 2000), ("b", 10), workspace="other") == ((0, 0), 2013)
+
+
+@on_every_engine
+@pytest.mark.parametrize(("strict", "work"), [(False, 13), (True, 2013)])
+def test_expired_entries_are_written_again_without_their_work(engine, strict, work):
+    rig = Rig(strict=strict, **engine)
+    rig.ask(("system*", 900), ("doc*", 1100), ("a", 10))
+    rig.now_s += 301
+    rig.rest()
+    assert (rig.engine.free_pages == rig.engine.total_pages) == strict
+    assert computed(rig, ("system*", 900), ("doc*", 1100), ("b", 10)) == ((0, 2000), work)
+    assert computed(rig, ("system*", 900), ("c", 10)) == ((900, 0), 13)
+
+
+@on_every_engine
+def test_a_full_cache_declines_a_conversation_but_still_computes_only_its_new_turns(engine):
+    rig, history = Rig(memory=50, **engine), [("system", 1030)]
+    rig.ask(("idle*", 1200))
+    for turn in range(4):
+        split, work = computed(rig, *history, (f"q{turn}*", 21))
+        history += [(f"q{turn}", 21), (f"a{turn}", 30)]
+        assert (split, work) == ((0, 0), 54 if turn else 1054)
+    assert rig.ask(("idle*", 1200)).split == (1200, 0)
+
+
+@on_every_engine
+def test_a_prompt_cancelled_halfway_computes_only_the_rest(engine):
+    rig = Rig(**engine)
+    first = rig.submit(("doc*", 4096))
+    for _ in range(4):
+        rig.scheduler.step()
+    rig.scheduler.cancel(first.job)
+    assert rig.engine.prefilled == 2048
+    assert computed(rig, ("doc*", 4096)) == ((0, 4096), 2051)
+
+
+@pytest.mark.parametrize(
+    ("engine", "work"),
+    [("plain", [13, 13]), ("split-sensitive", [467, 467]), ("hybrid", [2003, 19])],
+)
+def test_a_block_that_changed_near_its_end_is_reused_up_to_there(engine, work):
+    rig, calls = Rig(**ENGINES[engine]), [Call(("doc", 2000)) for _ in range(3)]
+    counts = []
+    for version, call in enumerate(calls):
+        call.ids[1990] = call.job.tokens.ids[1990] = version
+        rig.engine.passes.clear()
+        rig.scheduler.submit(call.job)
+        rig.finish()
+        counts.append(rig.engine.prefilled)
+    assert counts[1:] == work
+    assert all(call.is_right for call in calls)
+
+
+@on_every_engine
+def test_an_unmarked_burst_computes_its_document_once(engine):
+    rig = Rig(**engine)
+    calls = [rig.submit(("doc", 2048), (f"q{i}", 10)) for i in range(8)]
+    rig.finish()
+    assert rig.engine.prefilled == 2048 + 8 * 13
+    assert all(call.is_right and call.split == (0, 0) for call in calls)
+
+
+def test_an_entry_that_moved_to_disk_is_not_read_back_while_memory_still_has_it(tmp_path):
+    rig = Rig(memory=70, disk=1000, folder=tmp_path)
+    rig.ask(("a*", 2000))
+    rig.ask(("b*", 2000))
+    rig.ask(("unmarked", 2000))
+    rig.rest()
+    assert len([*tmp_path.rglob("*.kv")]) == 8
+    rig.engine.restore = None
+    assert computed(rig, ("a*", 2000)) == ((2000, 0), 1)
+
+
+@on_every_engine
+@pytest.mark.parametrize("seed", range(8))
+def test_spares_change_no_usage_displace_no_entry_and_leak_no_page(engine, seed, tmp_path):
+    rng = random.Random(seed)
+    sizes = {"memory": rng.choice([40, 90, 400]), "working": 90, "disk": rng.choice([60, 400])}
+    rigs = [
+        Rig(strict=strict, folder=tmp_path / str(strict) if seed % 2 else None, **sizes, **engine)
+        for strict in (True, False)
+    ]
+    owners = {}
+    for _ in range(120):
+        blocks, pause_s = random_blocks(rng), rng.choice([0, 0, 0, 20, 290])
+        options = {"max_tokens": rng.randrange(3), "tail": rng.choice([0, 1, 3])}
+        workspace, outcomes = rng.choice("ab"), []
+        for rig in rigs:
+            rig.now_s += pause_s
+            call = rig.ask(*blocks, workspace=workspace, **options)
+            rig.rest()
+            entries = [(one.key, bool(one.state), life) for one, life in rig.store.listing()]
+            outcomes.append((call.started[:2], entries, rig.store.memory.used_bytes))
+        assert outcomes[0] == outcomes[1]
+        owners.clear()
+        for name in "ab":
+            for spare in rigs[1].store.spares._sorted.get((name, ""), []):
+                assert all(owners.setdefault(page, name) == name for page in spare.state.pages)
+
+    assert rigs[1].engine.prefilled < rigs[0].engine.prefilled
+    for rig in rigs:
+        rig.now_s += 300
+        rig.rest()
+        assert rig.used_pages == 0
