@@ -13,11 +13,16 @@ from benchmarks.serve_figures import Run
 from benchmarks.serve_prompts import MODEL, TAIL_TOKENS, Prompts
 from benchmarks.serve_sharing import burst, conversation, isolation
 from benchmarks.serve_speed import llama, speed
+from benchmarks.serve_work import drafts, flood, passes, weights
 from warmfront.cli.options import positive_int
 
 # Each section with its prefix sizes. None stands for a section that has sizes of its own.
 SECTIONS = {
     speed: [2900, 8000],
+    passes: [2900, 8000],
+    drafts: [2900, 8000],
+    weights: [2900, 8000],
+    flood: [2900],
     burst: [2900, 8000],
     conversation: [2900, 8000],
     disk: [2900],
@@ -42,7 +47,14 @@ def main() -> None:
     )
     parser.add_argument("--cold-rounds", type=positive_int, default=5, metavar="N")
     parser.add_argument("--hit-rounds", type=positive_int, default=20, metavar="N")
+    parser.add_argument("--quick", action="store_true", help="2,900 tokens, and fewer rounds")
+    parser.add_argument(
+        "--precision", choices=["bf16", "f32"], help="for passes, drafts, weights and flood"
+    )
     arguments = parser.parse_args()
+    if arguments.quick:
+        arguments.tokens = arguments.tokens or [2900]
+        arguments.cold_rounds, arguments.hit_rounds = 3, 10
     if unknown := set(arguments.sections) - by_name.keys():
         parser.error(f"no section is named {min(unknown)}; choose from {', '.join(by_name)}")
     if not all(1024 <= tokens <= 8100 for tokens in arguments.tokens or ()):
@@ -54,7 +66,8 @@ def main() -> None:
         sizes = SECTIONS[section] and (arguments.tokens or SECTIONS[section])
         for tokens in sizes or [0]:
             print(f"\n{section.__doc__}" + (f" ({tokens:,} tokens)" if tokens else ""), flush=True)
-            section(Run(prompts, tokens, arguments.cold_rounds, arguments.hit_rounds))
+            rounds = arguments.cold_rounds, arguments.hit_rounds
+            section(Run(prompts, tokens, *rounds, arguments.precision))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ class Run(NamedTuple):
     tokens: int
     cold_rounds: int
     hit_rounds: int
+    precision: str | None = None
 
 
 def in_turn(

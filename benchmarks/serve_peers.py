@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 
 from benchmarks.serve_client import Timing
-from warmfront.engine.base import Feed, State
+from warmfront.engine.base import Feed, Hardware, State
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.loader import load_engine
 from warmfront.engine.openvino.runtime import ov  # Before GenAI, which must not report either.
@@ -111,8 +111,9 @@ class LlamaCpp:
 class BarePass:
     """The server's own engine with nothing around it: one forward pass over a tail."""
 
-    def __init__(self, model: Model, prefix: list[int]) -> None:
-        self._engine = engine = load_engine(model, "openvino", 0, 1 << 30, model.context_tokens)
+    def __init__(self, model: Model, prefix: list[int], precision: str | None = None) -> None:
+        sizes, hardware = (0, 1 << 30, model.context_tokens), Hardware(precision=precision)
+        self._engine = engine = load_engine(model, "openvino", *sizes, hardware)
         self._prefix: State = engine.open()
         for start in range(0, len(prefix), engine.info.chunk_tokens):
             chunk = prefix[start : start + engine.info.chunk_tokens]

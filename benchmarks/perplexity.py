@@ -1,0 +1,63 @@
+"""What `--weights 8` and `4` cost in perplexity. It is no timing.
+
+python -m benchmarks.perplexity [MODEL] [--engine ENGINE] [--quick]
+
+The texts are the demo's handbook, which is prose, and a source file, each in windows of 512 tokens.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from benchmarks.serve_prompts import MODEL
+from warmfront.engine.base import Feed, Hardware
+from warmfront.engine.loader import load_engine
+from warmfront.models.loading import load_model
+
+SOURCE = Path(__file__).parent.parent / "src/warmfront"
+TEXTS = {"prose": SOURCE / "demo/handbook.txt", "code": SOURCE / "cache/prompt_cache.py"}
+WINDOW_TOKENS = 512
+PASS_TOKENS = 64
+
+
+def perplexity(engine, ids):
+    losses = []
+    for start in range(0, len(ids) - 1, WINDOW_TOKENS):
+        window, state = ids[start : start + WINDOW_TOKENS + 1], engine.open()
+        for at in range(0, len(window) - 1, PASS_TOKENS):
+            *fed, last = window[at : at + PASS_TOKENS + 1]
+            logits = np.atleast_2d(engine.run([Feed(state, fed, True, True)])[0])
+            logits -= logits.max(axis=1, keepdims=True)
+            right = logits[range(len(fed)), [*fed[1:], last]]
+            losses += (np.log(np.exp(logits).sum(axis=1)) - right).tolist()
+        engine.close(state)
+    return math.exp(np.mean(losses))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity")
+    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--engine", choices=["openvino", "llama-cpp"], default="openvino")
+    parser.add_argument("--quick", action="store_true", help="one window of each text")
+    arguments = parser.parse_args()
+    model = load_model(arguments.model)
+    tokenizer = Tokenizer.from_str(model.tokenizer_json).compile()
+    most = WINDOW_TOKENS + 1 if arguments.quick else None
+    texts = {
+        name: list(tokenizer.encode(path.read_text(encoding="utf-8")).ids)[:most]
+        for name, path in TEXTS.items()
+    }
+    full = {}
+    for bits in (16, 8, 4):
+        engine = load_engine(model, arguments.engine, 0, 1 << 28, 1024, Hardware(weight_bits=bits))
+        for name, ids in texts.items():
+            value = perplexity(engine, ids)
+            change = value / full.setdefault(name, value) - 1
+            print(f"{bits:>2} bits, {len(ids):,} tokens of {name}: {value:.2f} ({change:+.1%})")
+
+
+if __name__ == "__main__":
+    main()
