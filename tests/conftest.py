@@ -4,6 +4,16 @@ import secrets
 import pytest
 
 
+def pytest_terminal_summary(terminalreporter):
+    reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
+    if count := sum("chromium is not on PATH" in reason for reason in reasons):
+        terminalreporter.write_line(
+            f"{count} browser tests were skipped: no chromium, chromium-browser or google-chrome "
+            "is on PATH.\nInstall one, as with `sudo apt install chromium`, and run them again.",
+            yellow=True,
+        )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_real_accounts(tmp_path_factory):
     """No test may pick up the developer's keys, base URLs or state folder."""

@@ -431,3 +431,29 @@ def test_one_shot_calls_under_a_timestamp_that_alternate_between_two_models():
         log.send(request(f"It is 09:0{n}. {SYSTEM}", ask(n), model=model))
 
     assert log.causes == [None, None, *["system_changed"] * 4]
+
+
+@pytest.mark.parametrize("marks_tools", [False, True])
+def test_a_timestamp_is_a_loss_even_where_nobody_marks_the_text_behind_it(marks_tools):
+    log, defined = Log(), tools(20)
+    if marks_tools:
+        defined[-1]["cache_control"] = MARKER
+    bodies = [request([text(f"Time 09:00:1{n} {SYSTEM}")], ask(n), tools=defined) for n in range(4)]
+
+    first, *later = (log.send(body) for body in bodies[:3])
+
+    assert first.miss is None
+    for each in later:
+        assert (each.miss.cause, each.miss.pattern) == ("system_changed", "timestamp")
+        # All but the question. It was paid for as plain input, with no premium for a write.
+        assert each.miss.lost_tokens == pytest.approx(each.usage.uncached_tokens - 20, rel=0.02)
+        assert each.miss.lost_usd == pytest.approx(each.miss.lost_tokens * 2.7e-6)
+    late = log.send(bodies[3], after_s=300).miss
+    assert late is None or late.cause == "expired"
+
+
+def test_unmarked_prompts_that_share_only_a_timestamp_lose_nothing():
+    log = Log()
+    bodies = [request([text(f"Time 09:00:1{n} {words(2500, n)}")], ask(n)) for n in range(3)]
+
+    assert [log.send(body).miss for body in bodies] == [None] * 3

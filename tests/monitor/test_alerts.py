@@ -59,11 +59,34 @@ def test_a_fault_that_comes_back_after_its_fix_is_a_new_incident():
     assert changes[0][1].id == changes[1][1].id != changes[2][1].id
 
 
-def test_an_incident_among_one_off_conversations_ends_after_a_quiet_hour():
+@pytest.mark.parametrize(("read", "ends"), [(2000, 8), (1200, 64)])
+def test_among_one_off_conversations_five_hits_end_it_if_they_read_what_was_lost(read, ends):
     broken = [STAMPED | {"conversation": f"a{n}"} for n in range(3)]
-    changes = play(*broken, *[HIT | {"conversation": f"b{n}"} for n in range(80)], gap_s=60)
+    changes = play(*broken, *[{"read": read, "conversation": f"b{n}"} for n in range(80)], gap_s=60)
 
-    assert [(n, alert.resolved_s is not None) for n, alert in changes] == [(3, False), (64, True)]
+    assert [(n, alert.resolved_s is not None) for n, alert in changes] == [(3, False), (ends, True)]
+
+
+def test_a_timestamp_that_changes_once_a_minute_is_one_incident_until_two_changes_fail_to_come():
+    changes = play(*[STAMPED, *[HIT] * 59] * 10, *[HIT] * 100, gap_s=1)
+
+    assert [(n, alert.kind) for n, alert in changes] == [
+        (121, "recurring_miss"),
+        (661, "recurring_miss"),
+    ]
+    assert changes[1][1].resolved_s == 661
+
+
+@pytest.mark.parametrize(
+    ("steps", "resolved"), [([HIT] * 5, 1), ([HIT] * 4, 0), ([STAMPED, *[HIT] * 9], 0)]
+)
+def test_hits_after_a_restart_resolve_what_the_last_process_left_open(steps, resolved):
+    ((_, left),) = play(*[STAMPED] * 3)
+    alerts = Alerts([left])
+
+    changes = [alert for step in steps for alert in alerts.observe(row(start_s=60.0, **step))]
+
+    assert changes == [left._replace(resolved_s=60.0)] * resolved
 
 
 def test_each_workspace_has_its_own_incident():
@@ -113,7 +136,8 @@ HEALTHY = {
     "cold burst": [{"written": 2000, "miss": miss(Cause.CONCURRENT_WRITE)}] * 15 + [HIT] * 90,
     "new conversations": [HIT] * 40 + [{"written": 2000}] * 25 + [HIT] * 90,
     "pauses": [{"written": 2000, "miss": miss(Cause.EXPIRED)}, HIT, HIT] * 50,
-    "a prompt edited now and then": [STAMPED, *[HIT] * 20] * 9,
+    "a prompt edited now and then": [STAMPED | {"miss": miss(pattern=None)}, *[HIT] * 20] * 9,
+    "a timestamp that costs little": [STAMPED, *[HIT] * 400] * 4,
     "a rare provider miss": [{"written": 9, "miss": miss(Cause.UNEXPLAINED, 9)}, *[HIT] * 9] * 9,
     "a young conversation": [
         {"uncached": n + 50, "miss": miss(Cause.BELOW_MINIMUM, n)} for n in range(100, 1000, 100)

@@ -59,6 +59,9 @@ def test_totals_findings_and_keep_warm(monitor):
         {
             "requests": 4,
             "unpriced_requests": 0,
+            "failed_requests": 0,
+            "unjudged": 0,
+            "dropped_systems": 0,
             "misses": 1,
             "input_tokens": 40,
             "cache_read_input_tokens": 4000,

@@ -10,7 +10,7 @@ import pytest
 
 from tests.monitor.traffic import diagnosis, miss, row
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Diagnosis, Miss, Stretch
+from warmfront.diagnosis.results import Diagnosis, Miss, Stretch, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import find_ledger, read_ledger, reader, schema
 from warmfront.ledger.rows import to_row
@@ -61,13 +61,15 @@ def full_diagnosis():
         rejection="Found 5.",
         ping=True,
         ping_saved_usd=0.25,
+        unjudged=Unjudged.SEVERAL_CALLS,
+        dropped_system=True,
     )
 
 
 def test_every_field_of_a_diagnosis_survives(file):
     full = full_diagnosis()
     # Only a report on a log's own files shows these, and the ledger has no column for them.
-    of_logs = ("project", "client", "requests", "unjudged", "dropped_system")
+    of_logs = ("project", "client", "requests")
     for kind, value in ((Diagnosis, full), (Miss, full.miss)):
         for field in dataclasses.fields(kind):
             is_set = getattr(value, field.name) != field.default
@@ -95,6 +97,24 @@ def test_a_ledger_of_the_first_version_stays_readable(file):
     )
     write(file, [row()])
     assert len(list(read_ledger(file))) == 2
+
+
+def test_the_second_version_counts_the_failures_that_the_first_had_recorded(file):
+    failed = {"billed": None, "predicted": None, "cost": None, "status": 529}
+    old = [row(start_s=NOW_S + n * 61, **(failed if n % 3 else {})) for n in range(40)]
+    write(file, old)
+    sql(file, "DELETE FROM totals WHERE step_s = 60 AND bucket % 2")
+    expected = sql(file, "SELECT * FROM totals")
+    for column in ("unjudged", "dropped_system"):
+        sql(file, f"ALTER TABLE exchanges DROP {column}")
+    for column in ("failed_requests", "unjudged_requests", "dropped_systems"):
+        sql(file, f"ALTER TABLE totals DROP {column}")
+    sql(file, "PRAGMA user_version = 1")
+
+    write(file, [])
+
+    assert sql(file, "SELECT * FROM totals") == expected
+    assert sql(file, "SELECT sum(failed_requests) FROM totals WHERE step_s = 1800") == [(26,)]
 
 
 def test_absurd_counts_and_broken_characters_are_stored(file):

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ from tests.monitor.traffic import MODEL, RULES_TEXT, diagnosis, exchange, miss, 
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
 from warmfront.ledger.writer import Retention
-from warmfront.monitor import recorder, webhook
+from warmfront.monitor import Monitor, recorder, webhook
+from warmfront.monitor.keys import read_workspace_names
 from warmfront.monitor.privacy import public_path
 from warmfront.web.runner import serving
 
@@ -343,3 +345,24 @@ def test_the_webhook_gets_one_alert_though_its_first_answer_is_an_error(open_mon
 def test_a_webhook_that_is_no_http_url_is_refused_at_start(open_monitor, url):
     with pytest.raises(InputError, match="webhook must be"):
         open_monitor(webhook_url=url)
+
+
+def test_workspaces_are_named_by_their_id_or_their_keys_hash(tmp_path):
+    with closing(Monitor(tmp_path, "proxy")) as monitor:
+        ids = [monitor.workspace_id(key) for key in "abc"]
+    file = tmp_path / "names.txt"
+    file.write_text(f"# Teams\n{ids[0]} Search EU\n\n{sha256(b'b').hexdigest()}\tbilling # Ann\n")
+
+    with closing(Monitor(tmp_path, "proxy", workspace_names=read_workspace_names(file))) as monitor:
+        assert [monitor.workspace_id(key) for key in "abc"] == ["Search EU", "billing", ids[2]]
+
+
+@pytest.mark.parametrize(
+    "line", ["sk-dummy-key search", "0" * 16, "0" * 16 + " <b>", "1" * 16 + " b"]
+)
+def test_a_bad_line_of_names_is_refused_and_not_quoted(tmp_path, line):
+    (file := tmp_path / "names.txt").write_text(f"{'1' * 16} a\n{line}\n")
+
+    with pytest.raises(InputError, match=r"names\.txt:2: ") as raised:
+        read_workspace_names(file)
+    assert line not in str(raised.value)

@@ -20,8 +20,8 @@ STORED = Path(__file__).with_name("stored")
 NOW_S = 1_800_000_000.0
 
 
-def rounded(text):
-    return json.loads(text, parse_float=lambda number: round(float(number), 9))
+def rounded(text, **options):
+    return json.loads(text, parse_float=lambda number: round(float(number), 9), **options)
 
 
 SHOWN = rounded((STORED / "console-v1.json").read_text("utf-8"))
@@ -40,13 +40,23 @@ def shown(file):
     console = LedgerConsole(file)
     found = console.overview(ConsoleQuery())
     found["series"] = [each for each in found["series"] if each["requests"] or each["cost_usd"]]
-    return rounded(json.dumps(found | console.misses(ConsoleQuery(), found["findings"][0]["id"])))
+    found |= console.misses(ConsoleQuery(), found["findings"][0]["id"])
+    assert found["totals"]["failed_requests"] == 1
+    return rounded(json.dumps(found), object_hook=without_later_fields)
 
 
-def test_the_console_shows_its_rows_rollups_and_alerts_as_that_release_did(ledger):
+def without_later_fields(fields):
+    later = ("failed", "failed_requests", "unjudged", "dropped_systems", "gateway")
+    return {name: value for name, value in fields.items() if name not in later}
+
+
+def test_the_console_shows_its_rows_rollups_and_alerts_as_that_release_did(ledger, open_monitor):
+    assert len(list(read_ledger(ledger))) == len(SHOWN["recent"]) == 9
+    # A writer migrates it.
+    open_monitor("old")
+
     assert all(SHOWN[part] for part in ("findings", "alerts", "keep_warm", "misses"))
     assert shown(ledger) == SHOWN
-    assert len(list(read_ledger(ledger))) == len(SHOWN["recent"]) == 9
 
 
 def test_new_exchanges_add_to_its_rollups(ledger, open_monitor):

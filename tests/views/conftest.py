@@ -49,7 +49,7 @@ def page(tab):
     page, faults = tab
     faults.clear()
     yield page
-    if page.url.startswith("http"):
-        page.evaluate("sessionStorage.clear()")
+    if page.url.startswith(("http", "file")):
+        page.evaluate("sessionStorage.clear(); localStorage.clear()")
     page.goto("about:blank")
     assert faults == []

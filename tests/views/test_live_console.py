@@ -5,6 +5,7 @@ import queue
 import sqlite3
 import time
 from contextlib import closing
+from hashlib import sha256
 
 import anthropic
 import httpx2
@@ -18,7 +19,9 @@ from tests.gateway.harness import open_door, proxy_process, wait_until
 from tests.monitor.programs import promtool
 from tests.server.prompts import PASSAGE
 from tests.views.pages import HANDBOOK, HOSTILE, assert_tidy, request, stamped, tile
+from warmfront.cli import main
 from warmfront.console.sources import LiveConsole
+from warmfront.report.analysis import analyze
 from warmfront.testing import FakeProvider
 from warmfront.web.runner import serving
 
@@ -39,7 +42,10 @@ def neighbour():
 
 @pytest.fixture(scope="module")
 def proxy(tmp_path_factory, neighbour):
+    names = tmp_path_factory.mktemp("names") / "names.txt"
+    names.write_text(f"{sha256(b'dummy-of-search').hexdigest()} search\n")
     flags = ("--store-excerpts", "--alert-webhook", f"{neighbour[0]}/hook")
+    flags += ("--workspace-names", str(names))
     with (
         FakeProvider(clock=time.time).serve() as upstream,
         proxy_process(upstream, tmp_path_factory.mktemp("proxy"), *flags) as process,
@@ -116,7 +122,7 @@ def test_a_timestamp_through_serve(page, served, key, monkeypatch):
 def test_a_timestamp_through_the_proxy(page, proxy, neighbour, key):
     break_the_cache(page, proxy, key, HANDBOOK)
 
-    expect(page.locator(".change").locator("del, ins")).to_have_text(["3", "4"])
+    expect(page.locator(".change").locator("del, ins")).to_have_text(["5", "6"])
     expect(page.locator("h1")).to_contain_text("$")
     posted = neighbour[1].get(timeout=60)
     assert (posted["kind"], posted["pattern"]) == ("reads_at_zero", "timestamp")
@@ -208,3 +214,62 @@ def test_an_update_keeps_the_focus_the_selected_text_and_the_open_finding(page, 
 
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     expect(page.locator("#recent")).to_be_visible()
+
+
+def test_the_operator_names_a_workspace_and_no_key_is_stored(page, proxy):
+    send(proxy, "dummy-of-search", request())
+    open_workspace(page, proxy, "dummy-of-search")
+
+    expect(page.locator("#breakdown td:first-child")).to_have_text(["search"])
+    state = proxy.log.with_name("state")
+    assert "search" in [group.key for group in analyze(state, by="workspace").groups]
+    assert not any(b"dummy-of-search" in file.read_bytes() for file in state.glob("*.sqlite"))
+
+
+def unmarked(system, question):
+    return request(question=question) | {"system": system}
+
+
+def test_a_timestamp_is_counted_after_the_gateway_stops_marking_until_it_is_fixed(
+    page, tmp_path, capsys
+):
+    with (
+        FakeProvider(clock=time.time).serve() as upstream,
+        open_door("proxy", upstream, tmp_path) as server,
+    ):
+        page.goto(f"{server.url}/console")
+        clocks = (f"Now: 2026-12-01T09:{n // 60:02}:{n % 60:02}Z. " for n in range(100))
+        send(server, "a", *(unmarked(c + HANDBOOK, f"Page {n}?") for n, c in enumerate(clocks)))
+
+        expect(page.locator("h1")).to_contain_text("lost to 99 cache misses")
+        expect(page.locator(".finding .tag")).to_have_text(["timestamp"])
+        expect(page.locator(".alert")).to_have_count(1)
+        metrics = httpx2.get(f"{server.url}/metrics", trust_env=False).text
+        assert (
+            'misses_total{cause="system_changed",model="claude-sonnet-4-6",origin="local"} 99'
+            in metrics
+        )
+        report = analyze(tmp_path)
+        assert (report.summary.totals.misses, report.diagnoses[-1].markers) == (99, 0)
+
+        send(server, "a", *(unmarked(HANDBOOK, f"Line {n}?") for n in range(9)))
+
+        expect(page.locator(".resolved")).to_contain_text("timestamp")
+        expect(page.locator(".alert")).to_have_count(0)
+
+    # The gateway's own writes went unread before the fix, and were read after it.
+    report = analyze(tmp_path)
+    totals, gateway = report.summary.totals, report.to_json()["gateway"]
+    assert gateway["saved_usd"] == pytest.approx(totals.no_cache_input_usd - totals.input_usd)
+    said = f"saved ${gateway['saved_usd']:.3f} against sending direct"
+    with FakeProvider().serve() as upstream, open_door("proxy", upstream, tmp_path) as server:
+        page.goto(f"{server.url}/console")
+
+        expect(page.locator(".savings")).to_contain_text(said)
+        expect(page.locator("#entries")).to_contain_text("before the restart")
+        expect(page.locator("#entries")).not_to_contain_text("Nothing is cached")
+    html = tmp_path / "report.html"
+    assert main(["report", str(tmp_path), "--html", str(html)]) == 0
+    assert "against sending direct" in capsys.readouterr().out
+    page.goto(html.as_uri())
+    expect(page.locator(".savings")).to_contain_text(said)

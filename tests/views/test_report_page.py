@@ -247,3 +247,16 @@ def test_the_theme_follows_the_system_until_it_is_switched(page, show):
     page.get_by_role("button", name="Dark theme").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(247, 245, 241)")
     page.emulate_media(color_scheme="light")
+
+
+def test_search_finds_a_request_by_the_place_that_the_terminal_prints(page, show, tmp_path, capsys):
+    show(two_faults())
+    place = f"{tmp_path / 'log.jsonl'}:7"
+    assert place in capsys.readouterr().out
+
+    for typed in (place, "log.jsonl:7"):
+        page.get_by_role("searchbox").fill(typed)
+        expect(page.locator(".conversation strong")).to_have_text(["pause"])
+        expect(page.locator(".request")).to_contain_text("Request 3 of 3")
+    page.get_by_role("searchbox").fill("log.jsonl:70")
+    expect(page.locator("#conversations .nothing")).to_be_visible()

@@ -4,6 +4,7 @@ import argparse
 import sys
 import threading
 import webbrowser
+from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
@@ -14,7 +15,8 @@ from warmfront.cli.options import add_address
 from warmfront.cli.reading import add_logs, analyze_logs
 from warmfront.console.routes import console_routes
 from warmfront.console.sources import Console, LedgerConsole, LogConsole
-from warmfront.logs.files import find_files
+from warmfront.ledger.schema import FILE_NAME
+from warmfront.logs.files import STANDARD_INPUT, find_files
 from warmfront.logs.models_file import load_models
 from warmfront.web.guard import BrowserGuard
 from warmfront.web.runner import bind, log_to_stderr, serve, url_of
@@ -42,16 +44,31 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def create_app(arguments: argparse.Namespace) -> ASGIApp:
-    routes = console_routes(_open(arguments), bound_host=arguments.host)
+    catalog = load_models(arguments.models)
+    routes = console_routes(_open(arguments), bound_host=arguments.host, catalog=catalog)
     home = Route("/", RedirectResponse("console"))
     return BrowserGuard(Starlette(routes=[home, *routes]), bound_host=arguments.host)
 
 
 def _open(arguments: argparse.Namespace) -> Console:
     """A ledger in use is followed where it lies, whatever its size. All else is read once."""
-    load_models(arguments.models)  # A bad file is refused even where no log needs it.
+    if not arguments.paths:
+        return LogConsole([])
+    if len(arguments.paths) == 1 and _awaits_ledger(folder := Path(arguments.paths[0])):
+        print(f"{folder} holds nothing yet. Waiting for a ledger there.", file=sys.stderr)
+        return LedgerConsole(folder / FILE_NAME)
     found = find_files(arguments.paths)
     alone = len(found.ledgers) == 1 and not found.logs
     if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():
         return followed
-    return LogConsole(analyze_logs(arguments).diagnoses if arguments.paths else [])
+    report = analyze_logs(arguments)
+    return LogConsole(report.diagnoses, report.savings)
+
+
+def _awaits_ledger(path: Path) -> bool:
+    """An empty folder, or one still to be made. A name with a suffix is a mistyped log."""
+    if path.is_dir():
+        return not any(path.iterdir())
+    return (
+        not (path.exists() or path.suffix) and path.parent.is_dir() and path.name != STANDARD_INPUT
+    )

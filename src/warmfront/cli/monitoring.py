@@ -3,11 +3,13 @@
 import argparse
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from warmfront.cache.catalog import Catalog
 from warmfront.cli.options import positive_int, size_bytes
 from warmfront.ledger.writer import MIN_LEDGER_BYTES, Retention
 from warmfront.monitor import Monitor
+from warmfront.monitor.keys import read_workspace_names
 
 _WEBHOOK_VARIABLE = "WARMFRONT_ALERT_WEBHOOK"
 _MAX_DAYS = 36500
@@ -47,6 +49,7 @@ def open_monitor(
     source: str,
     catalog: Catalog,
     load_catalog: Callable[[], Catalog] | None = None,
+    names_file: Path | None = None,
 ) -> Monitor:
     return Monitor(
         arguments.state_dir,
@@ -56,6 +59,7 @@ def open_monitor(
         retention=Retention(min(arguments.ledger_days, _MAX_DAYS), arguments.ledger_size),
         webhook_url=arguments.alert_webhook or os.environ.get(_WEBHOOK_VARIABLE),
         load_catalog=load_catalog,
+        workspace_names=read_workspace_names(names_file) if names_file else None,
     )
 
 

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 from warmfront.cli import monitoring
 from warmfront.cli.options import add_address, add_state_dir, positive_int
@@ -80,6 +81,12 @@ def add_gateway_arguments(parser: argparse.ArgumentParser, default_port: int) ->
         help="share what is warm, cold bursts, the cap and the ledger with other replicas",
     )
     add_models(parser)
+    parser.add_argument(
+        "--workspace-names",
+        type=Path,
+        metavar="FILE",
+        help="lines of ID NAME, where ID is a workspace's id in the console or its key's SHA-256",
+    )
     monitoring.add_arguments(parser)
 
 
@@ -123,7 +130,9 @@ def open_gateway(
             raise InputError("UPSTREAM is the proxy's own address. Name the provider instead.")
     load_catalog = partial(load_models, arguments.models)
     return Pipeline(
-        monitoring.open_monitor(arguments, "proxy", load_catalog(), load_catalog),
+        monitoring.open_monitor(
+            arguments, "proxy", load_catalog(), load_catalog, arguments.workspace_names
+        ),
         observe=arguments.observe,
         stabilize=arguments.stabilize,
         move_volatile=arguments.move_volatile,

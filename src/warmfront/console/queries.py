@@ -4,17 +4,39 @@ import sqlite3
 from typing import NamedTuple
 
 from warmfront.diagnosis.totals import Totals
+from warmfront.errors import InputError
 from warmfront.ledger.rollups import Window, totals_by_bucket
 from warmfront.ledger.rows import COLUMNS, AlertRow, Row
-from warmfront.monitor.alerts import STREAK_GAP_S
+from warmfront.monitor.streaks import STREAK_GAP_S
 from warmfront.prompt.jsontext import Fields
+from warmfront.prompt.model import ONE_HOUR_S, TWELVE_HOURS_S
 from warmfront.report.html.figures import page_series, page_totals
 
 MAX_FINDINGS = 100
 MAX_MISSES = 20
-MAX_ALERTS = 50
+MAX_ALERTS = 1000
 MAX_RECENT = 30
 MAX_CHOICES = 1000
+MAX_GROUPS = 50
+MAX_SCANNED = 100_000
+
+_ORDERS = {
+    "lost_usd": "lost_usd DESC",
+    "lost_tokens": "lost_tokens DESC",
+    "cost_usd": "cost_usd DESC",
+    "read_share": "read_share NULLS LAST",
+    "misses": "misses DESC",
+    "failed_requests": "failed_requests DESC",
+    "requests": "requests DESC",
+}
+# An exchange as a row of `totals`, counted as `Totals.add` counts it.
+_AS_TOTALS = """workspace, conversation, start_s, NOT ping AS requests,
+    NOT (ping OR billed) AND (status >= 400 OR rejection IS NOT NULL) AS failed_requests,
+    NOT ping AND input_usd IS NULL AND (billed OR predicted IS NOT NULL) AS unpriced_requests,
+    NOT ping AND cause IS NOT NULL AS misses, input_usd + output_usd AS cost_usd,
+    iif(ping, 0, lost_usd) AS lost_usd, iif(ping, 0, lost_tokens) AS lost_tokens,
+    iif(ping, 0, uncached_tokens) AS uncached_tokens, iif(ping, 0, read_tokens) AS read_tokens,
+    iif(ping, 0, short_write_tokens + long_write_tokens) AS written_tokens"""
 
 
 class Selection(NamedTuple):
@@ -37,6 +59,11 @@ class Selection(NamedTuple):
         """SQL to follow a WHERE clause. The values travel in `parameters`."""
         names = (name for name in ("model", "workspace") if getattr(self, name) is not None)
         return "".join(f" AND {name} = :{name}" for name in names)
+
+    @property
+    def row_index(self) -> str:
+        """The one that finds its exchanges newest first."""
+        return "workspace" if self.workspace is not None else "model" if self.model else "time"
 
     @property
     def in_rollup(self) -> str:
@@ -102,6 +129,52 @@ def findings(db: sqlite3.Connection, selection: Selection) -> Fields:
     return {"findings": listed, "causes": sorted(causes.values(), key=lambda c: -c["lost_tokens"])}
 
 
+def breakdown(db: sqlite3.Connection, selection: Selection, by: str, sort: str) -> Fields:
+    """The worst groups first. Conversations have no rollup, so only the latest rows count."""
+    if by not in ("workspace", "model", "conversation") or sort not in _ORDERS:
+        raise InputError(
+            f"group by workspace, model or conversation, and sort by {', '.join(_ORDERS)}."
+        )
+    rows, names = f"totals WHERE {selection.in_rollup}", "NULL AS workspace, NULL AS first_s"
+    if by == "conversation":
+        rows = f"""(SELECT {_AS_TOTALS} FROM exchanges INDEXED BY exchanges_by_{selection.row_index}
+        WHERE start_s >= :start_s{selection.filters} ORDER BY start_s DESC LIMIT {MAX_SCANNED})"""
+        names = "workspace, min(start_s) AS first_s"
+    priced = "total(cost_usd) OR NOT total(unpriced_requests)"
+    found = db.execute(
+        f"""SELECT {by} AS key, {names}, total(requests) AS requests,
+            total(failed_requests) AS failed_requests, total(misses) AS misses,
+            total(read_tokens) / total(uncached_tokens + read_tokens + written_tokens)
+                AS read_share,
+            iif({priced}, total(cost_usd), NULL) AS cost_usd,
+            iif({priced}, total(lost_usd), NULL) AS lost_usd, total(lost_tokens) AS lost_tokens,
+            count(*) OVER (), sum(count(*)) OVER ()
+        FROM {rows} GROUP BY key{", workspace" * (by == "conversation")}
+        ORDER BY {_ORDERS[sort]}, lost_tokens DESC, requests DESC, key LIMIT {MAX_GROUPS}""",
+        selection.parameters,
+    )
+    columns, groups = [column[0] for column in found.description[:-2]], found.fetchall()
+    count, scanned = groups[0][-2:] if groups else (0, 0)
+    return {
+        "groups": [dict(zip(columns, group, strict=False)) for group in groups],
+        "count": count,
+        "latest": scanned if by == "conversation" and scanned == MAX_SCANNED else None,
+    }
+
+
+def cached_before(db: sqlite3.Connection, selection: Selection, time_s: float) -> bool:
+    """Whether an entry that was used before `time_s` may still be alive."""
+    found = db.execute(
+        f"""SELECT start_s, provider FROM exchanges INDEXED BY exchanges_by_{selection.row_index}
+        WHERE start_s < :time_s AND billed{selection.filters} ORDER BY start_s DESC LIMIT 1""",
+        selection.parameters | {"time_s": time_s},
+    )
+    return any(
+        selection.now_s - start_s < (TWELVE_HOURS_S if provider == "openai" else ONE_HOUR_S)
+        for start_s, provider in found.fetchall()
+    )
+
+
 def choices(db: sqlite3.Connection, selection: Selection) -> Fields:
     """The busiest models and workspaces, to filter by."""
     pairs = db.execute(
@@ -137,9 +210,7 @@ def alerts(db: sqlite3.Connection, selection: Selection) -> list[Fields]:
 
 
 def recent(db: sqlite3.Connection, selection: Selection) -> list[tuple[int, Row]]:
-    index = "time" if selection.model is None else "model"
-    index = index if selection.workspace is None else "workspace"
-    return _newest(db, selection, index, "", {}, MAX_RECENT)
+    return _newest(db, selection, selection.row_index, "", {}, MAX_RECENT)
 
 
 def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[tuple[int, Row]]:

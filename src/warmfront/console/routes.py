@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -14,8 +14,11 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from warmfront.apis.anthropic.response import error_body
+from warmfront.apis.api import Provider
 from warmfront.apis.errors import ApiError
+from warmfront.cache.catalog import Catalog
 from warmfront.console.access import Access, Viewer
+from warmfront.console.playground.editing import TypingError
 from warmfront.console.playground.outcome import play
 from warmfront.console.playground.presets import presets
 from warmfront.console.playground.scenario import MAX_SCENARIO_BYTES, read_scenario
@@ -76,20 +79,22 @@ def routes(
 
     return [
         Route("/metrics", _guard(metrics, access.metrics_viewer)),
-        *_console_routes(console, access),
+        *_console_routes(console, access, monitor.catalog),
     ]
 
 
-def console_routes(console: Console, *, bound_host: str = "127.0.0.1") -> list[Route]:
+def console_routes(
+    console: Console, *, bound_host: str = "127.0.0.1", catalog: Catalog | None = None
+) -> list[Route]:
     """The console alone, with no server behind it."""
     key = keys.from_environment(keys.ADMIN_KEY_VARIABLE)
     if key is None and not is_loopback(bound_host):
         raise InputError(f"off loopback the console needs a key: set {keys.ADMIN_KEY_VARIABLE}.")
     access = Access(key, lambda _: None, open_console=key is None, open_metrics=False)
-    return _console_routes(console, access)
+    return _console_routes(console, access, catalog or Catalog())
 
 
-def _console_routes(console: Console, access: Access) -> list[Route]:
+def _console_routes(console: Console, access: Access, catalog: Catalog) -> list[Route]:
     html, policy = _page()
     headers = _PRIVATE | {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
 
@@ -110,6 +115,10 @@ def _console_routes(console: Console, access: Access) -> list[Route]:
         finding = request.query_params.get("finding", "")
         return _json(await run_in_threadpool(console.misses, _query(request, viewer), finding))
 
+    async def breakdown(request: Request, viewer: Viewer) -> Response:
+        by, sort = (request.query_params.get(name, "") for name in ("by", "sort"))
+        return _json(await run_in_threadpool(console.breakdown, _query(request, viewer), by, sort))
+
     async def conversations(request: Request, viewer: Viewer) -> Response:
         packed = await run_in_threadpool(console.conversations)
         if packed is None:
@@ -124,9 +133,10 @@ def _console_routes(console: Console, access: Access) -> list[Route]:
         Route("/console/", page),
         route("/console/api/overview", overview),
         route("/console/api/misses", misses),
+        route("/console/api/breakdown", breakdown),
         route("/console/api/conversations", conversations),
-        route("/console/api/presets", _presets),
-        route("/console/api/playground", _playground, ["POST"]),
+        route("/console/api/presets", partial(_presets, catalog)),
+        route("/console/api/playground", partial(_playground, catalog), ["POST"]),
         # Left to a proxy's catch-all, a slip in a path would carry the admin key upstream.
         route("/console/{rest:path}", _not_found, _METHODS),
     ]
@@ -155,19 +165,24 @@ def _page() -> Page:
     return build_page("console/scripts/console.js", styles, connect_to="'self'")
 
 
-async def _presets(request: Request, viewer: Viewer) -> Response:
-    return _json({"presets": [preset._asdict() for preset in presets()]})
+async def _presets(catalog: Catalog, request: Request, viewer: Viewer) -> Response:
+    if (name := request.query_params.get("rules", Provider.ANTHROPIC)) not in list(Provider):
+        raise InputError(f"rules must be one of: {', '.join(Provider)}.")
+    return _json({"presets": [preset._asdict() for preset in presets(Provider(name), catalog)]})
 
 
-async def _playground(request: Request, viewer: Viewer) -> Response:
+async def _playground(catalog: Catalog, request: Request, viewer: Viewer) -> Response:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_SCENARIO_BYTES:
             limit = f"{MAX_SCENARIO_BYTES // 10**6} MB"
             raise InputError(f"The playground takes {limit}. Use `warmfront diff` for more.")
-    # Off the event loop, which may be carrying live traffic.
-    return _json(await run_in_threadpool(play, read_scenario(bytes(body))))
+    try:
+        # Off the event loop, which may be carrying live traffic.
+        return _json(await run_in_threadpool(play, read_scenario(bytes(body)), catalog))
+    except TypingError as error:
+        return _json(error_body(ApiError(400, str(error))) | {"place": error.place}, 400)
 
 
 async def _not_found(request: Request, viewer: Viewer) -> Response:

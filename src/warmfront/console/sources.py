@@ -18,6 +18,7 @@ from warmfront.console.queries import Selection
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.diagnosis.totals import first_token_wait_s
 from warmfront.errors import InputError
+from warmfront.ledger import Savings, read_savings
 from warmfront.ledger.reader import connect_read_only
 from warmfront.ledger.rollups import WINDOWS, Window, insert
 from warmfront.ledger.rows import Row, to_diagnosis, to_row
@@ -26,7 +27,7 @@ from warmfront.monitor.recorder import Monitor
 from warmfront.prompt.jsontext import Fields, encode
 from warmfront.report.html.conversations import pack_conversations
 from warmfront.report.html.figures import step_s_for
-from warmfront.report.result import miss_json, usage_json
+from warmfront.report.result import miss_json, savings_json, usage_json
 
 MAX_ENTRIES = 200
 _ROWS_AT_ONCE = 10_000
@@ -69,7 +70,8 @@ class Console(ABC):
                     _exchange_json(row, self._original(row_id, row))
                     for row_id, row in queries.recent(db, selection)
                 ],
-                **self._state(selection),
+                "gateway": savings_json(self._savings(selection)),
+                **self._state(db, selection),
             }
 
     def misses(self, query: ConsoleQuery, finding: str) -> Fields:
@@ -77,6 +79,11 @@ class Console(ABC):
         with self._connect() as db:
             found = queries.misses(db, selection, finding)
         return {"misses": [_miss_json(row, self._original(row_id, row)) for row_id, row in found]}
+
+    def breakdown(self, query: ConsoleQuery, by: str, sort: str) -> Fields:
+        selection = self._select(query, query.window or list(self.windows)[-1])
+        with self._connect() as db:
+            return queries.breakdown(db, selection, by, sort)
 
     def conversations(self) -> bytes | None:
         """Every request by conversation, as JSON. Only logs have it."""
@@ -88,9 +95,12 @@ class Console(ABC):
         workspace = query.workspace if query.only_workspace is None else query.only_workspace
         return Selection(self.windows[window], self._now_s(), query.model, workspace)
 
-    def _state(self, selection: Selection) -> Fields:
+    def _state(self, db: sqlite3.Connection, selection: Selection) -> Fields:
         """The fields that only a running server knows."""
         return {"problem": None, "cache": None}
+
+    @abstractmethod
+    def _savings(self, selection: Selection) -> Savings | None: ...
 
     @abstractmethod
     def _connect(self) -> AbstractContextManager[sqlite3.Connection]: ...
@@ -115,10 +125,22 @@ class LedgerConsole(Console):
         self._file = file
 
     def is_current(self) -> bool:
-        """Whether the file can be read where it lies, and holds something for a window to show."""
-        with suppress(sqlite3.Error), self._connect() as db:
-            return _window_holding(queries.newest_s(db, None)) is not None
+        """Whether the file can be read where it lies, and has recent exchanges or none yet."""
+        with suppress(sqlite3.Error), closing(connect_read_only(self._file)) as db:
+            if not (version := checked_version(db, self._file)):
+                return True
+            if (newest_s := queries.newest_s(db, None)) is None:
+                return True
+            return version == len(MIGRATIONS) and _window_holding(newest_s) is not None
         return False
+
+    def _savings(self, selection: Selection) -> Savings | None:
+        return read_savings(
+            self._file.parent,
+            since_s=selection.start_s,
+            workspace=selection.workspace,
+            model=selection.model,
+        )
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
@@ -146,8 +168,12 @@ class LiveConsole(LedgerConsole):
         with self._connect() as db:
             return workspace if queries.was_billed(db, workspace) else None
 
-    def _state(self, selection: Selection) -> Fields:
-        return {"problem": self._monitor.problem, "cache": self._cache(selection)}
+    def _state(self, db: sqlite3.Connection, selection: Selection) -> Fields:
+        # A provider keeps its entries through a restart here, and only traffic shows them again.
+        started_s = self._monitor.started_s
+        forgot = self.source != "serve" and queries.cached_before(db, selection, started_s)
+        cache = self._cache(selection) | {"unknown_before_s": started_s if forgot else None}
+        return {"problem": self._monitor.problem, "cache": cache}
 
     def _cache(self, selection: Selection) -> Fields:
         view = self._monitor.cache()
@@ -187,8 +213,8 @@ class LogConsole(Console):
 
     source = "logs"
 
-    def __init__(self, diagnoses: Iterable[Diagnosis]) -> None:
-        self._diagnoses = list(diagnoses)
+    def __init__(self, diagnoses: Iterable[Diagnosis], savings: Savings | None = None) -> None:
+        self._diagnoses, self._whole_savings = list(diagnoses), savings
         self._packed: bytes | None = None
         times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
         self.timed = len(times_s) == len(self._diagnoses)
@@ -216,6 +242,10 @@ class LogConsole(Console):
         with self._using:
             yield self._db
 
+    def _savings(self, selection: Selection) -> Savings | None:
+        whole = selection.window is self.windows["all"] and not selection.filters
+        return self._whole_savings if whole else None
+
     def _now_s(self) -> float:
         return self._end_s
 
@@ -241,6 +271,7 @@ def _exchange_json(row: Row, diagnosis: Diagnosis) -> Fields:
         "model": diagnosis.model,
         "workspace": diagnosis.workspace,
         "status": diagnosis.status,
+        "failed": diagnosis.failed,
         "ping": diagnosis.ping,
         "usage": usage_json(diagnosis.usage),
         "first_token_s": first_token_wait_s(diagnosis),

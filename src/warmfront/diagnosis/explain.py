@@ -88,7 +88,14 @@ class Case:
             return unread
         if changed and (unread is None or changed.readable_tokens >= unread.readable_tokens):
             return changed
-        return unread or self._repeat()
+        found, spoiled = unread or self._repeat(), self._spoiled_repeat()
+        if (
+            spoiled
+            and found
+            and spoiled.readable_tokens - found.readable_tokens < self._floor_tokens
+        ):
+            return found
+        return spoiled or found
 
     def loss_as_sequel_to(self, before: TrackedRequest) -> Loss | None:
         """The loss to a change, if the request is meant to continue another however unlike."""
@@ -245,6 +252,33 @@ class Case:
         tokens, partial, neighbour = best
         return self._marked_repeat(neighbour) or self._unmarked_repeat(neighbour, tokens, partial)
 
+    def _spoiled_repeat(self) -> Loss | None:
+        """A prefix would repeat but for a timestamp or the like, whether it is marked or not.
+
+        Whoever stops marking such a prefix saves the write premium, and still loses the read.
+        """
+        request = self.request
+        if self.parent and self.parent.is_extended:
+            return None
+        if not self._exceeds_read(self.outcome.usage.prompt_tokens, self._floor_tokens):
+            return None
+        for before, shared in sorted(self.neighbours, key=lambda each: -each.request.start_s):
+            if abs(request.start_s - before.start_s) >= self._lifetime_s(before):
+                continue
+            if not self.outcome.reached < shared < before.first_message:
+                continue
+            digests = set(request.digests)
+            alike = alike_prefixes(before, request, shared)
+            same = [
+                at for at in alike if at < before.first_message or before.digests[at] in digests
+            ]
+            tokens = before.sizes.through(same[-1]) if same else 0
+            if tokens < self.rules.min_tokens or not self._exceeds_read(tokens, self._floor_tokens):
+                continue
+            if (change := self.difference(before)) and change.pattern:
+                return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
+        return None
+
     def _lifetime_s(self, before: TrackedRequest) -> int:
         markers = before.prompt.markers
         return markers[0].ttl_s if markers else self.rules.short_ttl_s
@@ -298,7 +332,7 @@ class Case:
         change = self.difference(before)
         if change is None:
             return None
-        in_system = change.cause is Cause.SYSTEM_CHANGED and before.cached
+        in_system = change.cause is Cause.SYSTEM_CHANGED and (before.cached or change.pattern)
         return Loss(change.cause if in_system else Cause.NO_MARKER, tokens, fixes.UNSPLIT, change)
 
 

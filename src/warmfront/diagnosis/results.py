@@ -140,6 +140,10 @@ class Diagnosis:
         """The bill, or without one the prediction."""
         return self.billed or self.predicted or Usage()
 
+    @property
+    def failed(self) -> bool:
+        return (self.status or 0) >= 400 or (self.billed is None and self.rejection is not None)
+
 
 _TURN = re.compile(r"(messages|input|contents)\.\d")
 _PLACELESS = frozenset(
@@ -158,4 +162,6 @@ def finding_key(miss: Miss) -> FindingKey:
     if miss.pattern is Pattern.REORDERED_TOOLS or miss.cause in _PLACELESS or not miss.path:
         return FindingKey(miss.cause, None, miss.pattern)
     turn = _TURN.match(miss.path)
-    return FindingKey(miss.cause, turn[1] if turn else miss.path, miss.pattern)
+    # To mark a system prompt that is a string, a gateway sends it as the block that it equals.
+    place = "system.0.text" if miss.path == "system" else miss.path
+    return FindingKey(miss.cause, turn[1] if turn else place, miss.pattern)

@@ -51,6 +51,7 @@ class Totals:
     ping_cost_usd: float = 0.0
     ping_saved_usd: float = 0.0
     unjudged_requests: int = 0
+    dropped_systems: int = 0
     uncounted_rows: int = 0
     """Sums that do not say how many requests they cover."""
 
@@ -82,10 +83,10 @@ class Totals:
         else:
             self.requests += requests
             self.unjudged_requests += requests if diagnosis.unjudged else 0
+        self.dropped_systems += diagnosis.dropped_system
         if diagnosis.billed is None:
-            failed = diagnosis.rejection is not None or (diagnosis.status or 0) >= 400
-            self.failed_requests += failed
-            self.unbilled_requests += not failed
+            self.failed_requests += diagnosis.failed
+            self.unbilled_requests += not diagnosis.failed
         self.uncached_tokens += usage.uncached_tokens
         self.read_tokens += read
         self.written_tokens += written

@@ -33,6 +33,7 @@ _SUMS = (
     "cost_usd", "uncached_cost_usd", "lost_usd", "priced_written_tokens", "break_even_tokens",
     "timed_hits", "hit_wait_s", "timed_misses", "miss_wait_s",
     "pings", "missed_pings", "ping_cost_usd", "ping_saved_usd",
+    "failed_requests", "unjudged_requests", "dropped_systems",
 )  # fmt: skip
 _sums_of = attrgetter(*_SUMS)
 

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from warmfront.apis.api import Provider
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch, finding_key
+from warmfront.diagnosis.results import (
+    Cause,
+    Cost,
+    Diagnosis,
+    Miss,
+    Pattern,
+    Stretch,
+    Unjudged,
+    finding_key,
+)
 from warmfront.prompt.jsontext import decode, encode
 
 _MAX_TOKENS = 2**40
@@ -57,6 +66,8 @@ class Row(NamedTuple):
     text_before: str | None = None
     text_after: str | None = None
     outline: str | None = None
+    unjudged: str | None = None
+    dropped_system: bool = False
 
     @property
     def usage(self) -> Usage:
@@ -118,6 +129,8 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
         cost.output_usd if cost else None,
         cost.no_cache_input_usd if cost else None,
         cost.break_even_tokens if cost else None,
+        unjudged=diagnosis.unjudged.value if diagnosis.unjudged else None,
+        dropped_system=diagnosis.dropped_system,
     )
     if (miss := diagnosis.miss) is None:
         return row
@@ -166,6 +179,8 @@ def to_diagnosis(
         miss=_to_miss(row, with_outline),
         ping=bool(row.ping),
         ping_saved_usd=row.ping_saved_usd,
+        unjudged=Unjudged(row.unjudged) if row.unjudged else None,
+        dropped_system=bool(row.dropped_system),
     )
 
 

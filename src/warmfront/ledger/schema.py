@@ -53,6 +53,24 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX alerts_by_time ON alerts (last_s)",
     ),
+    (
+        "ALTER TABLE exchanges ADD unjudged TEXT",
+        "ALTER TABLE exchanges ADD dropped_system INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD failed_requests NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD unjudged_requests NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD dropped_systems NOT NULL DEFAULT 0",
+        # The cross join keeps `exchanges` the outer loop, so that it is scanned once.
+        """INSERT INTO totals (step_s, bucket, workspace, model, failed_requests)
+        SELECT * FROM (
+            SELECT step_s, CAST(start_s / step_s AS INTEGER) AS bucket, workspace, model, count(*)
+            FROM exchanges NOT INDEXED CROSS JOIN (SELECT DISTINCT step_s FROM totals)
+            WHERE NOT (ping OR billed) AND (status >= 400 OR rejection IS NOT NULL)
+            GROUP BY 1, 2, 3, 4
+        ) WHERE (step_s, bucket, workspace, model)
+            IN (SELECT step_s, bucket, workspace, model FROM totals)
+        ON CONFLICT (step_s, bucket, workspace, model)
+        DO UPDATE SET failed_requests = excluded.failed_requests""",
+    ),
 )
 
 

@@ -56,6 +56,10 @@ class LedgerWriter:
             slots = ", ".join("?" * len(AlertRow._fields))
             db.executemany(f"REPLACE INTO alerts VALUES ({slots})", alerts)
 
+    def open_alerts(self, since_s: float) -> list[AlertRow]:
+        query = "SELECT * FROM alerts WHERE last_s >= ? AND resolved_s IS NULL"
+        return list(map(AlertRow._make, self.open().execute(query, (since_s,))))
+
     def prune(self, now_s: float) -> bool:
         """Delete some of the oldest rows past a limit, and say whether more may be due."""
         cutoff_s = now_s - self._retention.days * _DAY_S

@@ -4,46 +4,54 @@ Each workspace and model is watched alone. One fault soon trips every detector, 
 alert stands for all: the detectors that see only symptoms keep quiet while an incident is open.
 """
 
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from warmfront.diagnosis.results import Cause
+from warmfront.diagnosis.results import Cause, Pattern
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger.rows import AlertRow, Row, to_diagnosis
 from warmfront.monitor.privacy import public_path
+from warmfront.monitor.streaks import STREAK_GAP_S, STREAK_MISSES, Streak
 
-STREAK_MISSES = 3
-STREAK_GAP_S = 900
 RECOVERY_HITS = 5
-QUIET_S = 3600
 SPAN_REQUESTS = 20
 PAYBACK_S = 600
 _MAX_SCOPES = 2000
 _MAX_TRACKED = 32
 _MAX_CONVERSATIONS = 20_000
 _TRIVIAL_TOKENS = 100
+_FIXED_READ_SHARE = 0.8
 
 # Healthy traffic pauses, and starts several requests at once on a cold cache.
 _BENIGN = (Cause.EXPIRED, Cause.CONCURRENT_WRITE)
 # These strike at random, so a streak of them means nothing if there were hits in between.
 _SPORADIC = (Cause.UNEXPLAINED, Cause.EVICTED)
 _ALWAYS_SERIOUS = (Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)
+# A program makes these, so they come back after hits. A person's edit does not.
+_RECURRING = frozenset(Pattern) - {Pattern.TRIMMED_HISTORY}
 
 
 class AlertKind(StrEnum):
     READS_AT_ZERO = "reads_at_zero"
     MARKERS_DO_NOTHING = "markers_do_nothing"
+    RECURRING_MISS = "recurring_miss"
     READ_RATIO_DROPPED = "read_ratio_dropped"
     WRITES_NOT_PAYING_OFF = "writes_not_paying_off"
 
 
 class Alerts:
-    def __init__(self) -> None:
+    def __init__(self, left_open: Iterable[AlertRow] = ()) -> None:
+        """`left_open` are an earlier process's. A fix often comes with a restart."""
+        # A recurring miss has hits between, so a few of them show nothing.
+        self._left_open = {
+            alert: 0 for alert in left_open if alert.kind != AlertKind.RECURRING_MISS
+        }
+        """With their hits so far."""
         self._scopes: LRUCache[tuple[str, str], _Detectors] = LRUCache(_MAX_SCOPES)
         self._last_lost: LRUCache[str, int] = LRUCache(_MAX_CONVERSATIONS)
 
@@ -54,7 +62,22 @@ class Alerts:
         key = (row.workspace, row.model)
         scope = self._scopes[key] = self._scopes.get(key) or _Detectors()
         growing = self._is_growing(row)
-        return list(scope.observe(row, serious=_is_serious(row) and not growing))
+        serious = _is_serious(row) and not growing
+        return [*self._close_left_open(row), *scope.observe(row, serious)]
+
+    def _close_left_open(self, row: Row) -> Iterator[AlertRow]:
+        for alert, hits in list(self._left_open.items()):
+            if row.start_s - alert.last_s > STREAK_GAP_S:
+                del self._left_open[alert]
+            elif (alert.workspace, alert.model) != (row.workspace, row.model):
+                continue
+            elif row.cause and row.cause == alert.cause:
+                del self._left_open[alert]
+            elif _is_hit(row):
+                self._left_open[alert] = hits + 1
+                if hits + 1 == RECOVERY_HITS:
+                    del self._left_open[alert]
+                    yield alert._replace(resolved_s=row.start_s)
 
     def _is_growing(self, row: Row) -> bool:
         """A young conversation will outgrow the minimum. A fixed prefix never does."""
@@ -76,19 +99,6 @@ class _Suspect(NamedTuple):
 
 
 @dataclass
-class _Streak:
-    """Misses with one cause at one place. With an alert, it is an open incident."""
-
-    last_s: float = 0.0
-    misses: int = 0
-    conversations: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_TRACKED))
-    hits: int = 0
-    """Since the last miss, in the conversations that missed."""
-    other_hits: int = 0
-    alert: AlertRow | None = None
-
-
-@dataclass
 class _RequestSpan:
     """Sums over consecutive requests."""
 
@@ -107,7 +117,7 @@ class _RequestSpan:
 
 class _Detectors:
     def __init__(self) -> None:
-        self._streaks: dict[tuple[str | None, str | None], _Streak] = {}
+        self._streaks: dict[tuple[str | None, str | None], Streak] = {}
         self._symptom: AlertRow | None = None
         self._recent = _RequestSpan()
         self._usual_ratio = 0.0
@@ -117,7 +127,10 @@ class _Detectors:
         if self._symptom and (row.cause or (row.usage.written_tokens and not row.read_tokens)):
             self._symptom = self._symptom._replace(last_s=row.start_s)
             yield self._symptom
-        if row.cause is None and row.read_tokens:
+        for streak in self._streaks.values():
+            if streak.traffic and not streak.alert:
+                streak.traffic.add(to_diagnosis(row, with_outline=False))
+        if _is_hit(row):
             yield from self._note_hit(row)
         elif serious:
             yield from self._note_miss(row)
@@ -129,11 +142,13 @@ class _Detectors:
             affected = row.conversation in streak.conversations or key[0] in _SPORADIC
             streak.hits += affected
             streak.other_hits += 1
-            quiet = row.start_s - streak.last_s > QUIET_S and streak.other_hits >= SPAN_REQUESTS
-            recovered = streak.hits >= (SPAN_REQUESTS if key[0] in _SPORADIC else RECOVERY_HITS)
-            if streak.alert is None and affected:
-                del self._streaks[key]
-            elif streak.alert is not None and (quiet or recovered):
+            streak.like_hits += row.read_tokens >= _FIXED_READ_SHARE * streak.readable_tokens
+            enough_hits = SPAN_REQUESTS if key[0] in _SPORADIC else RECOVERY_HITS
+            if streak.alert is None:
+                streak.misses = 0 if affected else streak.misses
+                if row.start_s - streak.last_s > STREAK_GAP_S or (affected and not streak.traffic):
+                    del self._streaks[key]
+            elif streak.is_over(row.start_s, enough_hits):
                 del self._streaks[key]
                 # What the incident wasted has been reported, and must not raise another.
                 self._recent, self._payback = _RequestSpan(), _RequestSpan()
@@ -143,12 +158,7 @@ class _Detectors:
         streak = self._streak_of(row)
         if streak is None:
             return
-        stale = row.start_s - streak.last_s > STREAK_GAP_S
-        streak.misses = 1 if stale else streak.misses + 1
-        streak.last_s = row.start_s
-        streak.hits = streak.other_hits = 0
-        if row.conversation not in streak.conversations:
-            streak.conversations.append(row.conversation)
+        streak.add_miss(row)
         known = self._symptom is not None and self._symptom.cause == row.cause
         if streak.alert:
             streak.alert = streak.alert._replace(last_s=row.start_s)
@@ -156,8 +166,11 @@ class _Detectors:
         elif streak.misses >= STREAK_MISSES and not known:
             streak.alert = _streak_alert(row)
             yield streak.alert
+        elif streak.is_material and not known:
+            streak.alert = _recurring_alert(row, streak)
+            yield streak.alert
 
-    def _streak_of(self, row: Row) -> _Streak | None:
+    def _streak_of(self, row: Row) -> Streak | None:
         key = (row.cause, _suspect(row).place)
         for other_key, other in list(self._streaks.items()):
             if other.alert and row.conversation in other.conversations and other_key != key:
@@ -166,7 +179,10 @@ class _Detectors:
                 del self._streaks[other_key]
         if key not in self._streaks and len(self._streaks) >= _MAX_TRACKED:
             return None
-        return self._streaks.setdefault(key, _Streak())
+        if key not in self._streaks:
+            traffic = Totals.of([to_diagnosis(row)]) if row.pattern in _RECURRING else None
+            self._streaks[key] = Streak(traffic=traffic)
+        return self._streaks[key]
 
     def _watch_ratio(self, row: Row) -> Iterator[AlertRow]:
         self._recent.add(row)
@@ -221,6 +237,10 @@ class _Detectors:
             self._symptom = None
 
 
+def _is_hit(row: Row) -> bool:
+    return row.cause is None and row.read_tokens > 0
+
+
 def _is_serious(row: Row) -> bool:
     if row.cause is None or row.cause in _BENIGN:
         return False
@@ -243,6 +263,14 @@ def _streak_alert(row: Row) -> AlertRow:
         else f"Reads stay at zero on a repeated prefix of {lost}"
     )
     return _alert(row, AlertKind.READS_AT_ZERO, text, suspect)
+
+
+def _recurring_alert(row: Row, streak: Streak) -> AlertRow:
+    text = (
+        f"A repeated prefix keeps being lost between hits: {streak.own.lost_tokens:,} tokens "
+        f"in {streak.own.misses} misses"
+    )
+    return _alert(row, AlertKind.RECURRING_MISS, text, _suspect(row))
 
 
 def _alert(row: Row, kind: AlertKind, text: str, suspect: _Suspect) -> AlertRow:

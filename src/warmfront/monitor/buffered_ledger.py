@@ -10,6 +10,7 @@ from pathlib import Path
 from warmfront.errors import InputError
 from warmfront.ledger.rows import AlertRow, Row
 from warmfront.ledger.writer import LedgerWriter, Retention
+from warmfront.monitor.streaks import STREAK_GAP_S
 
 _MAX_BACKLOG_ROWS = 5000
 _PRUNE_EVERY_S = 600
@@ -31,8 +32,10 @@ class BufferedLedger:
         self._prune_at_s = 0.0
         self._rows_between_prunes = retention.size_bytes * _PRUNE_EVERY_SHARE / _ROW_BYTES
         self._rows_since_prune = 0
+        self.open_alerts: list[AlertRow] = []
+        """Those that an earlier process left."""
         try:
-            self._writer.open()
+            self.open_alerts = self._writer.open_alerts(time.time() - STREAK_GAP_S)
         except (OSError, sqlite3.Error) as error:
             self._record_problem(error)
         # Opened again on first use: an SQLite connection must not cross a fork.

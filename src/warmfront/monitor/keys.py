@@ -1,9 +1,11 @@
-"""The two keys of a state folder: the secret behind digests, and the admin key."""
+"""A state folder's secret and admin key, and the names that an operator gives to API keys."""
 
 import logging
 import os
+import re
 import secrets
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -12,6 +14,7 @@ from warmfront.errors import InputError
 SECRET_VARIABLE = "WARMFRONT_SECRET"
 ADMIN_KEY_VARIABLE = "WARMFRONT_ADMIN_KEY"
 _MIN_LENGTH = 16
+_NAME_LINE = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64})\s+(\w[\w .@/-]{0,63})")
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +42,30 @@ def from_file(file: Path) -> str:
         _log.warning("Cannot use %s (%s), so a random key stands in for this run.", file, error)
         return fresh
     return key
+
+
+def fingerprint(credential: str) -> str:
+    return sha256(credential.encode(errors="surrogatepass")).hexdigest()
+
+
+def read_workspace_names(file: Path) -> dict[str, str]:
+    """By a workspace's digest or its key's fingerprint. No error quotes what may be a key."""
+    try:
+        lines = file.read_text("utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    names: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        if not (match := _NAME_LINE.fullmatch(line)):
+            raise InputError(
+                f"{file}:{number}: expected a workspace's id as the console shows it, or its key's "
+                "SHA-256, and then a name of up to 64 letters, digits, spaces and . @ / _ -"
+            )
+        if names.setdefault(match[1], match[2]) != match[2]:
+            raise InputError(f"{file}:{number}: this workspace has another name on an earlier line")
+    return names
 
 
 def _create(file: Path, key: str) -> None:

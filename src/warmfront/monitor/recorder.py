@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +65,7 @@ class Monitor:
         retention: Retention = _DEFAULT_RETENTION,
         webhook_url: str | None = None,
         load_catalog: Callable[[], Catalog] | None = None,
+        workspace_names: Mapping[str, str] | None = None,
     ) -> None:
         """`source` is `serve`, `proxy` or `transport`.
 
@@ -75,7 +76,8 @@ class Monitor:
         self.state_dir = Path(state_dir).expanduser().absolute()
         self.ledger = self.state_dir / FILE_NAME
         self.source = source
-        self._started_s = time.time()
+        self._workspace_names = workspace_names
+        self.started_s = time.time()
         self.store_excerpts = store_excerpts
         self._buffered_ledger = BufferedLedger(self.ledger, retention)
         secret = keys.from_environment(keys.SECRET_VARIABLE)
@@ -85,7 +87,7 @@ class Monitor:
         self._analyst = Analyst(self.catalog, excerpts=store_excerpts)
         self._apart = load_catalog and AnalystProcess(load_catalog, excerpts=store_excerpts)
         self._analysing = threading.Lock()
-        self._alerts = Alerts()
+        self._alerts = Alerts(self._buffered_ledger.open_alerts)
         self.totals, self.misses = Totals(), Counter[str]()
         """Of this process's own exchanges. Misses are by cause."""
         self._billed_models: set[str] = set()
@@ -114,7 +116,10 @@ class Monitor:
         return keyed.hexdigest()[:24]
 
     def workspace_id(self, credential: str) -> str:
-        return self.digest(f"workspace {credential}")[:16]
+        digest = self.digest(f"workspace {credential}")[:16]
+        if not (names := self._workspace_names):
+            return digest
+        return names.get(keys.fingerprint(credential)) or names.get(digest, digest)
 
     def observe(
         self,
@@ -193,7 +198,7 @@ class Monitor:
         if isinstance(item, bytes):
             rows.append(row := shared_rows.decode(item))
             # A replica that starts reads the whole backlog, which an earlier run has counted.
-            if row.start_s >= self._started_s:
+            if row.start_s >= self.started_s:
                 self.metrics.count(to_diagnosis(row), "peer")
             return
         diagnosis = self._diagnose(item) if isinstance(item, _Observation) else item

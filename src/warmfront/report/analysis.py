@@ -13,7 +13,9 @@ from warmfront.diagnosis.compare import Comparison, compare
 from warmfront.diagnosis.evidence import prompt_of
 from warmfront.diagnosis.results import Diagnosis, Miss
 from warmfront.errors import InputError
-from warmfront.logs.files import PathName
+from warmfront.ledger import Savings, read_savings
+from warmfront.ledger.schema import FILE_NAME
+from warmfront.logs.files import PathName, find_files
 from warmfront.logs.formats.native import exchange_from_record
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import Problem, Progress, read_exchanges
@@ -82,6 +84,7 @@ def analyze(
         summary=summarize(diagnoses, catalog),
         problems=problems,
         files=list(dict.fromkeys(diagnosis.file for diagnosis in diagnoses)),
+        savings=_savings(paths, since_s, until_s),
     )
 
 
@@ -104,6 +107,14 @@ def diff(
         before="", after="", path=_USERS_KEYS.sub(r"\1", found.change.path)
     )
     return replace(found, change=change, miss=found.miss and _unquoted(found.miss))
+
+
+def _savings(paths: list[PathName], since_s: float | None, until_s: float | None) -> Savings | None:
+    """Replicas share their ledgers' rows, but each keeps the savings of its own traffic."""
+    folders = (file.parent for file in find_files(paths).ledgers if file.name == FILE_NAME)
+    found = (read_savings(folder, since_s=since_s, until_s=until_s) for folder in folders)
+    sums = [sum(column) for column in zip(*filter(None, found), strict=True)]
+    return Savings(*sums) if sums else None
 
 
 def _unquoted(miss: Miss) -> Miss:

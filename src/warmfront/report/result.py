@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Diagnosis, Miss
 from warmfront.diagnosis.totals import Totals
+from warmfront.ledger import Savings
 from warmfront.logs.reader import Problem
 from warmfront.prompt.jsontext import Fields
 from warmfront.report.groups import Group
@@ -24,6 +25,8 @@ class Report:
     """Those that gave a request."""
     by: str | None = None
     groups: list[Group] = field(default_factory=list)
+    savings: Savings | None = None
+    """Against sending direct, where a gateway's state folder was read."""
 
     @property
     def lost_percent(self) -> float:
@@ -38,6 +41,7 @@ class Report:
         agreement = summary.agreement
         return {
             "totals": _report_totals_json(summary.totals),
+            "gateway": savings_json(self.savings),
             "findings": [
                 finding_json(finding)
                 | {"example": {"file": finding.example.file, "line": finding.example.line}}
@@ -68,6 +72,11 @@ def totals_json(totals: Totals, *, priced: bool) -> Fields:
         "write_amortization": totals.write_amortization,
         "break_even": totals.break_even,
     }
+
+
+def savings_json(savings: Savings | None) -> Fields | None:
+    names = ("direct_usd", "paid_usd", "saved_usd")
+    return savings and {name: _usd(getattr(savings, name)) for name in names}
 
 
 def group_json(group: Group) -> Fields:

@@ -144,7 +144,6 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     agreement, catalog = Agreement(), catalog or Catalog()
     findings: dict[tuple[FindingKey, str], Finding] = {}
     unjudged: Counter[Unjudged] = Counter()
-    dropped_systems = 0
     models: dict[tuple[str, str], _ModelTraffic] = {}
     rejected: Counter[str] = Counter()
     for diagnosis in diagnoses:
@@ -156,9 +155,7 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
             continue
         if diagnosis.unjudged:
             unjudged[diagnosis.unjudged] += diagnosis.requests or 1
-        if diagnosis.dropped_system:
-            dropped_systems += 1
-        elif not diagnosis.unjudged or diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
+        if not diagnosis.dropped_system and diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
             model.count_markers(diagnosis)
             agreement.add(diagnosis)
         if diagnosis.miss is not None:
@@ -172,8 +169,8 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     for finding in findings.values():
         finding.saving_usd = _saving_usd(finding, diagnoses, catalog)
     notes = _notes(totals, models.values(), rejected)
-    if dropped_systems:
-        text = f"In {dropped_systems:,} of the requests {DROPPED_SYSTEM}"
+    if totals.dropped_systems:
+        text = f"In {totals.dropped_systems:,} of the requests {DROPPED_SYSTEM}"
         notes.insert(0, TrafficNote(NoteKind.SYSTEM_PROMPT_DROPPED, text))
     return Summary(
         unjudged=dict(unjudged.most_common()),

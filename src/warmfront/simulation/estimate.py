@@ -156,11 +156,11 @@ def _marked_usd(workload: Workload, ttl_s: int | None, rules: Rules, rates: Rate
         plan = cache.look_up(query, start_s)
         cache.commit(plan, start_s, start_s)
         usd.append(rates.input_usd(plan.usage))
-    cold = _cold_requests(workload)
+    cold = cold_requests(workload)
     return cold * usd[0] + (workload.requests - cold) * usd[1]
 
 
-def _cold_requests(workload: Workload) -> int:
+def cold_requests(workload: Workload) -> int:
     """Those that start before the first one's answer does."""
     if workload.first_token_s <= workload.every_s:
         return 1
@@ -215,12 +215,12 @@ def _notes(workload: Workload, rules: Rules) -> Iterator[str]:
     if workload.prefix_tokens < rules.min_tokens:
         yield f"This model caches no prefix under {rules.min_tokens:,} tokens."
     if not rules.takes_markers:
-        yield "This model takes no markers, so every policy but no_cache costs the same."
+        yield "This model takes no markers, so there is no lifetime to choose."
     elif not rules.takes_long_ttl:
-        yield "This model has one lifetime, so ttl_1h is the same as ttl_5m."
+        yield "This model has one lifetime, so asking for the longer changes nothing."
     if rules.automatic:
         yield "This provider's cache is best effort, so a real bill can be higher."
     if not rules.ttl_known:
         yield f"It publishes no lifetime, and {rules.short_ttl_s / 60:g} minutes is assumed."
-    if (cold := _cold_requests(workload)) > 1:
+    if (cold := cold_requests(workload)) > 1:
         yield f"The first {cold:,} requests start before any answer, so none of them reads."

@@ -1,133 +1,104 @@
 """Sends a scenario's requests through the analyser, and describes the result for the page."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
-from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_reach
 from warmfront.cache.names import identity
 from warmfront.cache.usage import Usage
-from warmfront.cache.validation import rejections
+from warmfront.console.playground.costs import compare_costs
 from warmfront.console.playground.editing import TypedRequest, cycle_marker, read_request
-from warmfront.console.playground.scenario import Scenario
+from warmfront.console.playground.presets import caveat
+from warmfront.console.playground.scenario import FIRST_TOKEN_S, START_S, Scenario
 from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.compare import compare
 from warmfront.diagnosis.request import common_length
 from warmfront.diagnosis.results import Diagnosis
-from warmfront.diagnosis.totals import Totals
 from warmfront.prompt.jsontext import Fields, encode
 from warmfront.prompt.keys import key_root, prefix_keys
-from warmfront.prompt.model import Block, Prompt, dotted, estimate_tokens
+from warmfront.prompt.model import Block, dotted, estimate_tokens
 from warmfront.report.result import miss_json, usage_json
 
-FIRST_TOKEN_S = 2.0
-_START_S = 1_798_675_200.0
-"""31 December 2026. A fixed day gives fixed prices, so a lesson always comes out the same."""
 _PREVIEW_CHARS = 80
 
-_CATALOG = Catalog()
 
-
-def play(scenario: Scenario) -> Fields:
-    names = ("Request A", "Request B")
-    requests = [read_request(*each) for each in zip(names, scenario.requests, strict=True)]
+def play(scenario: Scenario, catalog: Catalog | None = None) -> Fields:
+    catalog = catalog or Catalog()
+    requests = [read_request(*each, catalog) for each in enumerate(scenario.requests)]
     if edit := scenario.cycle_marker:
-        requests[edit.request] = cycle_marker(requests[edit.request], edit.block)
-    sends = _send(requests, scenario)
-    first, second = (request.cached for request in requests)
-    keys = (prefix_keys(each, key_root("", "", identity(each.model))) for each in (first, second))
+        requests[edit.request] = cycle_marker(requests[edit.request], edit.block, catalog)
+    first, second = requests
+    keys = (prefix_keys(r.cached, key_root(r.provider, "", identity(r.model))) for r in requests)
     shared = common_length(*keys)
-    miss = sends[1].miss
+    shared_tokens = sum(block.tokens for block in second.cached.blocks[:shared])
+
+    def send(gap_s: float) -> list[Diagnosis]:
+        analyser = Analyser(catalog)
+        return [analyser.observe(each) for each in (_sent(first, 0), _sent(second, gap_s))]
+
+    usages, miss, costs, why_not = [Usage(), Usage()], None, None, None
+    if not any(any(request.refusals()) for request in requests):
+        sends = send(scenario.gap_s)
+        usages = [each.usage for each in sends]
+        # In a log, a request with another model or other tools may be another application's.
+        miss = sends[1].miss or compare(_sent(first, 0), _sent(second, 0), catalog).miss
+        costs = compare_costs(scenario, requests, shared_tokens, lambda s: send(s)[1], catalog)
+        why_not = caveat(scenario, first.cached, first.rules, miss, usages[1], costs)
     return {
+        "provider": second.provider,
         "model": second.model,
-        "requests": [
-            _request(each, send.usage) for each, send in zip(requests, sends, strict=False)
-        ],
+        "requests": [_request(*each) for each in zip(requests, usages, strict=True)],
         "shared_blocks": shared,
-        "shared_tokens": sum(block.tokens for block in second.blocks[:shared]),
+        "shared_tokens": shared_tokens,
         "miss": miss and miss_json(miss),
-        "sends": [
-            {
-                "start_s": count * scenario.gap_s,
-                "usage": usage_json(send.usage),
-                "cause": send.miss and send.miss.cause,
-            }
-            for count, send in enumerate(sends)
-        ],
-        "input_cost_usd": _costs(requests, scenario, sends),
+        "sends": scenario.sends,
+        "gap_s": scenario.gap_s,
+        "costs": costs,
+        "caveat": why_not,
     }
 
 
-def _send(requests: Sequence[TypedRequest], scenario: Scenario) -> list[Diagnosis]:
-    """A once, then B, to a cache that starts empty."""
-    analyser, sends = Analyser(_CATALOG), []
-    for count in range(scenario.sends):
-        request, start_s = requests[min(count, 1)], _START_S + count * scenario.gap_s
-        exchange = Exchange(
-            provider=Provider.ANTHROPIC,
-            model=request.prompt.model,
-            start_s=start_s,
-            first_token_s=start_s + FIRST_TOKEN_S,
-            # Told that B follows A, the analyser explains even a pair with little in common.
-            conversation="playground",
-            request=request.body,
-            prompt=request.prompt,
-        )
-        sends.append(analyser.observe(exchange))
-    return sends
-
-
-def _costs(
-    requests: Sequence[TypedRequest], scenario: Scenario, sends: list[Diagnosis]
-) -> Fields | None:
-    """The input cost as sent, with no markers, and with every marker at each lifetime."""
-    as_sent, rules = Totals.of(sends), requests[1].rules
-    if as_sent.unpriced_requests:
-        return None
-    costs = {"as_sent": as_sent.input_usd}
-    lifetimes_s = {"no_cache": None, "ttl_5m": rules.short_ttl_s, "ttl_1h": rules.long_ttl_s}
-    for policy, ttl_s in lifetimes_s.items():
-        changed = [
-            request._replace(prompt=_with_lifetime(request.prompt, ttl_s)) for request in requests
-        ]
-        costs[policy] = Totals.of(_send(changed, scenario)).input_usd
-    return costs
-
-
-def _with_lifetime(prompt: Prompt, ttl_s: int | None) -> Prompt:
-    markers = tuple(marker._replace(ttl_s=ttl_s) for marker in prompt.markers if ttl_s)
-    return replace(prompt, markers=markers, marker_slots=len(markers), faults=())
+def _sent(request: TypedRequest, after_s: float) -> Exchange:
+    return Exchange(
+        provider=request.provider,
+        model=request.model,
+        start_s=START_S + after_s,
+        first_token_s=START_S + after_s + FIRST_TOKEN_S,
+        # Told that B follows A, the analyser explains even a pair with little in common.
+        conversation="playground",
+        request=request.body,
+        prompt=request.prompt,
+    )
 
 
 def _request(request: TypedRequest, usage: Usage) -> Fields:
     prompt = request.cached
-    ttls_s = {marker.block: marker.ttl_s for marker in prompt.markers}
+    ttls_s = {marker.block: marker.ttl_s for marker in prompt.markers if marker.path}
     reachable, ends = set(in_reach(prompt, request.rules)), estimate_tokens(prompt)
     return {
         "text": request.text,
         "tokens": sum(block.tokens for block in prompt.blocks),
-        "rejections": rejections(request.prompt, request.rules),
+        "usage": usage_json(usage),
+        "rejections": list(request.refusals()),
         "blocks": [
             {
                 "path": dotted(block.path),
                 "preview": _preview(block),
                 "tokens": block.tokens,
-                "markable": block.markable,
+                "markable": block.markable and request.spelling is not None,
                 "marker_ttl_s": ttls_s.get(index),
-                "in_lookback": index in reachable,
-                "fate": _fate(ends[index], usage),
+                "in_lookback": index in reachable and not request.rules.automatic,
+                "fate": _fate(ends[index] - block.tokens / 2, usage),
             }
             for index, block in enumerate(prompt.blocks)
         ],
     }
 
 
-def _fate(end_tokens: int, usage: Usage) -> str:
-    """Which part of the usage holds the block that ends there."""
-    if end_tokens <= usage.read_tokens:
+def _fate(middle_tokens: float, usage: Usage) -> str:
+    """Which part of the usage holds most of a block. A read in steps can end within one."""
+    if middle_tokens < usage.read_tokens:
         return "read"
-    return "written" if end_tokens <= usage.read_tokens + usage.written_tokens else "uncached"
+    return "written" if middle_tokens < usage.cached_tokens else "uncached"
 
 
 def _preview(block: Block) -> str:

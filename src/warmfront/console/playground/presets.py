@@ -3,17 +3,26 @@
 import json
 from typing import Any, NamedTuple
 
-from warmfront.console.playground.scenario import Scenario
+from warmfront.apis.api import Provider
+from warmfront.cache.catalog import Catalog
+from warmfront.cache.rules import Rules
+from warmfront.cache.usage import Usage
+from warmfront.console.playground.formats import FORMATS, MODELS
+from warmfront.console.playground.scenario import FIRST_TOKEN_S, Scenario
+from warmfront.diagnosis.fixes import lifetime_words
+from warmfront.diagnosis.results import Cause, Miss
+from warmfront.prompt.jsontext import Fields
+from warmfront.prompt.model import Prompt
 
 Body = dict[str, Any]
 
-MODEL = "claude-sonnet-4-6"
+HIT = "hit"
 _DEPOTS = ("Aberdeen", "Bristol", "Cardiff", "Derby", "Exeter", "Falkirk", "Glasgow", "Hull")
-_SERVICES = ("economy", "standard", "express", "chilled", "fragile")
-# Long enough to pass the model's minimum by itself.
+_SERVICES = ("economy", "standard", "express", "chilled", "fragile", "bulky", "insured")
+# Long enough to pass each model's minimum by itself.
 _HANDBOOK = "You answer questions for a parcel carrier. Follow this handbook. " + " ".join(
     f"From {depot}, {service} parcels leave at {8 + row + column}:30, may weigh up to "
-    f"{5 * (column + 1)} kg, and are refunded in full when more than {5 - column} working days "
+    f"{5 * (column + 1)} kg, and are refunded in full when more than {8 - column} working days "
     "late. A second failed delivery returns them to the depot."
     for row, depot in enumerate(_DEPOTS)
     for column, service in enumerate(_SERVICES)
@@ -29,12 +38,78 @@ class Preset(NamedTuple):
     fixed: Scenario
 
 
-def presets() -> list[Preset]:
-    lessons = (_timestamp, _key_order, _long_turn, _expiry, _cold_burst, _fork, _lifetimes)
-    return [lesson() for lesson in lessons]
+class _Pair(NamedTuple):
+    first: Body
+    second: Body
+    gap_s: float = 30
+    sends: int = 100
 
 
-def _timestamp() -> Preset:
+class _Lesson(NamedTuple):
+    name: str
+    title: str
+    lesson: str
+    fix: str
+    cause: Cause
+    mistake: _Pair
+    fixed: _Pair
+
+
+def presets(
+    provider: Provider = Provider.ANTHROPIC, catalog: Catalog | None = None
+) -> list[Preset]:
+    ttl_s = (catalog or Catalog()).rules(provider, MODELS[provider]).short_ttl_s
+    lessons = [_timestamp(), _key_order(), _long_turn(), _expiry(ttl_s), _cold_burst()]
+    lessons += [_fork(), _lifetimes(ttl_s)]
+
+    def scenario(pair: _Pair, shows: str) -> Scenario:
+        first, second = (json.dumps(FORMATS[provider](body), indent=2) for body in pair[:2])
+        return Scenario((first, second), pair.gap_s, pair.sends, shows)
+
+    return [
+        Preset(*each[:4], scenario(each.mistake, each.cause), scenario(each.fixed, HIT))
+        for each in lessons
+    ]
+
+
+def caveat(
+    scenario: Scenario,
+    first: Prompt,
+    rules: Rules,
+    miss: Miss | None,
+    usage: Usage,
+    costs: Fields | None,
+) -> str | None:
+    """Why a lesson does not come out as it says, under these rules and at this gap and count."""
+    if (shows := scenario.shows) is None:
+        return None
+    ttl_s = max((marker.ttl_s for marker in first.markers), default=rules.short_ttl_s)
+    early, late = scenario.gap_s < FIRST_TOKEN_S, scenario.gap_s >= ttl_s
+    lifetime = f"{lifetime_words(ttl_s)} lifetime"
+    if early and shows != Cause.CONCURRENT_WRITE:
+        return "At this gap B starts before A's answer does, so it reads nothing, mistake or not."
+    if late and not rules.ttl_known:
+        return f"This provider publishes no lifetime. A {lifetime} is assumed, and B comes later."
+    if late and shows == HIT and not rules.takes_markers:
+        return f"The gap outlasts the {lifetime}, and this model takes no marker to lengthen it."
+    if late and shows != Cause.EXPIRED:
+        return f"The gap outlasts the {lifetime}, so B reads nothing, mistake or not."
+    if shows == HIT and usage.read_tokens:
+        if costs and costs["usd"]["as_sent"] >= costs["usd"]["no_cache"]:
+            return "B hits, but so few requests do not repay the write. Send more."
+        return None
+    if miss and miss.cause == shows:
+        return None
+    if shows == Cause.EXPIRED and not late:
+        return f"This gap is within the {lifetime}, so nothing expires."
+    if shows == Cause.CONCURRENT_WRITE and not early:
+        return "At this gap A's answer has begun before B starts, so there is no burst."
+    if shows == Cause.OUT_OF_LOOKBACK and usage.read_tokens:
+        return "Under these rules B looks back far enough, so a long turn does no harm."
+    return f"Under these rules nothing is cached below {rules.min_tokens:,} tokens."
+
+
+def _timestamp() -> _Lesson:
     times = [f"The time is 2026-03-02T09:{clock}Z." for clock in ("14:05", "14:35")]
     at_the_top = [
         _request([_turn("user", question)], system=[_text(time), _text(_HANDBOOK, "5m")])
@@ -44,32 +119,34 @@ def _timestamp() -> Preset:
         _request([_turn("user", time, question)])
         for time, question in zip(times, _QUESTIONS, strict=True)
     ]
-    return Preset(
+    return _Lesson(
         "timestamp",
         "A timestamp at the top",
         "A prompt is reused from its start up to the first thing that changed. With the time "
-        "ahead of the handbook, every request pays to write the handbook and none reads it.",
-        "The time now comes after the marker, where it can change freely.",
-        _scenario(*at_the_top),
-        _scenario(*at_the_end),
+        "ahead of the handbook, every request pays for the handbook again and none reads it.",
+        "The time now comes after the handbook, where it can change freely.",
+        Cause.SYSTEM_CHANGED,
+        _Pair(at_the_top[0], at_the_top[1]),
+        _Pair(at_the_end[0], at_the_end[1]),
     )
 
 
-def _key_order() -> Preset:
+def _key_order() -> _Lesson:
     first, second = _two_questions()
     reordered = _tool("track_parcel", "Find where a parcel is.", "postcode", "parcel_id")
-    return Preset(
+    return _Lesson(
         "key_order",
-        "Reordered JSON keys",
+        "Reordered keys",
         "The model reads a tool's schema as text, so the same keys in another order are another "
         "prompt. Tools come first, so all that follows them is lost too.",
         "Both requests now write the schema's keys in one order.",
-        _scenario(first, {**second, "tools": [reordered, *_TOOLS[1:]]}),
-        _scenario(first, second),
+        Cause.TOOLS_CHANGED,
+        _Pair(first, {**second, "tools": [reordered, *_TOOLS[1:]]}),
+        _Pair(first, second),
     )
 
 
-def _long_turn() -> Preset:
+def _long_turn() -> _Lesson:
     opening = "Check each of these delivery notes against the handbook."
     first = _request([_turn("user", _text(opening, "5m"))], system=[_text(_HANDBOOK)])
 
@@ -81,42 +158,45 @@ def _long_turn() -> Preset:
         history = [_turn("user", opening), _turn("assistant", "Send them over.")]
         return _request([*history, _turn("user", *notes)], system=[_text(_HANDBOOK)])
 
-    return Preset(
+    return _Lesson(
         "long_turn",
         "A 25-block turn",
         "A marker looks back 20 blocks for an earlier entry. B adds 25 at once, so A's entry is "
         "alive and matches, but lies out of reach.",
         "A second marker, part of the way through the turn, reaches back to A's entry.",
-        _scenario(first, second(24)),
-        _scenario(first, second(12, 24)),
+        Cause.OUT_OF_LOOKBACK,
+        _Pair(first, second(24)),
+        _Pair(first, second(12, 24)),
     )
 
 
-def _expiry() -> Preset:
-    return Preset(
+def _expiry(ttl_s: int) -> _Lesson:
+    return _Lesson(
         "expiry",
         "Expiry and renewal",
-        "An entry lives for five minutes from the start of the last request that used it. Six "
-        "minutes apart, every request writes it again.",
-        "Four minutes apart, each read renews the entry for free, and one write serves them all.",
-        _scenario(*_two_questions(), gap_s=360, sends=6),
-        _scenario(*_two_questions(), gap_s=240, sends=6),
+        f"An entry lives for {ttl_s / 60:g} minutes from the start of the last request that used "
+        "it. Further apart than that, every request pays for it again.",
+        "Closer together, each read renews the entry for free, and one write serves them all.",
+        Cause.EXPIRED,
+        _Pair(*_two_questions(), gap_s=ttl_s + 60, sends=6),
+        _Pair(*_two_questions(), gap_s=ttl_s * 4 // 5, sends=6),
     )
 
 
-def _cold_burst() -> Preset:
-    return Preset(
+def _cold_burst() -> _Lesson:
+    return _Lesson(
         "cold_burst",
         "A cold burst",
         "An entry can be read only once its writer has begun to answer, which here takes two "
         "seconds. Requests that start together each pay for the write.",
         "The others wait for the first token of the first request, and then read.",
-        _scenario(*_two_questions(), gap_s=0, sends=8),
-        _scenario(*_two_questions(), gap_s=3, sends=8),
+        Cause.CONCURRENT_WRITE,
+        _Pair(*_two_questions(), gap_s=0, sends=8),
+        _Pair(*_two_questions(), gap_s=3, sends=8),
     )
 
 
-def _fork() -> Preset:
+def _fork() -> _Lesson:
     history = [
         _turn("user", _QUESTIONS[0]),
         _turn("assistant", "It left Bristol at 11:30 and is due tomorrow."),
@@ -124,42 +204,40 @@ def _fork() -> Preset:
     ]
     answer = _turn("assistant", "We try once more, then return it to the depot.")
     fork = _request([*history, answer, _turn("user", "Sum up this chat. Use no refund tool.")])
-    return Preset(
+    return _Lesson(
         "fork",
-        "A fork rebuilds its tools",
+        "A fork's tools",
         "A side task, such as a summary, can read its parent's whole history. This one drops a "
         "tool that it does not need, and so shares almost nothing.",
         "The fork keeps its parent's tools, and says in its last message which to leave alone.",
-        _scenario(_request(history), {**fork, "tools": _TOOLS[:1]}),
-        _scenario(_request(history), fork),
+        Cause.TOOLS_CHANGED,
+        _Pair(_request(history), {**fork, "tools": _TOOLS[:1]}),
+        _Pair(_request(history), fork),
     )
 
 
-def _lifetimes() -> Preset:
-    return Preset(
+def _lifetimes(ttl_s: int) -> _Lesson:
+    return _Lesson(
         "lifetimes",
         "5m against 1h",
         "A one-hour write costs more than a five-minute one, and pays when pauses outlast five "
         "minutes. Move the gap and the number of requests, and watch the costs cross.",
-        "With requests ten minutes apart, one dearer write replaces many cheaper ones.",
-        _scenario(*_two_questions(), gap_s=600, sends=6),
-        _scenario(*_two_questions("1h"), gap_s=600, sends=6),
+        "When pauses outlast the short lifetime, one dearer write replaces many cheaper ones.",
+        Cause.EXPIRED,
+        _Pair(*_two_questions(), gap_s=2 * ttl_s, sends=6),
+        _Pair(*_two_questions("1h"), gap_s=2 * ttl_s, sends=6),
     )
 
 
-def _scenario(first: Body, second: Body, *, gap_s: float = 30, sends: int = 2) -> Scenario:
-    return Scenario((json.dumps(first, indent=2), json.dumps(second, indent=2)), gap_s, sends)
-
-
-def _two_questions(ttl: str = "5m") -> list[Body]:
+def _two_questions(ttl: str = "5m") -> tuple[Body, Body]:
     system = [_text(_HANDBOOK, ttl)]
-    return [_request([_turn("user", question)], system=system) for question in _QUESTIONS]
+    first, second = (_request([_turn("user", each)], system=system) for each in _QUESTIONS)
+    return first, second
 
 
 def _request(messages: list[Body], system: list[Body] | None = None) -> Body:
     system = system or [_text(_HANDBOOK, "5m")]
     return {
-        "model": MODEL,
         "system": system,
         "messages": messages,
         "tools": _TOOLS,

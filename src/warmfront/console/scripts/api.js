@@ -25,5 +25,5 @@ export async function call(route, { query = {}, body } = {}) {
   const answer = await response.json().catch(() => null);
   const message = answer?.error?.message ?? `The server answered ${response.status}.`;
   if (response.status === 401) update({ keyRequest: message });
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, place: answer?.place });
 }

@@ -1,11 +1,13 @@
 // The console: polls the server's overview, and switches between it and the playground.
 
+import { banners, pastAlertsCard } from "./alerts.js";
 import { call } from "./api.js";
+import { breakdownCard, loadBreakdown } from "./breakdown.js";
 import { conversationsCard } from "../../report/html/scripts/conversations.js";
 import { h } from "../../report/html/scripts/dom.js";
 import { causesCard, findingsCard } from "../../report/html/scripts/findings.js";
-import { headline, tiles } from "../../report/html/scripts/headline.js";
-import { activeAlerts, entriesCard, keepWarmCard, pastAlertsCard, recentCard } from "./live_cards.js";
+import { headline, isClear, savingsNotice, tiles, troubles } from "../../report/html/scripts/headline.js";
+import { entriesCard, keepWarmCard, recentCard } from "./live_cards.js";
 import { choice, prose } from "../../report/html/scripts/parts.js";
 import { playground } from "./playground.js";
 import { openPlayground } from "./scenario.js";
@@ -13,6 +15,7 @@ import { topBar } from "../../report/html/scripts/shell.js";
 import { mount, state, update } from "../../report/html/scripts/state.js";
 import { amortisationCard, costCard, firstTokenCard, readRatioCard } from "../../report/html/scripts/timeline.js";
 import { unpack } from "../../report/html/scripts/unpack.js";
+import { amendView, currentView, goTo, viewFilters, viewLink } from "./view.js";
 import { emptyState, keyPrompt } from "./welcome.js";
 import { capitalised } from "../../report/html/scripts/words.js";
 
@@ -20,60 +23,71 @@ const POLL_MS = 2000;
 // A day or a week takes the server longer to sum, and changes less.
 const SLOW_POLL_MS = 10_000;
 let pollTimer = null;
+let latestPoll = 0;
 
 const TABS = {
-  "#overview": ({ overview }) => overview && (overview.empty ? emptyState(overview.source) : dashboard(overview)),
-  "#conversations": ({ conversations }) => conversations && conversationsCard(conversations),
-  "#playground": playground,
+  overview: ({ overview }) => overview && (overview.empty ? emptyState(overview.source) : dashboard(overview)),
+  conversations: ({ conversations }) => conversations && conversationsCard(conversations),
+  playground,
 };
-const currentTab = () => (location.hash in TABS ? location.hash : "#overview");
+const currentTab = () => (Object.hasOwn(TABS, currentView().tab) ? currentView().tab : "overview");
 
 async function poll() {
   clearTimeout(pollTimer);
-  const { filters } = state;
-  const changes = await call("overview", { query: filters }).then(
-    (overview) => ({ overview, outage: null }),
-    (error) => ({ outage: error.status === 401 ? null : error.message }),
-  );
-  // The user chose other filters meanwhile, and a newer call is under way.
-  if (filters !== state.filters) return;
-  update({ ...changes, refiltering: false });
+  const own = ++latestPoll;
+  // The user may choose another view while a call is under way.
+  const isOvertaken = () => own !== latestPoll;
+  try {
+    const overview = await call("overview", { query: viewFilters() });
+    if (isOvertaken()) return;
+    // The server chooses the first period, and only the user changes it after that.
+    if (!currentView().window && currentTab() === "overview") amendView({ window: overview.window });
+    update({ overview, outage: null });
+    if (currentTab() === "overview" && !overview.empty) await Promise.all([loadMisses(), loadBreakdown()]);
+  } catch (error) {
+    if (isOvertaken()) return;
+    // A link from another console may name a period that this one lacks.
+    if (error.status === 400 && error.message.startsWith("window")) return amendView({ window: null }), poll();
+    state.outage = error.status === 401 ? null : error.message;
+  }
+  if (isOvertaken()) return;
+  update({ refiltering: false });
   const isLive = state.overview?.source !== "logs" || state.outage != null;
-  clearTimeout(pollTimer);
-  if (isLive && !document.hidden && currentTab() === "#overview" && state.keyRequest == null) {
+  if (isLive && !document.hidden && currentTab() === "overview" && state.keyRequest == null) {
     pollTimer = setTimeout(poll, ["day", "week"].includes(state.overview?.window) ? SLOW_POLL_MS : POLL_MS);
   }
 }
 
+async function loadMisses() {
+  const { openFinding: finding } = state;
+  if (finding == null) return;
+  const { misses } = await call("misses", { query: { ...viewFilters(), finding } });
+  if (state.openFinding !== finding) return;
+  // The first place follows the newest miss. Further back, the reader keeps the one being read.
+  const kept = state.missPosition > 0 ? misses.findIndex(({ id }) => id === state.openMisses?.[state.missPosition]?.id) : 0;
+  update({ openMisses: misses, missPosition: kept < 0 ? state.missPosition : kept });
+}
+
 function enter() {
-  update({});
-  poll();
-  if (currentTab() === "#playground") openPlayground();
-  if (currentTab() === "#conversations" && state.conversations == null) {
+  const { finding = null } = currentView();
+  if (finding !== state.openFinding) Object.assign(state, { openFinding: finding, openMisses: null, missPosition: 0 });
+  update({ refiltering: currentTab() === "overview" });
+  if (currentTab() === "overview" || state.overview == null) poll();
+  if (currentTab() === "playground") openPlayground();
+  if (currentTab() === "conversations" && state.conversations == null) {
     call("conversations").then(
       (packed) => update({ conversations: unpack(packed).conversations }),
       // Only a console over logs has them.
-      (error) => error.status === 404 && location.replace("#overview"),
+      (error) => error.status === 404 && location.replace(viewLink({ tab: "overview" })),
     );
   }
 }
 
-function filter(changes) {
-  update({ filters: { ...state.filters, ...changes }, openFinding: null, refiltering: true });
-  poll();
-}
+const filter = (changes) => goTo({ ...changes, finding: null });
 
 const MISS_SOURCE = {
   misses: () => state.openMisses,
-  async load({ id }) {
-    state.openMisses = null;
-    try {
-      const { misses } = await call("misses", { query: { window: state.overview.window, ...state.filters, finding: id } });
-      if (state.openFinding === id) update({ openMisses: misses });
-    } catch (error) {
-      update({ outage: error.message, openFinding: null });
-    }
-  },
+  open: (finding) => goTo({ finding }),
   extra: (miss) =>
     (miss.before ?? miss.after) == null &&
     miss.offset != null &&
@@ -82,15 +96,15 @@ const MISS_SOURCE = {
 
 function consolePage() {
   const { overview, outage, keyRequest } = state;
-  const link = (href, text) => h("a", { href, "aria-current": href === currentTab() ? "page" : null }, text);
+  const link = (tab, text) => h("a", { href: viewLink({ tab }), "aria-current": tab === currentTab() ? "page" : null }, text);
   return [
     topBar(
       "console",
       h(
         "nav",
-        link("#overview", "Overview"),
-        overview?.source === "logs" && !overview.empty && link("#conversations", "Conversations"),
-        link("#playground", "Playground"),
+        link("overview", "Overview"),
+        overview?.source === "logs" && !overview.empty && link("conversations", "Conversations"),
+        link("playground", "Playground"),
       ),
     ),
     h(
@@ -116,11 +130,14 @@ function dashboard(overview) {
       ),
       filterBar(overview),
     ),
-    activeAlerts(overview),
+    banners(overview),
+    troubles(totals),
     hasTraffic && [
       tiles(totals),
+      savingsNotice(overview.gateway),
       h("div.columns.wide-first", costCard(overview), causesCard(overview.causes)),
-      findingsCard(overview.findings, MISS_SOURCE),
+      (overview.findings.length > 0 || isClear(totals)) && findingsCard(overview.findings, MISS_SOURCE),
+      breakdownCard(overview),
       h("div.trends", readRatioCard(overview), amortisationCard(overview), firstTokenCard(overview)),
     ],
     (overview.cache ?? overview.keep_warm) != null &&
@@ -142,12 +159,12 @@ function filterBar({ windows, window, models, workspaces, only_workspace: onlyWo
     "div.together.filters",
     selector("model", "All models", models),
     onlyWorkspace == null && selector("workspace", "All workspaces", workspaces),
-    timed && choice("Period", names, state.filters.window ?? window, (chosen) => filter({ window: chosen })),
+    timed && choice("Period", names, currentView().window ?? window, (chosen) => goTo({ window: chosen })),
   );
 }
 
 function selector(field, everything, known) {
-  const chosen = state.filters[field] ?? "";
+  const chosen = viewFilters()[field];
   // The choice stays on offer even when the period holds none of it.
   const values = [...new Set([...known, chosen])].filter(Boolean);
   return (
@@ -161,7 +178,6 @@ function selector(field, everything, known) {
   );
 }
 
-state.filters = {};
 mount(consolePage);
 enter();
 addEventListener("hashchange", enter);

@@ -1,48 +1,15 @@
-// What only a running server knows: alerts, live entries, keep-warm and the latest requests.
+// What only a running server knows: live entries, keep-warm and the latest requests.
 
 import { h } from "../../report/html/scripts/dom.js";
-import { whatMissed } from "../../report/html/scripts/findings.js";
 import { bytes, count, countdown, duration, largest, moment, plural, second, usd } from "../../report/html/scripts/format.js";
-import { fixLine } from "../../report/html/scripts/miss.js";
 import { TOKEN_KINDS, bar, card, facts, legend, promptTokens, table, usageBar, verdict } from "../../report/html/scripts/parts.js";
 import { causeTitle, lifetime } from "../../report/html/scripts/words.js";
 
 const byId = ({ id }) => id;
 
-export function activeAlerts({ alerts, workspaces, now_s: now }) {
-  const banner = (alert) => {
-    const scope = [
-      alert.model,
-      workspaces.length > 1 && `workspace ${alert.workspace}`,
-      `since ${moment(alert.time_s)}`,
-      `last seen ${duration(Math.max(1, Math.round(now - alert.last_s)))} ago`,
-    ];
-    return h(
-      "div.notice.alarm.alert",
-      { key: alert.id },
-      // The time moves with each update, and must not be read out each time.
-      h("div.spread", h("h2", verdict("bad", alert.symptom)), h("span.muted", { "aria-live": "off" }, scope.filter(Boolean).join(" · "))),
-      h("div.together", alert.cause != null && whatMissed(alert), fixLine(alert.fix)),
-    );
-  };
-  return h("div.stack.alerts", { "aria-live": "polite" }, alerts.filter((alert) => alert.active).map(banner));
-}
-
-export function pastAlertsCard(alerts) {
-  const past = alerts.filter((alert) => !alert.active);
-  const columns = [
-    { title: "Raised", cell: (alert) => moment(alert.time_s) },
-    { title: "Ended", cell: (alert) => (alert.resolved_s == null ? verdict("plain", "Not seen since") : verdict("good", "Resolved")) },
-    { title: "Lasted", class: "number", cell: (alert) => duration(Math.max(0, Math.round(alert.last_s - alert.time_s))) },
-    { title: "Cause", cell: (alert) => (alert.cause == null ? alert.symptom : whatMissed(alert)) },
-    { title: "Model", cell: (alert) => alert.model },
-  ];
-  return past.length > 0 && card("past-alerts", "Earlier alerts", null, table("Earlier alerts", columns, past, byId));
-}
-
 export function entriesCard({ cache, workspaces }) {
   if (cache == null) return null;
-  const { entries } = cache;
+  const { entries, unknown_before_s: unknownBefore } = cache;
   const columns = [
     { title: "Tokens", class: "number", cell: (entry) => count(entry.tokens) },
     entries.some((entry) => entry.size_bytes != null) && { title: "Size", class: "number", cell: (entry) => bytes(entry.size_bytes) },
@@ -54,7 +21,7 @@ export function entriesCard({ cache, workspaces }) {
     workspaces.length > 1 && { title: "Workspace", cell: (entry) => h("code", entry.workspace) },
   ];
   const sizes = [
-    plural(cache.count, "entry", "entries"),
+    `${plural(cache.count, "entry", "entries")}${unknownBefore == null ? "" : " known"}`,
     entries[0]?.tier === "provider" && "at the provider, by its rules",
     cache.memory_bytes != null && `${bytes(cache.memory_bytes)} in memory`,
     cache.disk_bytes > 0 && `${bytes(cache.disk_bytes)} on disk`,
@@ -64,7 +31,9 @@ export function entriesCard({ cache, workspaces }) {
     "entries",
     "Live entries",
     h("span.muted", sizes.filter(Boolean).join(" · ")),
-    entries.length === 0 ? h("p.nothing", "Nothing is cached right now.") : table("Live entries", columns.filter(Boolean), entries, byId),
+    unknownBefore != null && h("p.notice", `Entries from before the restart at ${second(unknownBefore)} are unknown. One is listed again when a request uses it, and its reads count from then.`),
+    entries.length > 0 && table("Live entries", columns.filter(Boolean), entries, byId),
+    entries.length === 0 && unknownBefore == null && h("p.nothing", "Nothing is cached right now."),
   );
 }
 
@@ -88,7 +57,7 @@ export function keepWarmCard(keepWarm) {
   );
 }
 
-export function recentCard({ recent, window, timed }) {
+export function recentCard({ recent, window, timed, workspaces }) {
   const most = largest(recent.map(({ usage }) => promptTokens(usage)));
   const columns = [
     timed && { title: "Time", cell: (request) => (window === "hour" ? second : moment)(request.time_s) },
@@ -97,12 +66,13 @@ export function recentCard({ recent, window, timed }) {
     ...TOKEN_KINDS.map(({ name, field }) => ({ title: name, class: "number", cell: (request) => count(request.usage[field]) })),
     { title: "First token", class: "number", cell: (request) => duration(request.first_token_s) },
     { title: "Model", cell: (request) => request.model },
+    workspaces.length > 1 && { title: "Workspace", cell: (request) => request.workspace },
   ];
   return recent.length > 0 && card("recent", "Latest requests", legend(TOKEN_KINDS), table("Latest requests", columns.filter(Boolean), recent, byId));
 }
 
-function outcome({ status, cause, ping, usage }) {
-  if (status >= 400) return verdict("plain", `Error ${status}`);
+function outcome({ failed, status, cause, ping, usage }) {
+  if (failed) return verdict("bad", status >= 400 ? `Failed with ${status}` : "Refused");
   if (cause != null) return verdict("bad", causeTitle(cause));
   if (ping) return verdict("plain", "Keep-warm ping");
   if (usage.cache_read_input_tokens > 0) return verdict("good", "Hit");

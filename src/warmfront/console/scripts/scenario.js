@@ -1,38 +1,69 @@
 // The playground's scenario, and its outcome. The server works out every outcome: no rule is here.
 
 import { call } from "./api.js";
-import { state, update } from "../../report/html/scripts/state.js";
+import { remember, remembered, state, update } from "../../report/html/scripts/state.js";
+import { amendView, currentView } from "./view.js";
 
+export const OWN = "own";
+export const PROVIDERS = { anthropic: "Claude", bedrock: "Bedrock", openai: "OpenAI", gemini: "Gemini" };
+
+const presetsByRules = new Map();
 let running = false;
 let stale = false;
 const markerEdits = [];
 
+/** Show the lesson that the address names, or the user's own requests. */
 export async function openPlayground() {
-  if (state.presets != null) return;
+  const view = currentView();
+  const rules = Object.hasOwn(PROVIDERS, view.rules) ? view.rules : "anthropic";
   try {
-    const { presets } = await call("presets");
-    state.presets = presets;
-    choosePreset(presets[0], "mistake");
-  } catch (error) {
-    update({ fault: error.message });
+    if (!presetsByRules.has(rules)) presetsByRules.set(rules, (await call("presets", { query: { rules } })).presets);
+  } catch (fault) {
+    return update({ fault });
   }
-}
-
-export function choosePreset(preset, variant) {
+  if (JSON.stringify(view) !== JSON.stringify(currentView())) return;
+  const presets = presetsByRules.get(rules);
+  const own = state.own ?? remembered("playground");
+  const named = presets.find(({ name }) => name === view.lesson);
+  const preset = named ?? (own == null && view.lesson !== OWN ? presets[0] : null);
+  const variant = view.variant === "fixed" ? "fixed" : "mistake";
   markerEdits.length = 0;
-  update({ preset, variant, scenario: preset[variant] });
+  update({ rules, presets, preset, variant, own, scenario: preset?.[variant] ?? own ?? { ...presets[0].fixed, shows: null } });
   play();
 }
 
+/** A lesson stays one at any gap and count, but not with a request changed. */
 export function editScenario(changes) {
-  update({ variant: null, scenario: { ...state.scenario, ...changes } });
+  state.scenario = { ...state.scenario, ...changes };
+  if (changes.requests || state.preset == null) leaveLesson();
+  update({});
   play();
+}
+
+/** An edit of a lesson never replaces saved requests unasked. */
+function leaveLesson() {
+  if (state.preset == null || state.own == null) keepAsOwn();
+  else update({ variant: null, scenario: { ...state.scenario, shows: null } });
+}
+
+export function keepAsOwn() {
+  state.own = state.scenario = { ...state.scenario, shows: null };
+  state.preset = null;
+  state.unsaved = !remember("playground", state.own);
+  if (currentView().lesson !== OWN) amendView({ lesson: OWN, variant: null });
+  update({});
+}
+
+export function forgetOwn() {
+  remember("playground", (state.own = null));
+  amendView({ lesson: null });
+  openPlayground();
 }
 
 /** Ask for the next marker on a block: none, then each lifetime in turn. */
 export function cycleMarker(request, block) {
   markerEdits.push({ request, block });
-  update({ variant: null });
+  leaveLesson();
   play();
 }
 
@@ -41,6 +72,7 @@ async function play() {
   stale = true;
   if (running) return;
   running = true;
+  update({});
   while (stale || markerEdits.length > 0) {
     stale = false;
     await playOnce(state.scenario, markerEdits.shift());
@@ -54,10 +86,11 @@ async function playOnce(scenario, edit) {
     const outcome = await call("playground", { body: { ...scenario, cycle_marker: edit } });
     if (edit && state.scenario.requests === scenario.requests) {
       state.scenario = { ...state.scenario, requests: outcome.requests.map(({ text }) => text) };
+      leaveLesson();
     }
     update({ outcome, fault: null });
-  } catch (error) {
-    update({ fault: error.message });
+  } catch (fault) {
+    update({ fault });
   }
 }
 

@@ -26,13 +26,13 @@ const COMMANDS = [
 ];
 
 export function emptyState(source) {
-  const isServer = source in FIRST_STEPS;
+  const isLive = source !== "logs";
   const step = ([title, text, command]) => h("li", h("h2", title), h("p.muted", text), h("pre", command));
   return h(
     "section.card.welcome",
-    h("h1", isServer ? "Waiting for the first request" : "No logs are open"),
-    isServer && h("p.muted", "This page fills in by itself."),
-    h("ul.steps", (isServer ? FIRST_STEPS[source]() : COMMANDS).map(step)),
+    h("h1", isLive ? "Waiting for the first request" : "No logs are open"),
+    isLive && h("p.muted", "This page fills in by itself."),
+    source !== "ledger" && h("ul.steps", (isLive ? FIRST_STEPS[source]() : COMMANDS).map(step)),
     h("p", h("a.button.primary", { href: "#playground" }, "Learn the rules in the playground")),
   );
 }

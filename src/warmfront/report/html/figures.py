@@ -15,6 +15,9 @@ def page_totals(totals: Totals, whole: Totals | None = None) -> Fields:
     """A part of a `whole` has dollars if that does, so a chart has them in all bars or none."""
     return totals_json(totals, priced=(whole or totals).priced) | {
         "misses": totals.misses,
+        "failed_requests": totals.failed_requests,
+        "unjudged": totals.unjudged_requests + totals.uncounted_rows,
+        "dropped_systems": totals.dropped_systems,
         "unpriced_requests": totals.unpriced_requests,
         "hit_first_token_s": totals.hit_first_token_s,
         "miss_first_token_s": totals.miss_first_token_s,

@@ -9,7 +9,7 @@ from warmfront.prompt.jsontext import Fields
 from warmfront.report.html.conversations import finding_id, pack_conversations
 from warmfront.report.html.figures import page_series, page_totals, step_s_for
 from warmfront.report.html.page import build_page
-from warmfront.report.result import Report, finding_json
+from warmfront.report.result import Report, finding_json, savings_json
 from warmfront.report.terminal.text import advice
 
 _MOST_PROBLEMS = 100
@@ -22,7 +22,8 @@ def render_report(report: Report) -> str:
     for finding in summary.findings:
         tokens_by_cause[finding.cause] += finding.lost_tokens
     data = {
-        "totals": page_totals(summary.totals) | {"unjudged": sum(summary.unjudged.values())},
+        "totals": page_totals(summary.totals),
+        "gateway": savings_json(report.savings),
         **_period(report.diagnoses, summary.totals),
         "findings": [
             finding_json(each) | {"id": finding_id(each.example.miss), "fix": advice(each)}

@@ -82,6 +82,7 @@ def _title(report: Report) -> Text:
 
 def _figures(console: Console, report: Report) -> list[Text]:
     totals, agreement = report.summary.totals, report.summary.agreement
+    savings = report.savings
     rows = {
         "Tokens": f"{tokens(totals.read_tokens)} read, {tokens(totals.written_tokens)} written, "
         f"{tokens(totals.uncached_tokens)} uncached, {tokens(totals.output_tokens)} output"
@@ -93,6 +94,11 @@ def _figures(console: Console, report: Report) -> list[Text]:
         "Keep-warm": totals.pings
         and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_cost_usd)} "
         f"and saved {dollars(totals.ping_saved_usd)}",
+        "Total": totals.pings and f"{dollars(totals.cost_usd)} for input, output and pings",
+        "Gateway": savings
+        and f"{'lost' if round(savings.saved_usd, 12) < 0 else 'saved'} "
+        f"{dollars(abs(savings.saved_usd))} against sending direct, "
+        f"where input would have cost about {dollars(savings.direct_usd)}",
     }
     lines = _cost_bars(console, totals)
     for label, words in rows.items():
@@ -143,9 +149,13 @@ def _reuse(totals: Totals) -> str:
 
 def _verdict(report: Report) -> Text:
     summary, totals = report.summary, report.summary.totals
+    if totals.failed_requests and totals.failed_requests == totals.requests:
+        return Text("Every request failed.", "red")
     if not summary.unjudged:
         if any(not problem.skipped_file for problem in report.problems):
             return Text("No misses in what could be read, which is not all of the input.")
+        if not totals.read_tokens and totals.requests - totals.failed_requests > 1:
+            return Text("No misses, but nothing was read from the cache.", "yellow")
         return Text("No misses: nothing reusable was lost.", "green")
     if judged := totals.requests - totals.unjudged_requests - totals.failed_requests:
         return Text(f"Only {judged:,} of the requests could be judged, and none of those missed.")

@@ -61,8 +61,8 @@ export function blockLegend(rows) {
   return h(
     "ul.legend",
     fates.map((fate) => h("li", swatch(fate), FATES[fate])),
-    h("li", h("span.marker-sign", "◆"), "Marker"),
-    h("li", h("span.window-sign"), "Lookback window"),
+    rows.some((row) => row.marker_ttl_s != null) && h("li", h("span.marker-sign", "◆"), "Marker"),
+    rows.some((row) => row.in_lookback) && h("li", h("span.window-sign"), "Lookback window"),
   );
 }
 

@@ -25,7 +25,7 @@ const KEY_STEPS = {
  * `bars` and `lines` are lists of `{name, fill, values}`, and `flags` the indexes to mark.
  * `format` writes a value, `tick` an axis value, `title(i)` names a column, `xLabel(i)` briefly.
  * `isLabelled(i)` chooses the columns that get a label, where round counts will not do, and
- * `ticks` the values on the axis.
+ * `ticks` the values on the axis. `start` is the cursor's first place.
  * With `selected` and `select`, the caller keeps the cursor, and keys may step past either end.
  */
 export function chart(spec) {
@@ -33,7 +33,7 @@ export function chart(spec) {
   const length = (bars[0] ?? lines[0]).values.length;
   const slots = bars.length ? Math.max(length, spec.fewestSlots ?? FEWEST_SLOTS) : length;
   const clamp = (index) => Math.max(0, Math.min(length - 1, index));
-  const cursor = clamp(spec.selected ?? state[`cursor:${id}`] ?? length - 1);
+  const cursor = clamp(spec.selected ?? state[`cursor:${id}`] ?? spec.start ?? length - 1);
   const select = spec.select ?? ((index) => update({ [`cursor:${id}`]: clamp(index) }));
   const hovered = state.hover?.id === id ? clamp(state.hover.index) : null;
   const heights = stackHeights(bars, length);

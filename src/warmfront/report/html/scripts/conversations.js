@@ -27,21 +27,23 @@ export function conversationsCard(ordered) {
   const search = {
     type: "search",
     value: state.conversationQuery ?? "",
-    placeholder: "Find by name or model",
+    placeholder: "Find by name, model or file:line",
     "aria-label": "Find a conversation",
-    oninput: (event) => relist({ conversationQuery: event.target.value }),
+    oninput: ({ target: { value } }) => {
+      const found = requestAt(conversations, value.trim());
+      relist({ conversationQuery: value, found, ...(found && { conversation: found.conversation, request: found.position }) });
+    },
   };
   return card(
     "conversations",
     ["Conversations ", h("span.muted", count(conversations.length))],
-    conversations.length > 1 &&
-      h(
-        "div.together",
-        conversations.length > CONVERSATIONS_A_PAGE && h("input", search),
-        choice("Order", ORDER_NAMES, state.conversationOrder ?? "lost", (conversationOrder) => relist({ conversationOrder })),
-      ),
+    h(
+      "div.together",
+      h("input", search),
+      conversations.length > 1 && choice("Order", ORDER_NAMES, state.conversationOrder ?? "lost", (conversationOrder) => relist({ conversationOrder })),
+    ),
     conversations.length > 1 && h("ul.conversations", onPage.map((one) => conversationTile(one, one === chosen))),
-    listed.length === 0 && h("p.nothing", "No conversation has that name or model."),
+    listed.length === 0 && h("p.nothing", "No conversation has that name, model or line."),
     pages > 1 && pager(`Page ${count(page + 1)} of ${count(pages)}`, page, pages, (conversationPage) => update({ conversationPage })),
     conversationDetail(chosen),
   );
@@ -54,7 +56,16 @@ export function showRequest(request) {
   plot.focus({ preventScroll: true });
 }
 
+/** By `file:line` as the terminal prints it. Folders at its start may be left out. */
+function requestAt(conversations, place) {
+  const [, file, line] = place.match(/^(.*):(\d+)(?:, character [\d,]+)?$/) ?? [];
+  if (line == null) return null;
+  const alike = conversations.flatMap(({ requests }) => requests.filter((request) => request.line === Number(line) && request.file.endsWith(file)));
+  return alike.find((request) => request.file === file) ?? alike[0];
+}
+
 function matching(conversations) {
+  if (state.found) return [state.found.conversation];
   const query = (state.conversationQuery ?? "").trim().toLowerCase();
   const matches = ({ name, models }) => [name, ...models].some((text) => text.toLowerCase().includes(query));
   return query ? conversations.filter(matches) : conversations;
@@ -62,6 +73,7 @@ function matching(conversations) {
 
 function conversationTile(conversation, chosen) {
   const { name, requests, misses, lost_usd: dollars, lost_tokens: tokens } = conversation;
+  const failed = requests.filter(({ status }) => status >= 400).length;
   const sampled = sample(requests);
   return h(
     "li",
@@ -72,7 +84,7 @@ function conversationTile(conversation, chosen) {
       h("span.conversation-name", h("strong", name), h("span.muted", plural(requests.length, "request"))),
       sparkline(tokenSeries(sampled).bars, missIndexes(sampled)),
       misses === 0
-        ? verdict("good", "No misses")
+        ? verdict(...(failed > 0 ? ["bad", `${count(failed)} failed`] : ["good", "No misses"]))
         : verdict("bad", `${plural(misses, "miss", "misses")}, ${dollars > 0 ? usd(dollars) : `${compact(tokens)} tokens`} lost`),
     ),
   );
@@ -146,6 +158,6 @@ function requestDetail(request, previous) {
     ]),
     miss
       ? [h("div.spread", whatMissed(miss), verdict("bad", `${lostText(miss)} lost`)), fixLine(miss.fix), missAnatomy(miss)]
-      : h("p", verdict("good", "Nothing reusable was lost.")),
+      : h("p", request.status >= 400 ? verdict("bad", "This request failed.") : verdict("good", "Nothing reusable was lost.")),
   ];
 }

@@ -11,7 +11,7 @@ const FINDINGS_A_PAGE = 8;
 
 /**
  * `source.misses(finding)` lists an open finding's misses, or is null while they load.
- * `source.load(finding)` hears that one opens, and `source.extra(miss)` adds to its view.
+ * `source.open(id)` opens one, or none for null, and `source.extra(miss)` adds to its view.
  */
 export function findingsCard(findings, source, id = "findings", title = "Findings") {
   const shown = state.findingsShown ?? FINDINGS_A_PAGE;
@@ -52,10 +52,7 @@ function lossMeasure(findings) {
 
 function findingRow(finding, rank, loss, source) {
   const open = state.openFinding === finding.id;
-  const toggle = () => {
-    if (!open) source.load?.(finding);
-    update({ openFinding: open ? null : finding.id, missPosition: 0 });
-  };
+  const toggle = () => source.open(open ? null : finding.id);
   const tokens = `${compact(finding.lost_tokens)} tokens`;
   const priced = finding.lost_usd != null;
   return h(

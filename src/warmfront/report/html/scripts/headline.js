@@ -2,19 +2,57 @@
 
 import { h } from "./dom.js";
 import { compact, count, duration, extent, percent, plural, times, usd } from "./format.js";
-import { bar, promptTokens, usageBar, verdict } from "./parts.js";
+import { bar, promptTokens, prose, usageBar, verdict } from "./parts.js";
 
 export const isPriced = (totals) => totals.cost_usd != null;
 
 export const readShare = (usage) => (promptTokens(usage) > 0 ? usage.cache_read_input_tokens / promptTokens(usage) : null);
 
-export const isClear = (totals) => totals.misses === 0 && !totals.unjudged;
+const answered = (totals) => totals.requests - totals.failed_requests;
+
+/** One request cannot read what it wrote. */
+const readsNothing = (totals) => totals.cache_read_input_tokens === 0 && answered(totals) > 1;
+
+/** What stands in the way of an all-clear where there is no miss to show. */
+function doubt(totals) {
+  const { requests, failed_requests: failed } = totals;
+  if (failed > 0 && failed === requests) return h("h1", h("em", "Every request failed"), `: ${count(failed)} of ${count(requests)}`);
+  if (failed > answered(totals)) return h("h1", h("em", `${count(failed)} of ${count(requests)}`), " requests failed");
+  if (totals.dropped_systems > 0) return h("h1", h("em", "The system prompt was dropped"), ` in ${plural(totals.dropped_systems, "request")}`);
+  if (totals.unjudged > 0) return h("h1", "The log holds too little to rule out misses");
+  if (readsNothing(totals)) return h("h1", h("em", "Nothing was read"), ` from the cache in ${plural(answered(totals), "request")}`);
+  return null;
+}
+
+export const isClear = (totals) => totals.misses === 0 && doubt(totals) == null;
 
 export function headline(totals) {
-  if (totals.misses === 0 && totals.unjudged) return h("h1", "The log holds too little to rule out misses");
-  if (totals.misses === 0) return h("h1", `No cache misses in ${plural(totals.requests, "request")}`);
+  const failures = totals.failed_requests > 0 && [", and ", h("em", `${count(totals.failed_requests)} failed`)];
+  if (totals.misses === 0) return doubt(totals) ?? h("h1", `No cache misses in ${plural(answered(totals), "request")}`, failures);
   const loss = totals.lost_usd > 0 ? usd(totals.lost_usd) : `${compact(totals.lost_tokens)} tokens`;
-  return h("h1", h("em", loss), ` lost to ${plural(totals.misses, "cache miss", "cache misses")}`);
+  return h("h1", h("em", loss), ` lost to ${plural(totals.misses, "cache miss", "cache misses")}`, failures);
+}
+
+/** What sums alone show to be wrong. The report has notes of its own, from single requests. */
+export function troubles(totals) {
+  const { dropped_systems: dropped, unjudged } = totals;
+  const unread =
+    totals.cache_creation_input_tokens > 0
+      ? "Prompts are written to the cache and never read, which costs more than no caching. Mark only what they share."
+      : "Nothing is being cached. If these prompts share a start, it must come first, never vary, reach the model's minimum and be marked. `warmfront check` tests a request.";
+  return [
+    dropped > 0 && h("p.notice.alarm", prose(`In ${plural(dropped, "request")} the model never saw the system prompt. \`warmfront report\` says why.`)),
+    totals.misses === 0 && !unjudged && readsNothing(totals) && h("p.notice.alarm", prose(unread)),
+    unjudged > 0 && h("p.notice", prose(`No miss can be told in ${plural(unjudged, "request")}. \`warmfront report\` says why.`)),
+  ];
+}
+
+export function savingsNotice(gateway) {
+  if (gateway == null) return null;
+  const { saved_usd: saved, paid_usd: paid, direct_usd: direct } = gateway;
+  let balance = verdict("plain", "The gateway saved nothing");
+  if (saved !== 0) balance = saved > 0 ? verdict("good", `The gateway saved ${usd(saved)}`) : verdict("bad", `The gateway lost ${usd(-saved)}`);
+  return h("p.notice.savings", h("strong", balance), ` against sending direct: input cost ${usd(paid)}, and would have cost an estimated ${usd(direct)}.`);
 }
 
 export function tiles(totals) {
@@ -67,7 +105,7 @@ function lostTile(totals) {
     inDollars ? usd(dollars ?? 0) : compact(tokens),
     inDollars ? bar(dollars, totals.cost_usd, "lost") : bar(tokens, promptTokens(totals), "lost"),
     misses === 0
-      ? (isClear(totals) ? verdict("good", "Nothing reusable was lost") : "Not every request could be judged")
+      ? (isClear(totals) ? verdict("good", "Nothing reusable was lost") : totals.unjudged > 0 ? "Not every request could be judged" : "No miss, but no all-clear either")
       : [inDollars ? `${compact(tokens)} tokens in ` : "In ", share],
   );
 }

@@ -73,7 +73,7 @@ export function facts(pairs) {
   );
 }
 
-/** A column is `{title, cell(row), class}`. The box scrolls by itself on a narrow screen. */
+/** A column is `{title, cell(row), class, sorted}`. The box scrolls by itself on a narrow screen. */
 export function table(label, columns, rows, keyOf = () => null) {
   const cells = (row) => columns.map((column) => h("td", { class: column.class }, column.cell(row)));
   return h(
@@ -81,7 +81,7 @@ export function table(label, columns, rows, keyOf = () => null) {
     { role: "group", tabindex: 0, "aria-label": label },
     h(
       "table",
-      h("thead", h("tr", columns.map((c) => h("th", { scope: "col", class: c.class }, c.title)))),
+      h("thead", h("tr", columns.map((c) => h("th", { scope: "col", class: c.class, "aria-sort": c.sorted || null }, c.title)))),
       h("tbody", rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)))),
     ),
   );

@@ -4,10 +4,10 @@ import { conversationsCard, showRequest } from "./conversations.js";
 import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { count, fullDate, percent, plural, times, usd } from "./format.js";
-import { headline, isClear, readShare, tiles } from "./headline.js";
+import { headline, isClear, readShare, savingsNotice, tiles } from "./headline.js";
 import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
 import { topBar } from "./shell.js";
-import { embedded, mount } from "./state.js";
+import { embedded, mount, update } from "./state.js";
 import { costCard } from "./timeline.js";
 import { unpack } from "./unpack.js";
 
@@ -17,6 +17,7 @@ const report = embedded();
 const { conversations, missesByFinding } = unpack(report.packed);
 const missSource = {
   misses: (finding) => missesByFinding.get(finding.id),
+  open: (openFinding) => update({ openFinding, missPosition: 0 }),
   extra: (miss) => h("p", button("Show in its conversation", () => showRequest(miss))),
 };
 
@@ -30,6 +31,7 @@ function reportPage() {
       "main",
       h("div.lede", headline(report.totals), h("p.muted", scope())),
       tiles(report.totals),
+      savingsNotice(report.gateway),
       report.notes.map((note) => h("p.notice.alarm", prose(note))),
       caveats().map((caveat) => h("p.notice", caveat)),
       h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
@@ -63,6 +65,7 @@ function caveats() {
   return [
     ...report.unjudged.map((text) => [prose(text)]),
     unpriced.length > 0 && [`No price is known for ${some.join(", ")}. Tokens are counted, dollars are not. `, prose("Give prices with `--models`.")],
+    report.totals.failed_requests > 0 && `${plural(report.totals.failed_requests, "request")} failed, and cost nothing.`,
     unbilled > 0 && `Usage is predicted from the rules, not billed, for ${plural(unbilled, "request")}.`,
     untimed > 0 && `The timeline leaves out ${plural(untimed, "request")} with no time.`,
     problems > 0 && ["Not all of the input could be read: ", h("a", { href: "#problems" }, plural(problems, "problem")), "."],
@@ -75,6 +78,7 @@ function modelsCard() {
     { title: "Model", cell: (row) => row.model },
     { title: "Prompt tokens", class: "gauge", cell: (row) => usageBar(row) },
     number("Requests", (row) => count(row.requests)),
+    number("Failed", (row) => count(row.failed_requests)),
     number("Misses", (row) => count(row.misses)),
     number("Read", (row) => percent(readShare(row))),
     number("Amortisation", (row) => times(row.write_amortization)),

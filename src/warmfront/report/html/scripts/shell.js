@@ -1,11 +1,14 @@
 // The bar across the top of both pages.
 
 import { h } from "./dom.js";
-import { state, update } from "./state.js";
+import { remember, remembered, update } from "./state.js";
 
 // A warm front as weather maps draw it: a line with half discs on its leading side.
 const FRONT = "M1 16h26M3.5 16a4.5 4.5 0 0 1 9 0zM15.5 16a4.5 4.5 0 0 1 9 0z";
 const HALF_DISC = "M8 1.5a6.5 6.5 0 0 1 0 13z";
+
+const { style: rootStyle } = document.documentElement;
+rootStyle.colorScheme = remembered("theme") ?? "";
 
 export function topBar(subtitle, ...middle) {
   return h(
@@ -25,10 +28,11 @@ export function topBar(subtitle, ...middle) {
 }
 
 function themeButton() {
-  const dark = state.dark ?? matchMedia("(prefers-color-scheme: dark)").matches;
+  const dark = rootStyle.colorScheme ? rootStyle.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   const toggle = () => {
-    document.documentElement.style.colorScheme = dark ? "light" : "dark";
-    update({ dark: !dark });
+    rootStyle.colorScheme = dark ? "light" : "dark";
+    remember("theme", rootStyle.colorScheme);
+    update({});
   };
   return h(
     "button.theme",

@@ -20,6 +20,26 @@ export function update(changes) {
   }
 }
 
+/** A value that this browser has kept, or null. A browser may refuse a page its storage. */
+export function remembered(name) {
+  try {
+    return JSON.parse(localStorage.getItem(`warmfront-${name}`));
+  } catch {
+    return null;
+  }
+}
+
+/** Null forgets it. Says whether it worked. */
+export function remember(name, value) {
+  try {
+    if (value == null) localStorage.removeItem(`warmfront-${name}`);
+    else localStorage.setItem(`warmfront-${name}`, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 /** What the server embedded in the page. */
 export function embedded() {
   return JSON.parse(document.getElementById("data").textContent);
