@@ -107,6 +107,7 @@ def week_of_rows(exchanges: int) -> Iterator[Row]:
         yield row._replace(
             uid=n,
             workspace=f"{chance.randrange(WORKSPACES):016x}",
+            conversation=f"{n // 20:024x}",
             start_s=start_s,
             first_token_s=start_s + chance.uniform(0.5, 1.5) * (3 if row.cause else 1),
         )
@@ -176,11 +177,11 @@ def load(page: Page, url: str) -> float:
     return time.perf_counter() - start_s
 
 
-def switch(page: Page, window: str) -> float:
-    """Seconds from the click until that period's answer is drawn."""
+def switch(page: Page, field: str, value: str) -> float:
+    """Seconds from the click until that view's answer is drawn."""
     start_s = time.perf_counter()
-    with page.expect_response(f"**/overview?*window={window}*") as response:
-        page.get_by_text(window.capitalize(), exact=True).dispatch_event("click")
+    with page.expect_response(f"**/api/*?*{field}={value}*") as response:
+        page.get_by_role("button", name=value.capitalize(), exact=True).dispatch_event("click")
     response.value.finished()
     page.evaluate(PAINTED)
     return time.perf_counter() - start_s
@@ -190,10 +191,10 @@ def time_loads(browser: Browser, port: int) -> None:
     times_s = []
     for _ in range(LOADS):
         with browser.new_page(bypass_csp=True) as page:
-            times_s.append(
-                (load(page, CONSOLE.format(port)), switch(page, "day"), switch(page, "week"))
-            )
-    print_times(("load", "to day", "to week"), times_s)
+            load_s = load(page, CONSOLE.format(port))
+            views = (("window", "day"), ("window", "week"), ("by", "conversation"))
+            times_s.append((load_s, *(switch(page, *view) for view in views)))
+    print_times(("load", "to day", "to week", "by conversation"), times_s)
 
 
 def time_proxy(browser: Browser, port: int) -> None:
@@ -203,7 +204,7 @@ def time_proxy(browser: Browser, port: int) -> None:
         with browser.new_page(bypass_csp=True) as page:
             if state != "closed":
                 load(page, CONSOLE.format(port))
-                switch(page, state)
+                switch(page, "window", state)
             each += latencies_ms(port, ROUND_S * (2 if state == "week" else 1))
     for state, each in found.items():
         print(
@@ -233,7 +234,7 @@ def time_report(browser: Browser, folder: Path) -> None:
 
 def print_times(names: tuple[str, ...], times_s: list[tuple[float, ...]]) -> None:
     for name, each in zip(names, zip(*times_s, strict=True), strict=True):
-        print(f"{name:<16} median {median(each):.2f} s, slowest {max(each):.2f} s (target: 1 s)")
+        print(f"{name:<16} median {median(each):.2f} s, slowest {max(each):.2f} s")
 
 
 def main() -> None:

@@ -46,10 +46,11 @@ def test_a_timestamp_behind_cached_tools_is_noticed():
     assert raised(*[STAMPED | {"read": 90_000}] * 100) == [(3, "reads_at_zero")]
 
 
-def test_a_healthy_neighbour_neither_hides_nor_repeats_an_alert():
-    steps = [STAMPED, *[HIT | {"conversation": "other"}] * 30] * 10
+@pytest.mark.parametrize("read", [2000, 1200])
+def test_a_healthy_neighbour_neither_hides_nor_repeats_an_alert(read):
+    steps = [STAMPED, *[{"read": read, "conversation": "other"}] * 30] * 10
 
-    assert raised(*steps, gap_s=1) == [(63, "reads_at_zero")]
+    assert [(n, alert.kind) for n, alert in play(*steps, gap_s=1)] == [(63, "reads_at_zero")]
 
 
 def test_a_fault_that_comes_back_after_its_fix_is_a_new_incident():
@@ -59,7 +60,7 @@ def test_a_fault_that_comes_back_after_its_fix_is_a_new_incident():
     assert changes[0][1].id == changes[1][1].id != changes[2][1].id
 
 
-@pytest.mark.parametrize(("read", "ends"), [(2000, 8), (1200, 64)])
+@pytest.mark.parametrize(("read", "ends"), [(2000, 8), (1200, 23)])
 def test_among_one_off_conversations_five_hits_end_it_if_they_read_what_was_lost(read, ends):
     broken = [STAMPED | {"conversation": f"a{n}"} for n in range(3)]
     changes = play(*broken, *[{"read": read, "conversation": f"b{n}"} for n in range(80)], gap_s=60)

@@ -169,10 +169,10 @@ class LiveConsole(LedgerConsole):
             return workspace if queries.was_billed(db, workspace) else None
 
     def _state(self, db: sqlite3.Connection, selection: Selection) -> Fields:
-        # A provider keeps its entries through a restart here, and only traffic shows them again.
+        # Entries outlive a restart, at the provider or on disk, but this process's notes do not.
         started_s = self._monitor.started_s
-        forgot = self.source != "serve" and queries.cached_before(db, selection, started_s)
-        cache = self._cache(selection) | {"unknown_before_s": started_s if forgot else None}
+        forgot = queries.cached_before(db, selection, started_s)
+        cache = self._cache(selection) | {"restarted_s": started_s if forgot else None}
         return {"problem": self._monitor.problem, "cache": cache}
 
     def _cache(self, selection: Selection) -> Fields:

@@ -164,10 +164,11 @@ class _Detectors:
             streak.alert = streak.alert._replace(last_s=row.start_s)
             yield streak.alert
         elif streak.misses >= STREAK_MISSES and not known:
-            streak.alert = _streak_alert(row)
+            streak.alert = _streak_alert(row, streak)
             yield streak.alert
         elif streak.is_material and not known:
-            streak.alert = _recurring_alert(row, streak)
+            text = _recurring_text(streak)
+            streak.alert = _alert(row, AlertKind.RECURRING_MISS, text, _suspect(row))
             yield streak.alert
 
     def _streak_of(self, row: Row) -> Streak | None:
@@ -250,7 +251,7 @@ def _is_serious(row: Row) -> bool:
     return large or not row.read_tokens or row.cause in _ALWAYS_SERIOUS
 
 
-def _streak_alert(row: Row) -> AlertRow:
+def _streak_alert(row: Row, streak: Streak) -> AlertRow:
     suspect = _suspect(row)._replace(place=row.path and public_path(row.path))
     untouched = not row.read_tokens and not row.usage.written_tokens
     lost = f"{row.lost_tokens or 0:,} tokens"
@@ -262,15 +263,13 @@ def _streak_alert(row: Row) -> AlertRow:
         if row.read_tokens
         else f"Reads stay at zero on a repeated prefix of {lost}"
     )
+    text = _recurring_text(streak) if streak.rhythm_s else text
     return _alert(row, AlertKind.READS_AT_ZERO, text, suspect)
 
 
-def _recurring_alert(row: Row, streak: Streak) -> AlertRow:
-    text = (
-        f"A repeated prefix keeps being lost between hits: {streak.own.lost_tokens:,} tokens "
-        f"in {streak.own.misses} misses"
-    )
-    return _alert(row, AlertKind.RECURRING_MISS, text, _suspect(row))
+def _recurring_text(streak: Streak) -> str:
+    lost = f"{streak.own.lost_tokens:,} tokens in {streak.own.misses} misses"
+    return f"A repeated prefix keeps being lost between hits: {lost}"
 
 
 def _alert(row: Row, kind: AlertKind, text: str, suspect: _Suspect) -> AlertRow:

@@ -9,7 +9,7 @@ from warmfront.ledger.rows import AlertRow, Row, to_diagnosis
 STREAK_MISSES = 3
 STREAK_GAP_S = 900
 QUIET_S = 3600
-QUIET_HITS = 20
+UNLIKE_HITS = 20
 MATERIAL_PERCENT = 5
 MATERIAL_USD = 1.0
 _MAX_CONVERSATIONS = 32
@@ -25,6 +25,8 @@ class Streak:
     hits: int = 0
     """Since the last miss, in the conversations that missed."""
     other_hits: int = 0
+    most_hits: int = 0
+    """Of any kind, between two of its misses."""
     like_hits: int = 0
     """Since the last miss, in any conversation, reading about what that miss should have."""
     readable_tokens: int = 0
@@ -40,9 +42,11 @@ class Streak:
     def add_miss(self, row: Row) -> None:
         if row.start_s - self.last_s > STREAK_GAP_S:
             self.misses = 0
-        elif self.like_hits or self.hits:
-            self.rhythm_s = max(self.rhythm_s, row.start_s - self.last_s)
+        else:
+            self.most_hits = max(self.most_hits, self.other_hits)
             self.relapsed |= self.hits > 0
+            if self.like_hits or self.hits:
+                self.rhythm_s = max(self.rhythm_s, row.start_s - self.last_s)
         self.misses += 1
         self.last_s, self.readable_tokens = row.start_s, row.read_tokens + (row.lost_tokens or 0)
         self.hits = self.other_hits = self.like_hits = 0
@@ -53,10 +57,13 @@ class Streak:
     def is_over(self, now_s: float, enough_hits: int) -> bool:
         """Hits that have come between its misses before count only once the next is overdue."""
         quiet_s = now_s - self.last_s
+        overdue = quiet_s >= 2 * self.rhythm_s
         return (
             (self.hits >= enough_hits and not self.relapsed)
-            or (max(self.hits, self.like_hits) >= enough_hits and quiet_s >= 2 * self.rhythm_s)
-            or (self.other_hits >= QUIET_HITS and quiet_s > QUIET_S)
+            or (max(self.hits, self.like_hits) >= enough_hits and overdue)
+            # The fix may have shortened the prompt.
+            or (self.other_hits >= UNLIKE_HITS + 3 * self.most_hits and overdue)
+            or (self.other_hits >= UNLIKE_HITS and quiet_s > QUIET_S)
         )
 
     @property

@@ -7,13 +7,15 @@ import { causeTitle, lifetime } from "../../report/html/scripts/words.js";
 
 const byId = ({ id }) => id;
 
-export function entriesCard({ cache, workspaces }) {
+export function entriesCard({ cache, workspaces, source }) {
   if (cache == null) return null;
-  const { entries, unknown_before_s: unknownBefore } = cache;
+  const { entries, restarted_s: restarted } = cache;
+  // A server lists its own disk, while a gateway learns of a provider's entries only from traffic.
+  const unknownBefore = source === "serve" ? null : restarted;
   const columns = [
     { title: "Tokens", class: "number", cell: (entry) => count(entry.tokens) },
     entries.some((entry) => entry.size_bytes != null) && { title: "Size", class: "number", cell: (entry) => bytes(entry.size_bytes) },
-    { title: "Reads", class: "number", cell: (entry) => count(entry.reads) },
+    { title: restarted == null ? "Reads" : "Reads since the restart", class: "number", cell: (entry) => count(entry.reads) },
     { title: "Time left", class: "number", cell: (entry) => [countdown(entry.left_s), h("span.muted", ` of ${lifetime(entry.ttl_s)}`)] },
     { title: h("span.unseen", "Share of lifetime left"), class: "gauge", cell: (entry) => bar(entry.left_s, entry.ttl_s, "read") },
     entries.some((entry) => entry.tier === "disk") && { title: "Held in", cell: (entry) => entry.tier },
@@ -31,7 +33,7 @@ export function entriesCard({ cache, workspaces }) {
     "entries",
     "Live entries",
     h("span.muted", sizes.filter(Boolean).join(" · ")),
-    unknownBefore != null && h("p.notice", `Entries from before the restart at ${second(unknownBefore)} are unknown. One is listed again when a request uses it, and its reads count from then.`),
+    unknownBefore != null && h("p.notice", `Entries from before the restart at ${second(unknownBefore)} are unknown. Each is listed again when a request uses it.`),
     entries.length > 0 && table("Live entries", columns.filter(Boolean), entries, byId),
     entries.length === 0 && unknownBefore == null && h("p.nothing", "Nothing is cached right now."),
   );
