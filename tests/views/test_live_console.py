@@ -17,10 +17,15 @@ from starlette.routing import Route
 
 from tests.gateway.harness import open_door, proxy_process, wait_until
 from tests.monitor.programs import promtool
+from tests.monitor.traffic import diagnosis
 from tests.server.prompts import PASSAGE
 from tests.views.pages import HANDBOOK, HOSTILE, assert_tidy, request, stamped, tile
 from warmfront.cli import main
+from warmfront.console.routes import routes as monitor_routes
 from warmfront.console.sources import LiveConsole
+from warmfront.diagnosis.mirror import LiveEntry
+from warmfront.monitor import Monitor
+from warmfront.monitor.cache_view import CacheView, Prefill
 from warmfront.report.analysis import analyze
 from warmfront.testing import FakeProvider
 from warmfront.web.runner import serving
@@ -273,3 +278,21 @@ def test_a_timestamp_is_counted_after_the_gateway_stops_marking_until_it_is_fixe
     assert "against sending direct" in capsys.readouterr().out
     page.goto(html.as_uri())
     expect(page.locator(".savings")).to_contain_text(said)
+
+
+def test_a_server_shows_prompts_in_progress_and_counts_reads_from_its_restart(page, tmp_path):
+    entries = [LiveEntry(b"key", "acme", "model", 2000, 0, 3600, time.time() + 3000, tier="disk")]
+    prefills = [Prefill("acme", 512, 4000), Prefill("zenith", 0, 900)]
+    with (
+        closing(Monitor(tmp_path, "serve")) as monitor,
+        serving(Starlette(routes=monitor_routes(monitor))) as url,
+    ):
+        monitor.watch_entries(lambda: CacheView(entries, prefills=prefills))
+        page.goto(f"{url}/console#overview?workspace=acme")
+        expect(page.locator("#prefills b")).to_have_text(["512 of 4,000 tokens"])
+
+        monitor.record(diagnosis(written=2000, start_s=time.time() - 600))
+
+        expect(page.locator("#entries")).to_contain_text("Reads since the restart")
+        expect(page.locator("#prefills b")).to_have_count(1)
+        assert_tidy(page)

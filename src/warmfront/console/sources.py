@@ -189,6 +189,11 @@ class LiveConsole(LedgerConsole):
         whole = selection.workspace is None
         return {
             "count": len(entries),
+            "prefills": [
+                each._asdict()
+                for each in view.prefills
+                if selection.workspace in (None, each.workspace)
+            ],
             "memory_bytes": view.memory_bytes if whole else None,
             "disk_bytes": view.disk_bytes if whole else None,
             "entries": [

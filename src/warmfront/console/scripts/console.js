@@ -7,7 +7,7 @@ import { conversationsCard } from "../../report/html/scripts/conversations.js";
 import { h } from "../../report/html/scripts/dom.js";
 import { causesCard, findingsCard } from "../../report/html/scripts/findings.js";
 import { headline, isClear, savingsNotice, tiles, troubles } from "../../report/html/scripts/headline.js";
-import { entriesCard, keepWarmCard, recentCard } from "./live_cards.js";
+import { entriesCard, keepWarmCard, prefillsCard, recentCard } from "./live_cards.js";
 import { choice, prose } from "../../report/html/scripts/parts.js";
 import { playground } from "./playground.js";
 import { openPlayground } from "./scenario.js";
@@ -26,7 +26,7 @@ let pollTimer = null;
 let latestPoll = 0;
 
 const TABS = {
-  overview: ({ overview }) => overview && (overview.empty ? emptyState(overview.source) : dashboard(overview)),
+  overview: ({ overview }) => overview && (overview.empty ? prefillsCard(overview) || emptyState(overview.source) : dashboard(overview)),
   conversations: ({ conversations }) => conversations && conversationsCard(conversations),
   playground,
 };
@@ -142,6 +142,7 @@ function dashboard(overview) {
     ],
     (overview.cache ?? overview.keep_warm) != null &&
       h("div.columns.wide-first", entriesCard(overview), keepWarmCard(overview.keep_warm)),
+    prefillsCard(overview),
     recentCard(overview),
     pastAlertsCard(overview.alerts),
   ];

@@ -39,6 +39,12 @@ export function entriesCard({ cache, workspaces, source }) {
   );
 }
 
+export function prefillsCard({ cache }) {
+  const row = ({ workspace, done_tokens: done, total_tokens: total }) =>
+    h("li", h("div.cause", h("code", workspace), h("b.number", `${count(done)} of ${count(total)} tokens`)), bar(done, total, "written"));
+  return cache?.prefills.length > 0 && card("prefills", "Prompts being computed", null, h("ul.causes", cache.prefills.map(row)));
+}
+
 export function keepWarmCard(keepWarm) {
   if (keepWarm == null) return null;
   const { saved_usd: saved, spent_usd: spent, net_usd: net } = keepWarm;
