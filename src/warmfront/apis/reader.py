@@ -16,7 +16,7 @@ from warmfront.cache.bill import STANDARD, Bill, StatedMiss, Terms
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields, decode
 
-_EVENT_FIELDS = (
+_EVENT_FIELDS = {
     "id",
     "model",
     "modelVersion",
@@ -28,7 +28,7 @@ _EVENT_FIELDS = (
     "stopReason",
     "error",
     "amazon-bedrock-invocationMetrics",
-)
+}
 _WRAPPERS = ("message", "response", "interaction", "metadata", "messageStop")
 _CLAUDES_FIRST = (MESSAGES, *APIS.values())
 _TIERS = ("service_tier", "serviceTier")
@@ -103,15 +103,13 @@ class ResponseReader:
                 return
             self._framing = framing_for(chunk[0])
             self.is_answering = isinstance(self._framing, WholeBody)
-        for payload in self._framing.feed(_DELTAS.sub(b"", chunk) if self.is_answering else chunk):
-            event = _parse(payload)
+        chunk, deltas = _DELTAS.subn(b"", chunk)
+        for event in map(_parse, self._framing.feed(chunk)):
             _merge_event(self._fields, event)
-            if (
-                event
-                and isinstance(event, dict)
-                and not (self.is_answering or self.opens_with_error)
-            ):
+            opened = self.is_answering or self.opens_with_error
+            if not opened and event and isinstance(event, dict):
                 self._note_opening(event)
+        self.is_answering |= deltas > 0 and not self.opens_with_error
 
     def finish(self) -> Response:
         """What the body said. A stream that was cut off gives the usage seen so far."""
@@ -171,7 +169,9 @@ def _merge_event(fields: Fields, event: Any) -> None:
     for name in _WRAPPERS:
         if isinstance(inner := event.get(name), dict):
             fields.update(_with_stop_reason(inner))
-    fields.update((name, event[name]) for name in _EVENT_FIELDS if event.get(name))
+    for name in _EVENT_FIELDS.intersection(event):
+        if event[name]:
+            fields[name] = event[name]
     if reason := _listed_stop_reason(event):
         fields["stop_reason"] = reason
         # Moonshot streams the usage inside the choice that ends.
@@ -202,9 +202,7 @@ def _response(fields: Fields) -> Response:
     model = get("model") or get("modelVersion") or get("model_version")
     reason = get("stop_reason") or get("stopReason") or get("status")
     return Response(
-        text_at(fields, "id" if get("id") else "name")
-        if "id" in fields or "name" in fields
-        else "",
+        text_at(fields, "id" if get("id") else "name"),
         model if isinstance(model, str) else "",
         bill,
         reason if isinstance(reason, str) else None,
