@@ -98,8 +98,8 @@ class LlamaTuned(LlamaDefault):
             "cache_ram_mib": 0,
             "slot_save_path": f"{self.folder}/",
             "flash_attn_type": int(self._flash),
-            "speculative.ngram_simple.size_n": 3 if self.needs.copies else 12,
-            "speculative.ngram_simple.size_m": 12 if self.needs.copies else 16,
+            "speculative.ngram_simple.size_n": 4 if self.needs.copies else 12,
+            "speculative.ngram_simple.size_m": 24 if self.needs.copies else 16,
             "drafts": True,
         }
 
