@@ -14,11 +14,14 @@ Needs the `bench` extra, and a machine with nothing else to do. The rules:
 - In the third job, all keys and values in memory, cached or in use, get the same number of bytes.
   Disk is free to whoever can use it.
 
+llama-default has the defaults but for that limit. llama-tuned also has a client that saves and
+restores its slots. GenAI's front holds a burst back until its document is cached.
 The wheel's llama-server is built for AVX2. On a CPU with AVX-512, a native build is faster.
 `benchmarks.race_jobs` says how the agent job makes so small a model copy and edit a file.
 """
 
 import argparse
+import signal
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
@@ -61,9 +64,9 @@ def run(job: Any, name: str, precision: str | None, first: Lap | None) -> Lap:
 
 
 def print_table(results: dict[str, dict[str, Lap]], names: list[str]) -> None:
-    print(f"\n{'Seconds':<14}{''.join(f'{name:>16}' for name in names)}  ours / fastest peer")
+    print(f"\n{'Seconds':<14}{''.join(f'{name:>17}' for name in names)}  ours / fastest peer")
     for job, laps in results.items():
-        row = f"{job:<14}" + "".join(f"{laps[name].seconds:>16.2f}" for name in names)
+        row = f"{job:<14}" + "".join(f"{laps[name].seconds:>17.2f}" for name in names)
         if OURS in laps and len(laps) > 1:
             ratio = laps[OURS].seconds / min(laps[n].seconds for n in names if n != OURS)
             target = JOBS[job].target
@@ -92,6 +95,7 @@ def main() -> None:
     if not 0.2 <= arguments.size <= 2:
         parser.error("--size must lie between 0.2 and 2")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no server behind.
     prompts, results = Prompts(), {}
     print(f"{MODEL}, size {arguments.size:g}, seed {arguments.seed}.")
     for job_name in arguments.jobs or JOBS:

@@ -95,7 +95,7 @@ class LlamaTuned(LlamaDefault):
         return {
             "n_parallel": self._slot_count,
             "n_ctx": self._slot_count * self.needs.context_tokens,
-            "cache_ram_mib": 0,
+            "cache_ram_mib": 0,  # Files hold more, and outlive a restart.
             "slot_save_path": f"{self.folder}/",
             "flash_attn_type": int(self._flash),
             "speculative.ngram_simple.size_n": 4 if self.needs.copies else 12,
@@ -158,12 +158,12 @@ class GenAiFront(Contender):
 USUAL = {
     OURS: Warmfront,
     "genai": GenAiFront,
+    "genai-no-lookup": partial(GenAiFront, lookup=False),  # Faster where little is copied.
     "llama-tuned": LlamaTuned,
     "llama-default": LlamaDefault,
 }
 # For checking that the usual flags are still each peer's best.
 CONTENDERS = USUAL | {
-    "genai-no-lookup": partial(GenAiFront, lookup=False),
     "llama-flash": partial(LlamaTuned, flash=True),
     "llama-no-flash": partial(LlamaTuned, flash=False),
 }
