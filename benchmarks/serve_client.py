@@ -91,6 +91,7 @@ class Server:
 
 
 def _reply(events: Sequence[tuple[float, dict[str, Any]]]) -> Reply:
+    events = [each for each in events if each[1]["type"] != "ping"]
     if events[-1][1]["type"] != "message_stop":
         raise RuntimeError(f"the stream ended with {events[-1][1]}")
     deltas = [each for each in events if each[1]["type"] == "content_block_delta"]

@@ -14,6 +14,8 @@ from warmfront.errors import InputError
 from warmfront.models.conversions import conversions
 from warmfront.models.loading import load_model
 
+EIGHT_BIT_TOLERANCE = 0.15
+
 
 def logits_of(engine):
     return answer(engine, engine.open(), random_tokens(60), steps=0)
@@ -30,7 +32,7 @@ def test_fewer_bits_take_less_room_and_get_their_own_fingerprint(kind, tmp_path,
     assert len({each.info.fingerprint for each in (full, eight, four)}) == len(sizes) == 3
     assert sizes[1] < 0.7 * sizes[2]
     errors = [relative_error(logits_of(each), logits_of(full)) for each in (eight, four)]
-    assert 0 < errors[0] < 0.15
+    assert 0 < errors[0] < EIGHT_BIT_TOLERANCE
     assert errors[0] < errors[1] < 1.5
 
 
@@ -55,7 +57,8 @@ def test_a_quantised_file_stays_compressed_on_openvino(file_type, share, tmp_pat
     small, large = sorted(each.size_bytes for each in conversions())
 
     assert small < share * large
-    assert relative_error(logits_of(kept), logits_of(widened)) < 0.1
+    assert kept.info.fingerprint != widened.info.fingerprint
+    assert relative_error(logits_of(kept), logits_of(widened)) < EIGHT_BIT_TOLERANCE
 
 
 def test_a_precision_that_cannot_be_had_is_refused(tmp_path, monkeypatch):

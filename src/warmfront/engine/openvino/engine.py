@@ -60,7 +60,7 @@ class OpenVinoEngine(PagedEngine):
         for name, table in rows.tables.items():
             self._request.set_tensor(name, ov.Tensor(table, shared_memory=True))
         self._frequencies = config.rope_frequencies()
-        rounding = [hardware.weight_bits] if hardware.weight_bits in (4, 8) else []
+        rounding = _compression(checkpoint, hardware.weight_bits)
         self.info = EngineInfo(
             fingerprint=digest_of(
                 model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic, *rounding
@@ -156,9 +156,7 @@ def _compile(
     def write(folder: Path) -> None:
         write_graph(checkpoint, folder / "model.xml", bits)
 
-    quantised = any(tensor.bits < 16 for tensor in checkpoint.tensors.values())
-    compression = [bits or "as stored"] if (bits < 16 if bits else quantised) else []
-    versions = [ov.__version__, GRAPH_VERSION, *compression]
+    versions = [ov.__version__, GRAPH_VERSION, *_compression(checkpoint, bits)]
     folder = convert_once(model, checkpoint, "openvino", versions, write)
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
@@ -174,6 +172,13 @@ def _compile(
     with progress(f"Loading {model.name}"):
         graph = read_graph(core, checkpoint.config, folder / "model.xml")
         return core.compile_model(graph, "CPU", settings)
+
+
+def _compression(checkpoint: Checkpoint, bits: int | None) -> list[object]:
+    """What sets compressed weights apart in a digest. Those of 16 bits add nothing to it."""
+    if bits is None:
+        return ["as stored"] * any(tensor.bits < 16 for tensor in checkpoint.tensors.values())
+    return [bits] if bits < 16 else []
 
 
 def _has_bf16(core: Any) -> bool:
