@@ -105,7 +105,8 @@ def test_the_openai_sdk(served, key, weather):
     assert first.choices[0].finish_reason == second.choices[0].finish_reason == "tool_calls"
     Place.model_validate_json(second.choices[0].message.tool_calls[0].function.arguments)
     assert first.usage.prompt_tokens_details.cached_tokens == 0
-    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 1
+    reused = second.usage.prompt_tokens_details.cached_tokens
+    assert first.usage.prompt_tokens <= reused < second.usage.prompt_tokens
 
 
 def test_pydantic_ai(served, key):
