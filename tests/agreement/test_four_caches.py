@@ -43,7 +43,7 @@ class EstimatedFormat:
     def tokenize(self, first_span=0):
         return [*self.spans[first_span:], [0] * CLOSING_TOKENS]
 
-    def reply(self, prompt, options):
+    def reply(self, prompt, options, ids):
         return EchoReply()
 
 

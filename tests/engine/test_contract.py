@@ -18,14 +18,20 @@ from tests.engine.driving import (
 from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, OutOfPagesError
-from warmfront.engine.openvino.engine import _has_bf16
-from warmfront.engine.openvino.runtime import ov
 
 OTHER_LLAMAS = [
     pytest.param(kind, marks=pytest.mark.extras)
     for kind in ("llama-cpp-cut", "sliding-window", "quantised")
 ]
 BATCH_TOLERANCE = 0.1
+
+
+def has_bf16():
+    # Imported late, so that llama.cpp's tests also run where OpenVINO does not install.
+    from warmfront.engine.openvino.engine import _has_bf16
+    from warmfront.engine.openvino.runtime import ov
+
+    return _has_bf16(ov.Core())
 
 
 @pytest.fixture(scope="module", params=["openvino", "openvino-f32", LLAMA_CPP, *OTHER_LLAMAS])
@@ -41,7 +47,7 @@ def new_engine(request, tmp_path_factory):
     def new_engine(**settings):
         engine = start(path, kind, **settings)
         # Where the CPU has no bf16, OpenVINO runs in 32 bits unasked.
-        in_f32 = kind == "openvino-f32" or (kind == "openvino" and not _has_bf16(ov.Core()))
+        in_f32 = kind == "openvino-f32" or (kind == "openvino" and not has_bf16())
         engine.tolerance = BATCH_TOLERANCE if engine.info.split_sensitive else 0.001 * in_f32
         engine.needs_equal_cuts = engine.tolerance > 0
         return engine

@@ -1,5 +1,7 @@
 """Compressed weights, and the choice of arithmetic."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize, quantize
@@ -9,7 +11,6 @@ from tests.engine.ggufs import write_quantised_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Hardware
 from warmfront.engine.loader import find_model, load_engine
-from warmfront.engine.openvino.weights import compress
 from warmfront.errors import InputError
 from warmfront.models.conversions import conversions
 from warmfront.models.loading import load_model
@@ -42,7 +43,7 @@ def test_weights_that_a_file_has_at_four_bits_are_not_rounded_again(kind):
     original[0], original[1] = 0, 0.25
     stored = dequantize(quantize(original, kind), kind).astype(np.float16)
 
-    levels, zeros, scales = compress(stored, 4)
+    levels, zeros, scales = import_module("warmfront.engine.openvino.weights").compress(stored, 4)
 
     restored = ((levels - zeros.astype(np.float32)) * scales).reshape(stored.shape)
     assert np.abs(restored - stored).max() < 0.01 * stored.std()

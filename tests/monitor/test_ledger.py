@@ -68,12 +68,12 @@ def full_diagnosis():
 
 def test_every_field_of_a_diagnosis_survives(file):
     full = full_diagnosis()
-    # Only a report on a log's own files shows these, and the ledger has no column for them.
-    of_logs = ("project", "client", "requests")
+    # Only a report on a log's own files shows these, or only the server's log and metrics.
+    unstored = ("project", "client", "requests", "reused_tokens")
     for kind, value in ((Diagnosis, full), (Miss, full.miss)):
         for field in dataclasses.fields(kind):
             is_set = getattr(value, field.name) != field.default
-            assert is_set != (field.name in of_logs), f"set {field.name} in this test"
+            assert is_set != (field.name in unstored), f"set {field.name} in this test"
     bare = diagnosis(start_s=NOW_S + 1, billed=None, predicted=None, cost=None, markers=None)
     write(file, [to_row(each, "proxy", each.start_s) for each in (full, bare)])
 

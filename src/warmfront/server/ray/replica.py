@@ -88,7 +88,8 @@ class Replica:
         def notify(updates: Sequence[Update]) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, updates)
 
-        reply = await asyncio.to_thread(self._service.planner.chat.reply, prompt, options)
+        chat, ids = self._service.planner.chat, parts["tokens"].ids
+        reply = await asyncio.to_thread(chat.reply, prompt, options, ids)
         job = Job(**parts, reply=reply, notify=notify)
         self._service.worker.submit(job)
         try:

@@ -75,7 +75,7 @@ class Planner:
             cache_key=ask.automatic_key or "",
             day=day,
             **caching._asdict(),
-            reply=self.chat.reply(ask.prompt, ask.options),
+            reply=self.chat.reply(ask.prompt, ask.options, caching.tokens.ids),
             max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
             notify=notify,
         )
