@@ -23,6 +23,7 @@ Ids = NDArray[np.int32]
 MAX_DRAFT_TOKENS = 64
 
 _LONGEST_MATCH = 32
+_COPIED_TOKENS = 6
 _PRIOR_WEIGHT = 4
 _FORGETTING = 0.99
 # What one more guess adds to a checking pass, as a share of it, until that has been measured.
@@ -43,6 +44,8 @@ class Lookup:
         self._overhead = overhead
         self._source = self._matched = 0
         """Where the next token is expected to be, after so many equal ones."""
+        self._left_at = len(self._ids)
+        """Where the source of the last long match stood when it ended."""
         self._tallies = defaultdict[int, list[float]](lambda: [0.0, 0.0])
         self.copying = False
         """Whether a match is being followed. It is until a token differs."""
@@ -58,6 +61,8 @@ class Lookup:
             right = bool(self._ids[self._source] == token_id)
             tally = self._tallies[_rank(self._matched)]
             tally[:] = tally[0] * _FORGETTING + right, tally[1] * _FORGETTING + 1
+            if not right and self._matched >= _COPIED_TOKENS:
+                self._left_at = self._source
             self._source, self._matched = self._source + 1, (self._matched + 1) * right
             self.copying &= right
         self._ids[self._length] = token_id
@@ -90,11 +95,13 @@ class Lookup:
         ids = self._ids[: self._length]
         ends, matched = np.flatnonzero(ids[:-1] == ids[-1]), 0
         while ends.size and matched < _LONGEST_MATCH:
-            matched, latest = matched + 1, int(ends[-1])
+            # After an edit, a copy mostly goes on a little past where it left its source.
+            nearest = min(int(ends.searchsorted(self._left_at)), ends.size - 1)
+            matched, best = matched + 1, int(ends[nearest])
             ends = ends[ends >= matched]
             ends = ends[ids[ends - matched] == ids[-1 - matched]]
         if matched > self._matched:
-            self._source, self._matched = latest + 1, matched
+            self._source, self._matched = best + 1, matched
 
 
 class Drafts:
