@@ -51,7 +51,7 @@ def calls_grammar(
     layout: ChatLayout, inputs: Mapping[str, Schema], strict: Collection[str], *, parallel: bool
 ) -> str:
     """Calls to the tools whose schemas are `inputs`. Only `strict` ones are enforced in full."""
-    syntax, writer = layout.calls, _Rules(layout)
+    syntax, writer = layout.calls, _GrammarRules(layout)
     start, end = syntax.frame
     calls = [
         f"{writer.framing(start, name)} {writer.arguments(schema, strict=name in strict)} "
@@ -68,7 +68,7 @@ def calls_grammar(
 
 def input_grammar(layout: ChatLayout, schema: Schema) -> str:
     """The rest of a call: from the name's end where it has fields, else from before its JSON."""
-    syntax, writer = layout.calls, _Rules(layout)
+    syntax, writer = layout.calls, _GrammarRules(layout)
     arguments = writer.arguments(schema, strict=True)
     before = writer.framing(syntax.after_name) if syntax.fields else '" "?'
     after = writer.framing("}" if syntax.arguments_key else syntax.tail)
@@ -82,7 +82,7 @@ def text_closer(fields: FieldSyntax | None) -> str:
     return fields.quote or fields.closer.rstrip()
 
 
-class _Rules:
+class _GrammarRules:
     def __init__(self, layout: ChatLayout) -> None:
         self._layout = layout
         self._rules: list[str] = []

@@ -54,7 +54,7 @@ _NAME = re.compile(r"(?:projects/[\w-]+/locations/[\w-]+/)?cachedContents/[\w-]+
 
 
 @dataclass(slots=True, eq=False)
-class Stored:
+class ExplicitCache:
     wish: Wish
     name: str
     model: str
@@ -69,7 +69,7 @@ class Use(NamedTuple):
 
     scope: str
     prefixes: Prefixes
-    stored: Stored | None
+    stored: ExplicitCache | None
 
 
 class GeminiCaches:
@@ -79,7 +79,7 @@ class GeminiCaches:
         self._budget, self._monitor, self._accounts, self._clock = budget, monitor, accounts, clock
         self._lock = threading.Lock()
         self._planner = StoragePlanner()
-        self._stored: dict[bytes, Stored] = {}
+        self._stored: dict[bytes, ExplicitCache] = {}
         self._refused: TTLCache[str, bool] = TTLCache(1000, _REFUSAL_S, clock)
         self._closed = False
         self._worker: Worker[Callable[[], None]] = Worker(
@@ -135,7 +135,7 @@ class GeminiCaches:
         if not self._worker.close(_CLOSE_TIMEOUT_S):
             logger.warning("Stopping before every Gemini cache is deleted. They will expire.")
 
-    def _live(self) -> list[Stored]:
+    def _live(self) -> list[ExplicitCache]:
         with self._lock:
             now_s = self._clock()
             self._stored = {key: s for key, s in self._stored.items() if s.expires_s > now_s}
@@ -161,7 +161,9 @@ class GeminiCaches:
         exchange = self._send(payload, "POST", f"{place}cachedContents", fields)
         if exchange.usage and _NAME.fullmatch(name := exchange.response_id):
             wish = wish._replace(tokens=exchange.usage.prompt_tokens)
-            stored = Stored(wish, name, model, rates, start_s + wish.ttl_s, _bodiless(payload))
+            stored = ExplicitCache(
+                wish, name, model, rates, start_s + wish.ttl_s, _bodiless(payload)
+            )
             with self._lock:
                 self._stored[wish.key] = stored
             self._spent(stored, wish.tokens * token_usd)
@@ -172,7 +174,7 @@ class GeminiCaches:
         if 400 <= (exchange.status or 0) < 500:
             self._budget.settle(charge._replace(micro_usd=0))
 
-    def _extend(self, stored: Stored) -> None:
+    def _extend(self, stored: ExplicitCache) -> None:
         now_s, wish = self._clock(), stored.wish
         left_s = stored.expires_s - now_s
         if self._closed or not 0 < left_s < 0.8 * wish.ttl_s or stored not in self._live():
@@ -184,7 +186,7 @@ class GeminiCaches:
                 stored.expires_s = now_s + wish.ttl_s
                 self._spent(stored, usd)
 
-    def _delete(self, stored: Stored) -> None:
+    def _delete(self, stored: ExplicitCache) -> None:
         """The cap gets nothing back: it is not confirmed that deleting early ends the charge."""
         with self._lock:
             held = self._stored.pop(stored.wish.key, None)
@@ -204,7 +206,7 @@ class GeminiCaches:
         self._monitor.observe(exchange, size_bytes=request.size_bytes)
         return exchange
 
-    def _spent(self, stored: Stored, usd: float) -> None:
+    def _spent(self, stored: ExplicitCache, usd: float) -> None:
         workspace = stored.payload.workspace
         self._accounts.record(Saving(self._clock(), workspace, stored.model, 0.0, usd))
 

@@ -8,7 +8,7 @@ import secrets
 from warmfront.cache.usage import Usage
 from warmfront.gateway.budget import Charge
 from warmfront.gateway.pipeline import Pipeline
-from warmfront.policy.allowance import Outcome
+from warmfront.policy.allowance import Settlement
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 
@@ -64,7 +64,7 @@ class Hold:
         self._resign()
         self._release()
 
-    def settle(self, usage: Usage | None) -> Outcome:
+    def settle(self, usage: Usage | None) -> Settlement:
         """The provider took the request, or may have."""
         outcome = self._pipeline.policy.settle(self.decision, usage)
         charge, self._charge = self._charge, None

@@ -13,7 +13,7 @@ _UNIQUE_ID_CHARS = 16
 Rank = tuple[bool, int, int]
 
 
-class Repeats:
+class CopyKeys:
     """Gives the exchanges of one file their keys, which are equal for copies in any file."""
 
     def __init__(self) -> None:

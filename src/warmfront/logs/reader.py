@@ -18,7 +18,7 @@ from warmfront.apis.fields import RecordError
 from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
-from warmfront.logs.copies import Rank, Repeats, is_named, rank
+from warmfront.logs.copies import CopyKeys, Rank, is_named, rank
 from warmfront.logs.files import (
     Found,
     PathName,
@@ -86,7 +86,7 @@ def read_exchanges(
 @dataclass(slots=True)
 class _Source:
     scan: Scan
-    repeats: Repeats = field(default_factory=Repeats)
+    repeats: CopyKeys = field(default_factory=CopyKeys)
     unread: int = 0
     usable: bool = False
 
@@ -123,7 +123,7 @@ class _Reader:
         """The file's entries, and whether any has a time."""
         source = _Source(scan)
         entries = [self._keep(item, source) for item in scan.items]
-        scan.items, source.repeats = (), Repeats()
+        scan.items, source.repeats = (), CopyKeys()
         source.unread, source.usable = len(entries), scan.is_companion
         if not entries:
             self._finish(source)

@@ -21,7 +21,7 @@ _MAX_DENSITY = 4.0
 _DENSITY_DECAY = 0.95
 
 
-class Outcome(NamedTuple):
+class Settlement(NamedTuple):
     """One request's input, in USD."""
 
     direct_usd: float = 0.0
@@ -64,7 +64,7 @@ class Allowance:
             self.balance_usd += min(due_usd, max(0.0, DAILY_USD - self.balance_usd))
             self.granted_until_s = now_s
 
-    def settle(self, outcome: Outcome) -> None:
+    def settle(self, outcome: Settlement) -> None:
         risked_usd = outcome.paid_usd - outcome.keep_warm_usd
         earned_usd = (1 + SHARE_OF_DIRECT) * outcome.direct_usd - risked_usd
         self.balance_usd += earned_usd

@@ -13,7 +13,7 @@ from cachetools import Cache, LRUCache
 from warmfront.cache.lookup import Plan
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.lineage.content import opening_digest
-from warmfront.policy.allowance import Allowance, Outcome, direct_usage
+from warmfront.policy.allowance import Allowance, Settlement, direct_usage
 from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision
 from warmfront.policy.bursts import Leaders, cold_keys
 from warmfront.policy.keepwarm import KeepWarm
@@ -141,21 +141,21 @@ class Policy:
         self._leaders.resign(decision)
         self._release(decision)
 
-    def settle(self, decision: Decision, usage: Usage | None) -> Outcome:
+    def settle(self, decision: Decision, usage: Usage | None) -> Settlement:
         """Account for a request that the provider took. With no bill, its plan stands for one."""
         arrival, expected = decision.arrival, decision.plan
         self._release(decision)
         rates, billed = arrival.rates or USUAL_RATES, usage or expected.usage
         paid_usd = rates.input_usd(billed)
         if arrival.familiarity is None:
-            return Outcome(paid_usd, paid_usd)
+            return Settlement(paid_usd, paid_usd)
         direct = direct_usage(arrival.direct, expected, billed)
         if decision.added and not arrival.prompt.markers:
             direct = Usage(billed.prompt_tokens)
         long_tokens = billed.long_write_tokens - direct.long_write_tokens
         long_usd = long_tokens * (rates.long_write - rates.short_write)
         capped_usd = decision.overdraft_usd + (long_usd if decision.long_premium_usd else 0.0)
-        outcome = Outcome(rates.input_usd(direct), paid_usd, capped_usd)
+        outcome = Settlement(rates.input_usd(direct), paid_usd, capped_usd)
         if self._allowance:
             self._allowance.settle(outcome)
             if usage:

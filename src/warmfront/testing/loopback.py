@@ -16,7 +16,7 @@ class HttpReply(NamedTuple):
 Application = Callable[[str, str, Mapping[str, str], bytes], HttpReply]
 
 
-class _Server(ThreadingHTTPServer):
+class _LoopbackServer(ThreadingHTTPServer):
     request_queue_size = 1024
     application: Application
 
@@ -24,7 +24,7 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: _Server
+    server: _LoopbackServer
 
     def handle(self) -> None:
         with suppress(ConnectionError):
@@ -61,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(application: Application) -> Iterator[str]:
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _LoopbackServer(("127.0.0.1", 0), _Handler) as server:
         server.application = application
         thread = threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True)
         thread.start()

@@ -21,7 +21,7 @@ _OWN_FIELDS = ("sessionId", "session_id", "uuid", "leafUuid", "messageId")
 _INPUTS = ("user", "attachment", "system")
 
 
-class _Place(NamedTuple):
+class _TranscriptPlace(NamedTuple):
     """Where a line stands in its conversation."""
 
     thread: str
@@ -45,8 +45,8 @@ class Transcript(LogFormat):
         self._messages: dict[object, Exchange] = {}
         self._last_message: object = None
         self._last_exchange: Exchange | None = None
-        self._places: dict[str, _Place] = {}
-        self._latest: dict[str, _Place] = {}
+        self._places: dict[str, _TranscriptPlace] = {}
+        self._latest: dict[str, _TranscriptPlace] = {}
         self._projects: dict[str, str] = {}
         self._branches = Branches()
 
@@ -64,7 +64,7 @@ class Transcript(LogFormat):
         if kind == "assistant":
             place = self._add_response(record, line, agent, place)
         elif kind in _INPUTS and (time_s := parse_time_s(record.get("timestamp"))) is not None:
-            place = _Place(place.thread, place.follows, max(time_s, place.input_s or 0))
+            place = _TranscriptPlace(place.thread, place.follows, max(time_s, place.input_s or 0))
         self._latest[agent] = place
         if uuid := text_at(record, "uuid"):
             self._places[uuid] = place
@@ -73,20 +73,22 @@ class Transcript(LogFormat):
     def finish(self) -> Iterable[Exchange]:
         return self._exchanges
 
-    def _parent(self, record: Fields, agent: str) -> _Place:
+    def _parent(self, record: Fields, agent: str) -> _TranscriptPlace:
         # Old releases wrote all subagents into the main file, with no id.
         starts_subagent = agent.endswith("/subagent") and not record.get("parentUuid")
         if starts_subagent or record.get("subtype") == "compact_boundary":
-            return _Place(self._branches.start(agent), 0, None)
+            return _TranscriptPlace(self._branches.start(agent), 0, None)
         known = self._places.get(text_at(record, "parentUuid")) or self._latest.get(agent)
-        return known or _Place(self._branches.start(agent), 0, None)
+        return known or _TranscriptPlace(self._branches.start(agent), 0, None)
 
-    def _add_response(self, record: Fields, line: int, agent: str, place: _Place) -> _Place:
+    def _add_response(
+        self, record: Fields, line: int, agent: str, place: _TranscriptPlace
+    ) -> _TranscriptPlace:
         message, request_id = object_at(record, "message"), text_at(record, "requestId")
         usage, content = object_at(message, "usage"), message.pop("content", None)
         said, exchange = (agent, request_id, message), self._last_exchange
         if exchange and said == self._last_message and message.get("id") and not place.input_s:
-            return _Place(exchange.conversation or "", exchange.line, None)
+            return _TranscriptPlace(exchange.conversation or "", exchange.line, None)
         if isinstance(calls := usage.get("iterations"), list) and len(calls) > 1:
             # Only a fallback's block says whether the declined attempt was billed.
             content = parse_json(bytes(content)) if isinstance(content, msgspec.Raw) else content
@@ -115,10 +117,10 @@ class Transcript(LogFormat):
             exchange.stop_reason = reply.stop_reason or exchange.stop_reason
         self._messages[key] = self._messages[by_counts] = self._last_exchange = exchange
         self._last_message = said
-        return _Place(exchange.conversation or "", exchange.line, None)
+        return _TranscriptPlace(exchange.conversation or "", exchange.line, None)
 
     def _begin(
-        self, record: Fields, reply: Response, line: int, agent: str, place: _Place
+        self, record: Fields, reply: Response, line: int, agent: str, place: _TranscriptPlace
     ) -> Exchange:
         time_s = parse_time_s(record.get("timestamp"))
         exchange = make_exchange(None, reply, provider=Provider.ANTHROPIC)
