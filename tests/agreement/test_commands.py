@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+import warmfront
 from tests.policy.traffic import HOUR, MARK, MODEL, request, words
 from warmfront.cli import main
 
@@ -127,3 +128,12 @@ def test_usage_alone_shows_that_the_hour_long_part_outlives_the_rest(run):
 
     assert reads(requests) == [0, 5000, 5000]
     assert (requests[1]["miss"]["cause"], requests[1]["miss"]["lost_tokens"]) == ("expired", 3000)
+
+
+def test_different_requests_with_one_scrubbed_id_count_apart_and_a_copy_does_not(tmp_path):
+    response = {"id": "msg_REDACTED_0000000001", "model": MODEL, "usage": {"input_tokens": 9}}
+    for name, question in (("a", "One?"), ("b", "Two?"), ("copy-of-b", "Two?")):
+        line = {"request": request(question), "response": response}
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(line))
+
+    assert warmfront.analyze(tmp_path).summary.totals.requests == 2

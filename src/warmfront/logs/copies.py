@@ -27,6 +27,9 @@ class CopyKeys:
         what: Hashable
         if named:
             what = exchange.record_id or (exchange.response_id, usage and usage.prompt_tokens)
+            if start_s is None and exchange.request and not exchange.record_id:
+                # A recording that is scrubbed of its times often has made-up ids too.
+                what = what, xxh3_64_intdigest(encode(exchange.request))
         elif start_s is None:
             return None
         else:
