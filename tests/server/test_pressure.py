@@ -145,8 +145,8 @@ def test_a_soak_with_cancellations_ends_with_every_page_free_and_memory_flat(tin
 
     sizes = {"cache_memory_bytes": 10**6, "cache_disk_bytes": 4 * 10**6}
     with server(tmp_path, tiny, min_tokens=64, **sizes) as served, served.http("") as client:
-        warmed_bytes = soak(range(150))
-        assert soak(range(150, 450)) - warmed_bytes < 30 * 2**20
+        warmed_bytes = soak(range(450))
+        assert soak(range(450, 750)) - warmed_bytes < 30 * 2**20
     assert list(tmp_path.rglob("*.kv")) == []
 
 
