@@ -140,8 +140,7 @@ def _summary(pipeline: Pipeline, targets: Mapping[str, Target]) -> Iterator[str]
             "A base URL in its code or its settings file overrides these."
         )
         return
-    prompt_tokens = totals.uncached_tokens + totals.read_tokens + totals.written_tokens
-    share = totals.read_tokens / max(1, prompt_tokens)
+    share = totals.read_share or 0.0
     yield f"{counted(totals.requests, 'request')}, {share:.0%} of the input read from the cache."
     if (savings := pipeline.accounts.total).direct_usd:
         verdict = "saved" if savings.saved_usd > -5e-5 else "lost"

@@ -137,9 +137,10 @@ class FakeProvider:
     def _serve(self, call: Call, path: str) -> HttpReply:
         call.body = body = _json_object(call.raw)
         url = call.url.partition("?")[0].removesuffix("/count_tokens")
-        exchange, api = make_exchange(body, url=url, status=200), APIS[detect_dialect(body, url)]
+        exchange = make_exchange(body, url=url, status=200)
         rules = self.rules.rules_for(exchange.provider, exchange.model)
         prompt = as_cached(_checked_prompt(body, url, rules), rules)
+        api = APIS[prompt.dialect]
         tokens, total = _sizes(prompt)
         if path.endswith("/count_tokens"):
             return _json_reply(200, {"input_tokens": total})
