@@ -3,6 +3,8 @@ import secrets
 
 import pytest
 
+from warmfront.models.storage import cache_folder
+
 
 def pytest_terminal_summary(terminalreporter):
     reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
@@ -23,6 +25,8 @@ def _no_real_accounts(tmp_path_factory):
             if name.startswith(prefixes) and name != "WARMFRONT_CACHE_DIR":
                 patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        # Many tests have a cache folder of their own, and should not each compile the kernels.
+        patch.setenv("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
         yield
 
 

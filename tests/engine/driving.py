@@ -11,6 +11,7 @@ from warmfront.engine.loader import load_engine
 from warmfront.models.loading import load_model
 
 LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
+CPU_ENGINES = ["numba", "numba-f32", "openvino", "openvino-f32"]
 
 
 def hardware(kind):
@@ -20,12 +21,12 @@ def hardware(kind):
 
 
 def start(path, kind, pool_bytes=32 << 20, weight_bits=None):
-    """`kind` may also be "openvino-f32", for the arithmetic of a CPU without bf16, or
+    """`kind` may also end in "-f32", for the arithmetic of a CPU without bf16, or be
     "llama-cpp-cut", for that of a GPU or of weights whose results depend on the cuts."""
     with pytest.MonkeyPatch.context() as patch:
         if kind == "llama-cpp-cut":
             patch.setattr("warmfront.engine.llama.engine._ignores_cuts", lambda context: False)
-        precision = "f32" if kind == "openvino-f32" else None
+        precision = "f32" if kind.endswith("-f32") else None
         kind = kind.removesuffix("-f32").removesuffix("-cut")
         chosen = hardware(kind)._replace(precision=precision, weight_bits=weight_bits)
         return load_engine(load_model(str(path)), kind, 0, pool_bytes, 2048, chosen)

@@ -5,7 +5,14 @@ import pytest
 from gguf import GGMLQuantizationType, quantize
 from safetensors.numpy import load_file, save_file
 
-from tests.engine.driving import LLAMA_CPP, answer, random_tokens, relative_error, start
+from tests.engine.driving import (
+    CPU_ENGINES,
+    LLAMA_CPP,
+    answer,
+    random_tokens,
+    relative_error,
+    start,
+)
 from tests.engine.ggufs import (
     folder_to_gguf,
     write_quantised_model,
@@ -26,7 +33,10 @@ LLAMA3_ROPE = {
 }
 MODELS = {
     "llama": {"shards": 3},
-    "llama 3": {"rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 48},
+    "llama 3": {"rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 96},
+    "odd sizes": {"hidden_size": 104, "intermediate_size": 4150, "vocab_size": 301, "head_dim": 32},
+    "a key for each head": {"num_key_value_heads": 4, "head_dim": 128},
+    "one key for all": {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 32},
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "dtype": np.float32},
     "qwen2": {"architecture": "qwen2", "use_sliding_window": False, "sliding_window": 16},
     "qwen3": {
@@ -36,7 +46,13 @@ MODELS = {
     },
 }
 # In standard deviations of the logits.
-TOLERANCES = {"openvino": 0.1, "openvino-f32": 0.01, "llama-cpp": 0.1}
+TOLERANCES = {
+    "numba": 0.1,
+    "numba-f32": 0.01,
+    "openvino": 0.1,
+    "openvino-f32": 0.01,
+    "llama-cpp": 0.1,
+}
 
 
 def error_against_reference(engine, folder):
@@ -46,7 +62,7 @@ def error_against_reference(engine, folder):
     return relative_error(logits, reference_logits(folder, prompt + generated)[-len(logits) :])
 
 
-@pytest.mark.parametrize("kind", ["openvino", "openvino-f32", LLAMA_CPP])
+@pytest.mark.parametrize("kind", [*CPU_ENGINES, LLAMA_CPP])
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_agree_with_the_reference(tmp_path, name, kind):
     folder = write_tiny_model(tmp_path, **MODELS[name])
@@ -54,7 +70,13 @@ def test_logits_agree_with_the_reference(tmp_path, name, kind):
     assert error_against_reference(start(folder, kind), folder) < TOLERANCES[kind]
 
 
-@pytest.mark.parametrize("kind", ["openvino", LLAMA_CPP])
+def test_openvino_runs_heads_of_any_size(tmp_path):
+    folder = write_tiny_model(tmp_path, head_dim=48)
+
+    assert error_against_reference(start(folder, "openvino"), folder) < TOLERANCES["openvino"]
+
+
+@pytest.mark.parametrize("kind", ["numba", "openvino", LLAMA_CPP])
 @pytest.mark.parametrize("name", ["llama 3", "llama with biases", "qwen3"])
 def test_a_gguf_file_agrees_with_the_reference(tmp_path, name, kind):
     folder = write_tiny_model(tmp_path / "model", **MODELS[name])
@@ -72,9 +94,10 @@ def test_the_comparison_notices_a_missing_feature(tmp_path):
 
 @pytest.mark.extras
 @pytest.mark.parametrize("file_type", ["Q8_0", "Q4_0", "Q4_K_M"])
-def test_both_engines_read_a_quantised_file_alike(tmp_path, file_type):
+@pytest.mark.parametrize("kind", ["numba", "openvino"])
+def test_the_engines_read_a_quantised_file_alike(tmp_path, file_type, kind):
     path, prompt = write_quantised_model(tmp_path, file_type), random_tokens(100)
-    engines = [start(path, kind) for kind in ("openvino", "llama-cpp")]
+    engines = [start(path, each) for each in (kind, "llama-cpp")]
 
     ours, theirs = (answer(engine, engine.open(), prompt, steps=0) for engine in engines)
 

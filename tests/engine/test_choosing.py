@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,10 +16,12 @@ from warmfront.errors import InputError
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.loading import load_model
 
-BOTH = ("openvino", "llama_cpp")
+ALL = ("numba", "openvino", "llama_cpp")
+AVX2 = {"avx2", "fma", "f16c"}
 INSTALL = r'-m pip install "warmfront\[llama-cpp\]"$'
 MODELS = {
     "plain": write_tiny_model,
+    "odd heads": partial(write_tiny_model, head_dim=48),
     "hybrid": write_tiny_hybrid,
     "gemma": write_sliding_window_model,
 }
@@ -26,11 +29,12 @@ MODELS = {
 
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
-    def choose(model, installed=BOTH, machine="x86_64", wanted=None, gpu_layers=None):
+    def choose(model, installed=ALL, machine="x86_64", flags=AVX2, wanted=None, **hardware):
+        monkeypatch.setattr(loader, "cpu_flags", lambda: flags)
         monkeypatch.setattr(loader, "find_spec", installed.__contains__)
         monkeypatch.setattr("platform.machine", lambda: machine)
         path = MODELS[model](tmp_path / model)
-        return loader.find_model(str(path), wanted, Hardware(gpu_layers=gpu_layers))[1]
+        return loader.find_model(str(path), wanted, Hardware(**hardware))[1]
 
     return choose
 
@@ -38,8 +42,16 @@ def choose(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "situation", "engine"),
     [
-        ("plain", {}, "openvino"),
-        ("plain", {"machine": "AMD64", "gpu_layers": 0}, "openvino"),
+        ("plain", {}, "numba"),
+        ("plain", {"precision": "f32"}, "numba"),
+        ("plain", {"wanted": "openvino"}, "openvino"),
+        ("plain", {"flags": {"avx"}}, "openvino"),
+        ("plain", {"flags": AVX2 | {"amx_bf16"}}, "openvino"),
+        ("plain", {"flags": AVX2 | {"amx_bf16"}, "precision": "f32"}, "numba"),
+        ("plain", {"flags": AVX2 | {"amx_bf16"}, "wanted": "numba"}, "numba"),
+        ("plain", {"machine": "AMD64", "installed": ["openvino"], "gpu_layers": 0}, "openvino"),
+        ("odd heads", {}, "openvino"),
+        ("hybrid", {"precision": "f32"}, "openvino"),
         ("plain", {"machine": "arm64"}, "llama-cpp"),
         ("plain", {"installed": ["llama_cpp"]}, "llama-cpp"),
         ("plain", {"gpu_layers": 9}, "llama-cpp"),
@@ -61,6 +73,10 @@ def test_the_engine_suits_the_model_and_the_machine(choose, model, situation, en
         ("plain", {"installed": ["openvino"], "wanted": "llama-cpp"}, INSTALL),
         ("plain", {"machine": "arm64", "wanted": "openvino"}, "arm64.*--engine llama-cpp"),
         ("plain", {"gpu_layers": 9, "wanted": "openvino"}, "--gpu-layers needs"),
+        ("plain", {"gpu_layers": 9, "wanted": "numba"}, "--gpu-layers needs"),
+        ("hybrid", {"wanted": "numba"}, "recurrent layers.*--engine openvino"),
+        ("odd heads", {"wanted": "numba"}, "size 48.*--engine openvino"),
+        ("gemma", {"wanted": "numba"}, "gemma3.*--engine llama-cpp"),
     ],
 )
 def test_without_an_engine_the_message_says_what_to_do(choose, model, situation, message):

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.engine.driving import (
+    CPU_ENGINES,
     LLAMA_CPP,
     answer,
     cached,
@@ -34,7 +35,7 @@ def has_bf16():
     return _has_bf16(ov.Core())
 
 
-@pytest.fixture(scope="module", params=["openvino", "openvino-f32", LLAMA_CPP, *OTHER_LLAMAS])
+@pytest.fixture(scope="module", params=[*CPU_ENGINES, LLAMA_CPP, *OTHER_LLAMAS])
 def new_engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "sliding-window":

@@ -19,7 +19,7 @@ PROMPT = (
 )
 
 
-@pytest.mark.parametrize("kind", ["openvino", LLAMA_CPP])
+@pytest.mark.parametrize("kind", ["numba", "openvino", LLAMA_CPP])
 def test_cold_cached_and_batched_answers_agree(kind, monkeypatch):
     monkeypatch.delenv("WARMFRONT_CACHE_DIR")  # Share one conversion with the other tests.
     engine = start(NAME, kind, pool_bytes=256 << 20)
@@ -40,4 +40,6 @@ def test_cold_cached_and_batched_answers_agree(kind, monkeypatch):
     )
 
     assert tokenizer.decode(cold.argmax(axis=1).tolist()) == "The capital of France is Paris."
-    assert relative_error(np.array(batched), cold[[1, 0, 0]]) < 0.25
+    assert relative_error(np.array(batched), cold[[1, 0, 0]]) <= (
+        0 if engine.info.invariant else 0.25
+    )

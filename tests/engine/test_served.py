@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.driving import LLAMA_CPP, hardware
+from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, hardware
 from tests.engine.ggufs import (
     write_quantised_model,
     write_recurrent_model,
@@ -23,7 +23,8 @@ OTHER_LLAMAS = [
 
 
 @pytest.fixture(
-    scope="module", params=["openvino-f32", "openvino-hybrid", LLAMA_CPP, *OTHER_LLAMAS]
+    scope="module",
+    params=["numba-f32", "openvino", "openvino-f32", "openvino-hybrid", LLAMA_CPP, *OTHER_LLAMAS],
 )
 def start_server(request, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("model"), "llama-cpp"
@@ -38,8 +39,9 @@ def start_server(request, tmp_path_factory):
     else:
         path = write_tiny_model(folder)
     chosen = hardware(engine)
-    if request.param == "openvino-f32":
-        engine, chosen = "openvino", Hardware(precision="f32")
+    if request.param in CPU_ENGINES:
+        engine, _, precision = request.param.partition("-")
+        chosen = Hardware(precision=precision or None)
     settings = SETTINGS | {"engine": engine, "hardware": chosen}
     return lambda state, **more: server(state, path, **settings | more)
 

@@ -1,15 +1,21 @@
 """Compressed weights, and the choice of arithmetic."""
 
-from importlib import import_module
-
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize, quantize
 
-from tests.engine.driving import LLAMA_CPP, answer, random_tokens, relative_error, start
+from tests.engine.driving import (
+    CPU_ENGINES,
+    LLAMA_CPP,
+    answer,
+    random_tokens,
+    relative_error,
+    start,
+)
 from tests.engine.ggufs import write_quantised_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Hardware
+from warmfront.engine.compression import compress
 from warmfront.engine.loader import find_model, load_engine
 from warmfront.errors import InputError
 from warmfront.models.conversions import conversions
@@ -22,7 +28,7 @@ def logits_of(engine):
     return answer(engine, engine.open(), random_tokens(60), steps=0)
 
 
-@pytest.mark.parametrize("kind", ["openvino", "openvino-f32", LLAMA_CPP])
+@pytest.mark.parametrize("kind", [*CPU_ENGINES, LLAMA_CPP])
 def test_fewer_bits_take_less_room_and_get_their_own_fingerprint(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("WARMFRONT_CACHE_DIR", str(tmp_path / "cache"))
     path = write_tiny_model(tmp_path / "model")
@@ -43,7 +49,7 @@ def test_weights_that_a_file_has_at_four_bits_are_not_rounded_again(kind):
     original[0], original[1] = 0, 0.25
     stored = dequantize(quantize(original, kind), kind).astype(np.float16)
 
-    levels, zeros, scales = import_module("warmfront.engine.openvino.weights").compress(stored, 4)
+    levels, zeros, scales = compress(stored, 4, 32)
 
     restored = ((levels - zeros.astype(np.float32)) * scales).reshape(stored.shape)
     assert np.abs(restored - stored).max() < 0.01 * stored.std()
@@ -51,10 +57,11 @@ def test_weights_that_a_file_has_at_four_bits_are_not_rounded_again(kind):
 
 @pytest.mark.extras
 @pytest.mark.parametrize(("file_type", "share"), [("Q8_0", 0.6), ("Q4_K_M", 0.5)])
-def test_a_quantised_file_stays_compressed_on_openvino(file_type, share, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["numba-f32", "openvino-f32"])
+def test_a_quantised_file_stays_compressed(kind, file_type, share, tmp_path, monkeypatch):
     monkeypatch.setenv("WARMFRONT_CACHE_DIR", str(tmp_path / "cache"))
     path = write_quantised_model(tmp_path, file_type)
-    kept, widened = (start(path, "openvino-f32", weight_bits=bits) for bits in (None, 16))
+    kept, widened = (start(path, kind, weight_bits=bits) for bits in (None, 16))
     small, large = sorted(each.size_bytes for each in conversions())
 
     assert small < share * large
@@ -67,5 +74,7 @@ def test_a_precision_that_cannot_be_had_is_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="--precision needs --engine openvino"):
         find_model(path, "llama-cpp", Hardware(precision="f32"))
     monkeypatch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
-    with pytest.raises(InputError, match="this CPU has no bf16"):
-        load_engine(load_model(path), "openvino", 0, 1 << 20, 64, Hardware(precision="bf16"))
+    monkeypatch.setattr("warmfront.engine.numba.engine.FEATURES", ["+avx2"])
+    for kind in ("numba", "openvino"):
+        with pytest.raises(InputError, match="this CPU has no bf16"):
+            load_engine(load_model(path), kind, 0, 1 << 20, 64, Hardware(precision="bf16"))

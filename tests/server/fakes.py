@@ -33,7 +33,9 @@ def cold_answer(ids, count):
 
 
 class FakeEngine:
-    def __init__(self, total_pages, fingerprint="fake", split_sensitive=None, recurrent_pages=0):
+    def __init__(
+        self, total_pages, fingerprint="fake", split_sensitive=None, recurrent_pages=0, **facts
+    ):
         self.info = EngineInfo(
             fingerprint=fingerprint,
             page_tokens=PAGE_TOKENS,
@@ -42,6 +44,7 @@ class FakeEngine:
             max_running=8,
             split_sensitive=recurrent_pages > 0 if split_sensitive is None else split_sensitive,
             recurrent_pages=recurrent_pages,
+            **facts,
         )
         self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
         self.pool = PagePool(total_pages, PAGE_TOKENS, self._copy_page)

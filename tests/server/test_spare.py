@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from tests.server.fakes import Call, Rig
+from tests.server.fakes import Call, Rig, cold_answer
 from tests.server.test_scheduler import random_blocks
 
 ENGINES = {
     "plain": {},
+    "invariant": {"invariant": True},
     "split-sensitive": {"split_sensitive": True},
     "hybrid": {"recurrent_pages": 10, "split_sensitive": False},
     "split-sensitive hybrid": {"recurrent_pages": 10},
@@ -62,6 +63,24 @@ def test_a_prompt_cancelled_halfway_computes_only_the_rest(engine):
     rig.scheduler.cancel(first.job)
     assert rig.engine.prefilled == 2048
     assert computed(rig, ("doc*", 4096)) == ((0, 4096), 2051)
+
+
+@pytest.mark.parametrize(("engine", "work"), [("invariant", 1 + 13), ("plain", 50 + 13)])
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_reply_is_not_computed_again_where_that_would_give_the_same_bits(engine, work, cancelled):
+    rig = Rig(**ENGINES[engine])
+    first = rig.submit(("doc", 500), tail=0, max_tokens=50 + cancelled)
+    for _ in range(50):
+        rig.scheduler.step()
+    rig.scheduler.cancel(first.job)
+    second = Call(("doc", 500), ("reply", 50), ("next", 10))
+    second.ids[500:550] = second.job.tokens.ids[500:550] = cold_answer(first.ids, 50)
+    rig.engine.passes.clear()
+
+    rig.scheduler.submit(second.job)
+    rig.finish()
+
+    assert (rig.engine.prefilled, second.is_right) == (work, True)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=get_args(Precision),
-        help="OpenVINO's arithmetic (default: bf16 if the CPU has it)",
+        help="the arithmetic, except on llama.cpp (default: bf16 if the CPU has it)",
     )
     parser.add_argument(
         "--no-drafts",

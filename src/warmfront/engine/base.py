@@ -38,6 +38,8 @@ class EngineInfo:
     """What a snapshot of the recurrent state takes."""
     decoding_rounds_apart: bool = False
     """Whether it is not split-sensitive, but a lone decoded token rounds unlike a prefilled one."""
+    invariant: bool = False
+    """Whether a token's results are the same bits in any pass, be it prefilled or decoded."""
 
 
 class Hardware(NamedTuple):

@@ -1,4 +1,4 @@
-"""How many threads an engine should start. They spin as they wait, so too many are ruinous."""
+"""What the CPU offers an engine. Its threads spin as they wait, so too many are ruinous."""
 
 import os
 import subprocess
@@ -7,6 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+
+
+def cpu_flags() -> set[str]:
+    """The instruction sets, as Linux names them. Empty on other systems."""
+    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    return set()
 
 
 def physical_cores() -> list[set[int]]:

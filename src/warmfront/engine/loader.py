@@ -8,12 +8,14 @@ from importlib.util import find_spec
 from typing import Literal
 
 from warmfront.engine.base import Engine, Hardware
+from warmfront.engine.cores import cpu_flags
 from warmfront.errors import InputError
-from warmfront.models.checkpoint import unsupported_in_gguf
+from warmfront.models.architecture import DecoderConfig
+from warmfront.models.checkpoint import read_checkpoint, unsupported_in_gguf
 from warmfront.models.loading import load_model
 from warmfront.models.model import Model
 
-EngineKind = Literal["openvino", "llama-cpp"]
+EngineKind = Literal["numba", "openvino", "llama-cpp"]
 
 
 def find_model(
@@ -21,18 +23,26 @@ def find_model(
 ) -> tuple[Model, EngineKind]:
     """A model, and an engine that can run it here. Without one, no weights are downloaded."""
     if hardware.gpu_layers:
-        if wanted == "openvino":
+        if wanted not in (None, "llama-cpp"):
             raise InputError("--gpu-layers needs --engine llama-cpp.")
         wanted = "llama-cpp"
-    if hardware.precision:
-        if wanted == "llama-cpp":
-            raise InputError("--precision needs --engine openvino. llama.cpp chooses its own.")
-        wanted = "openvino"
-    model = load_model(name, before_download=partial(_choose, wanted))
-    if wanted is None and model.architecture == "qwen35" and find_spec("llama_cpp"):
+    if hardware.precision and wanted == "llama-cpp":
+        raise InputError("--precision needs --engine openvino or numba. llama.cpp chooses its own.")
+    # The Numba engine runs only what OpenVINO does, and only where OpenVINO does.
+    family = "openvino" if wanted == "numba" or hardware.precision else wanted
+    model = load_model(name, before_download=partial(_choose, family))
+    if family is None and model.architecture == "qwen35" and find_spec("llama_cpp"):
         # OpenVINO's kernel for the delta net is the slower one.
         return model, "llama-cpp"
-    return model, _choose(wanted, None if model.path.is_dir() else unsupported_in_gguf(model.path))
+    kind = _choose(family, None if model.path.is_dir() else unsupported_in_gguf(model.path))
+    if kind == "llama-cpp" or wanted == "openvino":
+        return model, kind
+    obstacle = _numba_obstacle(read_checkpoint(model.path).config)
+    if wanted and obstacle:
+        raise InputError(f"The Numba engine {obstacle}. Use --engine openvino.")
+    # Only OpenVINO uses Intel's matrix unit, which has several times the arithmetic for bf16.
+    outrun = not wanted and "amx_bf16" in cpu_flags() and hardware.precision != "f32"
+    return model, "openvino" if obstacle or outrun else "numba"
 
 
 def _choose(wanted: EngineKind | None, unsupported: str | None) -> EngineKind:
@@ -41,7 +51,7 @@ def _choose(wanted: EngineKind | None, unsupported: str | None) -> EngineKind:
     if wanted != "llama-cpp" and not obstacle:
         return "openvino"
     if wanted == "openvino":
-        raise InputError(f"{obstacle} Add --engine llama-cpp in place of --engine openvino.")
+        raise InputError(f"{obstacle} Use --engine llama-cpp.")
     if not find_spec("llama_cpp"):
         raise InputError(
             f"{'' if wanted else f'{obstacle} '}The llama.cpp engine is not installed. This "
@@ -59,6 +69,14 @@ def _openvino_obstacle(unsupported: str | None) -> str | None:
     return unsupported and f"The OpenVINO engine does not implement {unsupported}."
 
 
+def _numba_obstacle(config: DecoderConfig) -> str | None:
+    if not find_spec("numba") or not {"avx2", "fma", "f16c"} <= cpu_flags():
+        return "needs Numba, Linux and a CPU with AVX2"
+    if config.delta_net:
+        return "does not implement recurrent layers"
+    return f"does not implement heads of size {config.head_dim}" if config.head_dim % 32 else None
+
+
 def load_engine(
     model: Model,
     kind: EngineKind,
@@ -73,6 +91,10 @@ def load_engine(
         from warmfront.engine.llama.engine import LlamaEngine
 
         return LlamaEngine(model, pool_bytes, working_bytes, context_tokens, hardware)
+    if kind == "numba":
+        from warmfront.engine.numba.engine import NumbaEngine
+
+        return NumbaEngine(model, pool_bytes, hardware)
     from warmfront.engine.openvino.engine import OpenVinoEngine
 
     try:

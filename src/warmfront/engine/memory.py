@@ -82,7 +82,8 @@ class PagedEngine(PagePool):
         self._scratch_page = self.total_pages
         """Belongs to no state, for writes that nobody will read."""
         page_count = self.total_pages + 1
-        parts = np.split(_reserve(page_count * self._page_bytes), np.cumsum(sizes) * page_count)
+        self._memory = reserve(page_count * self._page_bytes)
+        parts = np.split(self._memory, np.cumsum(sizes) * page_count)
         self._storage = [Plane(shape, parts[at]) for at, shape in enumerate(shapes)]
         self._planes = self._storage[:token_planes]
         """Those that hold keys and values."""
@@ -173,7 +174,8 @@ class PagedEngine(PagePool):
             plane.pages[target] = plane.pages[source]
 
 
-def _reserve(size_bytes: int) -> Bytes:
+def reserve(size_bytes: int) -> Bytes:
+    """Zeros that become real memory as they are used."""
     try:
         memory = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:

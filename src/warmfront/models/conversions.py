@@ -12,7 +12,7 @@ from warmfront.models.checkpoint import Checkpoint
 from warmfront.models.model import Model
 from warmfront.models.storage import build_once, cache_folder, digest_of, progress
 
-_ENGINES = {"openvino": "openvino", "gguf": "llama-cpp"}
+_ENGINES = {"numba": "numba", "openvino": "openvino", "gguf": "llama-cpp"}
 _NAME_FILE = "name.txt"
 
 
@@ -28,7 +28,7 @@ class Conversion(NamedTuple):
 def convert_once(
     model: Model,
     checkpoint: Checkpoint | None,
-    form: Literal["openvino", "gguf"],
+    form: Literal["numba", "openvino", "gguf"],
     versions: Sequence[object],
     write: Callable[[Path], object],
 ) -> Path:

@@ -8,16 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State, split_logits
+from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import quota_cores, usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, recurrent_inputs, write_graph
+from warmfront.engine.openvino.identity import state_fingerprint
 from warmfront.engine.openvino.rows import RecurrentRows
 from warmfront.engine.openvino.runtime import ov
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import Checkpoint, read_checkpoint
 from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
-from warmfront.models.storage import digest_of, progress
+from warmfront.models.storage import progress
 
 _MAX_RUNNING = 64
 
@@ -48,7 +50,6 @@ class OpenVinoEngine(PagedEngine):
             reason = "a hybrid model runs in f32" if config.delta_net else "this CPU has no bf16"
             raise InputError(f"--precision bf16: {reason}.")
         has_bf16 &= hardware.precision != "f32"
-        arithmetic = (core.get_property("CPU", "FULL_DEVICE_NAME"), has_bf16)
         compiled = _compile(core, model, checkpoint, has_bf16, hardware)
         self._request = compiled.create_infer_request()
         for name, plane in zip(caches, self._planes, strict=True):
@@ -60,11 +61,9 @@ class OpenVinoEngine(PagedEngine):
         for name, table in rows.tables.items():
             self._request.set_tensor(name, ov.Tensor(table, shared_memory=True))
         self._frequencies = config.rope_frequencies()
-        rounding = _compression(checkpoint, hardware.weight_bits)
+        rounding = compression_tag(checkpoint, hardware.weight_bits)
         self.info = EngineInfo(
-            fingerprint=digest_of(
-                model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic, *rounding
-            ),
+            fingerprint=state_fingerprint(model, has_bf16, rounding),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=512,
@@ -156,7 +155,7 @@ def _compile(
     def write(folder: Path) -> None:
         write_graph(checkpoint, folder / "model.xml", bits)
 
-    versions = [ov.__version__, GRAPH_VERSION, *_compression(checkpoint, bits)]
+    versions = [ov.__version__, GRAPH_VERSION, *compression_tag(checkpoint, bits)]
     folder = convert_once(model, checkpoint, "openvino", versions, write)
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
@@ -172,13 +171,6 @@ def _compile(
     with progress(f"Loading {model.name}"):
         graph = read_graph(core, checkpoint.config, folder / "model.xml")
         return core.compile_model(graph, "CPU", settings)
-
-
-def _compression(checkpoint: Checkpoint, bits: int | None) -> list[object]:
-    """What sets compressed weights apart in a digest. Those of 16 bits add nothing to it."""
-    if bits is None:
-        return ["as stored"] * any(tensor.bits < 16 for tensor in checkpoint.tensors.values())
-    return [bits] if bits < 16 else []
 
 
 def _has_bf16(core: Any) -> bool:

@@ -83,6 +83,8 @@ class Scheduler:
         task = self._running.get(job)
         if task and not task.output_tokens and not task.to_restore:
             self._spares.keep(job.scope, job.tokens, task.state)
+        elif task:
+            self._keep_reply(task)
         self._end(job)
 
     def fail_all(self) -> None:
@@ -248,9 +250,15 @@ class Scheduler:
         self._spares.make_room(bool(task.draft))  # A wrong draft copies the last page.
         updates += [Finished(Stop("max_tokens"), 0)] if logits is None else task.answer(logits)
         if updates and isinstance(updates[-1], Finished):
+            self._keep_reply(task)
             self._end(job)
         if updates:
             job.notify(updates)
+
+    def _keep_reply(self, task: Task) -> None:
+        """Only where its keys and values are the very ones that the next turn would compute."""
+        if self._info.invariant and task.output_tokens > 1:
+            self._spares.keep(task.job.scope, task.fed_tokens(), task.state)
 
     def _write_entries(self, task: Task, passed: Mapping[int, State]) -> None:
         job = task.job

@@ -11,7 +11,7 @@ from warmfront.cache.lookup import Prefix, Write, split_usage
 from warmfront.engine.base import Engine, Feed, Logits, State
 from warmfront.server.scheduling.batching import feed_size
 from warmfront.server.scheduling.drafts import Lookup
-from warmfront.server.scheduling.jobs import Job
+from warmfront.server.scheduling.jobs import Job, Tokens
 from warmfront.server.store.disk import Segment
 from warmfront.server.store.tiers import Payers
 
@@ -33,7 +33,7 @@ class Task:
     promised: list[bytes] = field(default_factory=list)
     """Keys that other jobs wait for."""
     crowded_passes: int = 0
-    output_tokens: int = 0
+    reply_ids: list[int] = field(default_factory=list)
     unfed: list[int] = field(default_factory=list)
     """Tokens of the reply that its state lacks: the last, or more after a wrong draft."""
     lookup: Lookup | None = None
@@ -46,8 +46,17 @@ class Task:
         return self.hit.tokens if self.hit else 0
 
     @property
+    def output_tokens(self) -> int:
+        return len(self.reply_ids)
+
+    @property
     def tokens_left(self) -> int:
         return self.job.computed_tokens - self.state.length
+
+    def fed_tokens(self) -> Tokens:
+        """The prompt and the reply, but for its last token, which has only been chosen."""
+        ids, cuts = self.job.tokens
+        return Tokens(np.concatenate([ids, np.array(self.reply_ids[:-1], np.int32)]), cuts)
 
     def started(self, written: Sequence[Write]) -> Started:
         usage = split_usage(self.read_tokens, written, len(self.job.tokens.ids), self.job.rules)
@@ -77,8 +86,9 @@ class Task:
         chosen: list[int] = []
         rows = np.atleast_2d(logits)[-1 - len(self.draft) :]
         for row, guess in zip(rows, [*self.draft, None], strict=True):
-            self.output_tokens += 1
-            token, events = self.job.reply.step(row, last=self.output_tokens >= self.job.max_tokens)
+            last = self.output_tokens + 1 >= self.job.max_tokens
+            token, events = self.job.reply.step(row, last=last)
+            self.reply_ids.append(token)
             chosen.append(token)
             if self.lookup:
                 self.lookup.add(token)

@@ -1,0 +1,167 @@
+"""All that a pass reads and writes. A row of numbers is cut into *chunks* of 32, the last axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from warmfront.engine.base import Feed
+from warmfront.engine.memory import reserve
+from warmfront.engine.numba.blocks import places
+from warmfront.engine.numba.product import TILE_ROWS
+from warmfront.engine.numba.vectors import BF16, F16, WIDTH
+from warmfront.models.architecture import DecoderConfig
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int32]
+
+SPAN_PAGES = 16
+"""Attention takes so many pages at a time. Another number would round differently."""
+PIECE_BLOCKS = 128
+"""So many blocks of weights stay in a core's own cache while every tile passes over them."""
+RUN_ROWS = 48
+"""So many rows of a sequence attend together."""
+
+
+class Batch(NamedTuple):
+    """A pass has a row for each token. Those whose logits are wanted come first."""
+
+    tokens: Integers
+    positions: Integers
+    homes: Integers
+    """The page that takes each row's key and value."""
+    turns: Floats
+    """For each row, the cosines and the signed sines that rotate a head."""
+    wanted: int
+    in_order: Integers
+    """The rows, a sequence at a time."""
+    tables: Integers
+    """In that order, where each row's sequence starts in `pages`."""
+    pages: Integers
+
+
+class Shared(NamedTuple):
+    """What stages hand to each other. `tiles` are laid out for `multiply`."""
+
+    hidden: Floats
+    """By chunk, then row."""
+    normed_tiles: NDArray[Any]
+    queries: Floats
+    """By head, chunk and row."""
+    attended_tiles: NDArray[Any]
+    inner_tiles: NDArray[Any]
+    logits: Floats
+    cache: NDArray[Any]
+    """Blocks by layer, key or value, page, head and chunk. Keys have a column for each token, and
+    values a row."""
+    places: NDArray[np.uint16]
+    """Where a token's chunk goes in its block, by key or value and by token."""
+    identity_tiles: NDArray[Any]
+    counting: Integers
+    """The table of blocks that follow each other."""
+
+
+class Private(NamedTuple):
+    """One thread's scratch space."""
+
+    sums: Floats
+    unpacked: NDArray[Any]
+    head: Floats
+    rounded: NDArray[Any]
+    query_tiles: NDArray[Any]
+    scores: Floats
+    weight_tile: NDArray[Any]
+    results: Floats
+    peaks: Floats
+    totals: Floats
+
+
+def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any]) -> Batch:
+    """The feeds' states must have been extended already."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    unwanted: list[bool] = []
+    pages: list[int] = []
+    homes, tables = [], []
+    for feed in feeds:
+        count, state = len(feed.tokens), feed.state
+        own = range(state.length - count, state.length)
+        tokens += feed.tokens
+        positions += own
+        homes += [state.pages[position // WIDTH] for position in own]
+        unwanted += [True] * (count - feed.logit_rows) + [False] * feed.logit_rows
+        tables += [len(pages)] * count
+        pages += state.pages
+    order = np.argsort(unwanted, kind="stable")
+    rows = np.array([tokens, positions, homes], np.int32).take(order, axis=1)
+    angles = rows[1, :, None] * frequencies
+    cosines, sines = np.cos(angles), np.sin(angles)
+    turns = np.concatenate([cosines, cosines, -sines, sines], axis=1, dtype=np.float32)
+    return Batch(
+        rows[0],
+        rows[1],
+        rows[2],
+        turns.reshape(len(order), 2, -1, WIDTH),
+        unwanted.count(False),
+        order.argsort().astype(np.int32),
+        np.array(tables, np.int32),
+        np.array(pages + [0] * 2 * SPAN_PAGES, np.int32),  # Fetching ahead looks past the end.
+    )
+
+
+def allocate(
+    config: DecoderConfig,
+    vocabulary: int,
+    most_rows: int,
+    pool: NDArray[np.uint8],
+    threads: int,
+    in_bf16: bool,
+) -> tuple[Shared, list[Private]]:
+    computed, stored = (BF16, BF16) if in_bf16 else (np.float32, F16)
+    tiles, head_chunks = -(-most_rows // TILE_ROWS), config.head_dim // WIDTH
+    rows, heads = tiles * TILE_ROWS, config.num_attention_heads
+    hidden, inner, outputs = (
+        -(-size // WIDTH) for size in (config.hidden_size, config.intermediate_size, vocabulary)
+    )
+    identity = np.eye(
+        -(-WIDTH // TILE_ROWS) * TILE_ROWS, WIDTH, dtype="bfloat16" if in_bf16 else "f"
+    )
+    pages = -1, config.num_key_value_heads, head_chunks, WIDTH * WIDTH
+    order = places(in_bf16)
+    shared = Shared(
+        hidden=_zeros(hidden, rows),
+        normed_tiles=_zeros(tiles, hidden, TILE_ROWS, dtype=computed),
+        queries=_zeros(heads, head_chunks, rows),
+        attended_tiles=_zeros(tiles, heads * head_chunks, TILE_ROWS, dtype=computed),
+        inner_tiles=_zeros(tiles, inner, TILE_ROWS, dtype=computed),
+        logits=_zeros(rows, outputs),
+        cache=pool.view(stored).reshape(config.num_hidden_layers, 2, *pages),
+        places=np.array([order.T, order], order="C"),
+        identity_tiles=identity.view(computed).reshape(-1, 1, TILE_ROWS, WIDTH),
+        counting=np.arange(max(hidden, inner, heads * head_chunks), dtype=np.int32),
+    )
+    run_tiles = -(-RUN_ROWS * heads // config.num_key_value_heads // TILE_ROWS)
+    private = [
+        Private(
+            sums=_zeros(max(head_chunks, 2), rows),
+            unpacked=_zeros(PIECE_BLOCKS, WIDTH, dtype=stored),
+            head=_zeros(2 * head_chunks).ravel(),
+            rounded=_zeros(dtype=stored),
+            query_tiles=_zeros(run_tiles, head_chunks, TILE_ROWS, dtype=computed),
+            scores=_zeros(SPAN_PAGES, TILE_ROWS),
+            weight_tile=_zeros(SPAN_PAGES, TILE_ROWS, dtype=computed),
+            results=_zeros(run_tiles, head_chunks, TILE_ROWS),
+            peaks=_zeros(run_tiles),
+            totals=_zeros(run_tiles, TILE_ROWS),
+        )
+        for _ in range(threads)
+    ]
+    return shared, private
+
+
+def _zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """Chunks that begin on a cache line."""
+    size_bytes = math.prod(shape) * WIDTH * np.dtype(dtype).itemsize
+    return reserve(size_bytes).view(dtype).reshape(*shape, WIDTH)

@@ -1,0 +1,91 @@
+"""An engine in which a token's keys, values and logits depend on its prefix and on nothing else.
+
+They are the same bits whether it is prefilled, decoded or checked in a draft, alone or in a batch,
+and on any number of threads.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, split_logits
+from warmfront.engine.compression import compression_tag
+from warmfront.engine.cores import usable_cores
+from warmfront.engine.memory import PAGE_TOKENS, PagedEngine, PlaneShape
+from warmfront.engine.numba.arrays import allocate, batch_of
+from warmfront.engine.numba.forward import forward
+from warmfront.engine.numba.planes import BlockPlane
+from warmfront.engine.numba.runtime import FEATURES
+from warmfront.engine.numba.tickets import new_counters
+from warmfront.engine.numba.weights import PACKING_VERSION, read_weights, write_weights
+from warmfront.engine.openvino.identity import state_fingerprint
+from warmfront.errors import InputError
+from warmfront.models.checkpoint import read_checkpoint
+from warmfront.models.conversions import convert_once
+from warmfront.models.model import Model
+from warmfront.models.storage import progress
+
+_CHUNK_TOKENS = 512
+_MAX_RUNNING = 64
+
+
+class NumbaEngine(PagedEngine):
+    """Implements `Engine`."""
+
+    def __init__(self, model: Model, pool_bytes: int, hardware: Hardware) -> None:
+        checkpoint = read_checkpoint(model.path)
+        config = checkpoint.config
+        in_bf16 = "+avx512bf16" in FEATURES and hardware.precision != "f32"
+        if hardware.precision == "bf16" and not in_bf16:
+            raise InputError("--precision bf16: this CPU has no bf16.")
+        heads = PlaneShape(lanes=config.num_key_value_heads, token_bytes=2 * config.head_dim)
+        super().__init__([heads] * 2 * config.num_hidden_layers, pool_bytes)
+        self._vocabulary = checkpoint.tensors["token_embd.weight"].shape[0]
+        self._frequencies = config.rope_frequencies()
+        threads = hardware.threads or usable_cores()
+        self._helpers = ThreadPoolExecutor(threads, "warmfront-kernels")
+        self._shared, self._private = allocate(
+            config, self._vocabulary, _CHUNK_TOKENS, self._memory, threads, in_bf16
+        )
+        self._planes = [
+            BlockPlane(heads, plane.pages, self._shared.places[at % 2])
+            for at, plane in enumerate(self._planes)
+        ]
+        tag = compression_tag(checkpoint, hardware.weight_bits)
+        write = partial(write_weights, checkpoint, bits=hardware.weight_bits, in_bf16=in_bf16)
+        folder = convert_once(model, checkpoint, "numba", [PACKING_VERSION, in_bf16, *tag], write)
+        self.info = EngineInfo(
+            # Compressed weights are rounded otherwise than OpenVINO's.
+            fingerprint=state_fingerprint(model, in_bf16, tag and [*tag, "in blocks"]),
+            page_tokens=PAGE_TOKENS,
+            page_bytes=self._page_bytes,
+            chunk_tokens=_CHUNK_TOKENS,
+            max_running=_MAX_RUNNING,
+            split_sensitive=False,
+            invariant=True,
+        )
+        with progress(f"Loading {model.name}"):
+            self._weights = read_weights(folder, config)
+            if self.total_pages:
+                # These compile the kernels, or load them, which should not fall to a request.
+                state = self.open()
+                self.run([Feed(state, [0], decoding=False, want_logits=False)])
+                self.export(state, 0, 1)
+                self.close(state)
+
+    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+        tokens = [token for feed in feeds for token in feed.tokens]
+        # Kernels check no index.
+        if len(tokens) > _CHUNK_TOKENS or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise ValueError("a pass has too many tokens, or one that the model does not know")
+        self.extend((feed.state, len(feed.tokens)) for feed in feeds)
+        batch, counters = batch_of(feeds, self._frequencies), new_counters()
+        own, *others = (
+            partial(forward, self._weights, batch, self._shared, each, len(self._private), counters)
+            for each in self._private
+        )
+        for other in others:
+            self._helpers.submit(other)
+        own()
+        logits = self._shared.logits
+        return split_logits(feeds, logits.reshape(len(logits), -1)[:, : self._vocabulary])

@@ -1,0 +1,17 @@
+"""What exported keys and values mean.
+
+The Numba engine exports the same ones, to within rounding, and takes the same fingerprint. So
+either engine reads what the other left on disk.
+"""
+
+from collections.abc import Sequence
+
+from warmfront.engine.openvino.graph import GRAPH_VERSION
+from warmfront.engine.openvino.runtime import ov
+from warmfront.models.model import Model
+from warmfront.models.storage import digest_of
+
+
+def state_fingerprint(model: Model, in_bf16: bool, compression: Sequence[object]) -> str:
+    arithmetic = (ov.Core().get_property("CPU", "FULL_DEVICE_NAME"), in_bf16)
+    return digest_of(model.fingerprint, ov.__version__, GRAPH_VERSION, arithmetic, *compression)

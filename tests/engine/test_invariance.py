@@ -1,0 +1,134 @@
+"""On the Numba engine, a token's results depend on its prefix and on nothing else."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file, save_file
+
+from tests.engine.driving import answer, cached, prefill, random_tokens, relative_error, start
+from tests.engine.reference import reference_logits
+from tests.engine.tiny import write_tiny_model
+from warmfront.engine.base import Feed, Hardware
+from warmfront.engine.loader import load_engine
+from warmfront.errors import InputError
+from warmfront.models.loading import load_model
+
+on_both_arithmetics = pytest.mark.parametrize("kind", ["numba", "numba-f32"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = {"num_attention_heads": 10, "intermediate_size": 4150}
+    return write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3", **sizes)
+
+
+def every_logit(engine, tokens):
+    state = engine.open()
+    feeds = [Feed(state, tokens[at : at + 400], True, True) for at in range(0, len(tokens), 400)]
+    logits = np.concatenate([engine.run([feed])[0] for feed in feeds])
+    engine.close(state)
+    return logits
+
+
+@on_both_arithmetics
+@pytest.mark.parametrize(("bits", "threads"), [(16, 1), (16, 5), (8, 2), (4, 3)])
+def test_any_cuts_batches_and_threads_give_the_same_bits(folder, kind, bits, threads):
+    choose = random.Random(f"{kind} {bits} {threads}")
+    hardware = Hardware(threads, precision=kind.partition("-")[2] or None, weight_bits=bits)
+    engine = load_engine(load_model(str(folder)), "numba", 0, 32 << 20, 2048, hardware)
+    left = {engine.open(): random_tokens(count, seed=count) for count in (1100, 600, 530, 40, 3)}
+    alone = start(folder, kind, weight_bits=bits)
+    expected = {state: every_logit(alone, tokens) for state, tokens in left.items()}
+
+    while running := [state for state in left if left[state]]:
+        feeds = []
+        for state in choose.sample(running, choose.randint(1, len(running))):
+            size = choose.choice([1, 1, 2, choose.randint(3, 14), choose.randint(15, 100)])
+            feeds.append(Feed(state, left[state][:size], *choose.choices([True, False], k=2)))
+            left[state] = left[state][size:]
+        for feed, logits in zip(feeds, engine.run(feeds), strict=True):
+            if feed.want_logits:
+                wanted = expected[feed.state][: feed.state.length][-feed.logit_rows :]
+                assert_array_equal(np.atleast_2d(logits), wanted)
+
+
+@on_both_arithmetics
+def test_attention_over_several_spans_agrees_with_the_reference(folder, kind):
+    tokens = random_tokens(1100)
+
+    error = relative_error(
+        every_logit(start(folder, kind), tokens), reference_logits(folder, tokens)
+    )
+
+    assert error < (0.01 if kind == "numba-f32" else 0.1)
+
+
+@pytest.mark.parametrize("ending", ["", "-f32"])
+@pytest.mark.parametrize(("writer", "reader"), [("openvino", "numba"), ("numba", "openvino")])
+def test_each_cpu_engine_continues_what_the_other_exported(folder, writer, reader, ending):
+    writer, reader, prompt = (
+        start(folder, writer + ending),
+        start(folder, reader + ending),
+        random_tokens(110),
+    )
+    state = reader.open()
+
+    reader.restore(state, writer.export(cached(writer, prompt[:100]), 0, 100), 100)
+
+    assert reader.info.fingerprint == writer.info.fingerprint
+    cold = prefill(reader, reader.open(), prompt)
+    assert relative_error(prefill(reader, state, prompt), cold) < (0.01 if ending else 0.1)
+
+
+@pytest.mark.parametrize("tokens", [[288], [-1], [5] * 513])
+def test_a_pass_that_the_kernels_cannot_hold_is_refused(folder, tokens):
+    engine = start(folder, "numba")
+    state = engine.open()
+
+    with pytest.raises(ValueError, match="too many tokens, or one that"):
+        engine.run([Feed(state, tokens, False, True)])
+    assert state.length == 0
+
+
+def rewrite(folder, name, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights[name])
+    save_file(weights, folder / "model.safetensors")
+
+
+@on_both_arithmetics
+def test_a_prompt_that_overflows_leaves_nothing_in_the_pages_for_the_next(tmp_path, kind):
+    folder = write_tiny_model(tmp_path, dtype=np.float32)
+    rewrite(folder, "model.embed_tokens.weight", lambda rows: rows[287].fill(np.nan))
+    engine, prompt = start(folder, kind), random_tokens(40)
+    before = answer(engine, engine.open(), prompt, steps=0)
+
+    assert np.isnan(answer(engine, engine.open(), [287] * 64, steps=0)).all()
+
+    assert_array_equal(answer(engine, engine.open(), prompt, steps=0), before)
+
+
+def test_weights_that_f16_cannot_hold_are_refused(tmp_path):
+    folder = write_tiny_model(tmp_path, dtype=np.float32)
+    rewrite(folder, "lm_head.weight", lambda rows: rows[7].fill(1e5))
+
+    with pytest.raises(InputError, match=r"beyond f16.*--engine openvino"):
+        start(folder, "numba-f32")
+
+
+@pytest.mark.extras
+def test_the_kernels_pass_when_compiled_for_avx2():
+    """Such a CPU has narrower and fewer registers, and so other tiles."""
+    cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    chosen = "numba-f32 and (same_bits or reference)"
+    tests = [__file__, __file__.replace("invariance", "architectures")]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *tests]
+
+    result = subprocess.run(command, env=os.environ | cpu, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stdout
