@@ -1,6 +1,7 @@
 """`warmfront serve`."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -222,5 +223,7 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         app, url = create_app(service, monitor), runner.url_of(listener)
         logger.info("Serving %s on %s (console: %s/console)", service.model_name, url, url)
+        # The libraries' objects would otherwise stall every full collection, and the exit.
+        gc.freeze()
         runner.serve(app, listener)
     return 0

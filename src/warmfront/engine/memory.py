@@ -107,18 +107,14 @@ class PagedEngine(PagePool):
         if start % PAGE_TOKENS or not 0 <= start <= stop <= state.length:
             raise ValueError(f"cannot export tokens {start} to {stop} of {state.length}")
         # Exactly these tokens: the rest of the last page may hold another user's leftovers.
-        rows = (plane.read(state.pages, start, stop) for plane in self._planes)
-        return b"".join(np.ascontiguousarray(each).data for each in rows)
+        return self._read_tokens(state.pages, start, stop)
 
     def restore(self, state: State, data: bytes, tokens: int) -> None:
         if len(data) != tokens * token_bytes(plane.shape for plane in self._planes):
             raise ValueError(f"{len(data)} bytes are not the state of {tokens} tokens")
-        start, rest = state.length, np.frombuffer(data, np.uint8)
+        start = state.length
         self.extend([(state, tokens)])
-        for plane in self._planes:
-            size = plane.shape.lanes * plane.shape.token_bytes * tokens
-            plane.write(state.pages, start, rest[:size].reshape(plane.shape.lanes, -1))
-            rest = rest[size:]
+        self._write_tokens(state.pages, start, start + tokens, np.frombuffer(data, np.uint8))
 
     def export_recurrent(self, state: State) -> bytes:
         return self._read_recurrent(state).tobytes()
@@ -139,6 +135,16 @@ class PagedEngine(PagePool):
         plane.touched_pages = min(first + 1 + _TOUCH_STEP_BYTES // plane.pages[0].size, wanted)
         plane.pages[first : plane.touched_pages].reshape(-1)[:: mmap.PAGESIZE] = 0
         return True
+
+    def _read_tokens(self, pages: Sequence[int], start: int, stop: int) -> bytes:
+        rows = (plane.read(pages, start, stop) for plane in self._planes)
+        return b"".join(np.ascontiguousarray(each).data for each in rows)
+
+    def _write_tokens(self, pages: Sequence[int], start: int, stop: int, data: Bytes) -> None:
+        for plane in self._planes:
+            size = plane.shape.lanes * plane.shape.token_bytes * (stop - start)
+            plane.write(pages, start, data[:size].reshape(plane.shape.lanes, -1))
+            data = data[size:]
 
     def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
         """Copy a running state's recurrent state out of the back end, if it has one there."""

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from warmfront.engine.base import Feed
 from warmfront.engine.memory import reserve
-from warmfront.engine.numba.blocks import places
+from warmfront.engine.numba.blocks import BLOCK_VALUES, places
 from warmfront.engine.numba.product import TILE_ROWS
 from warmfront.engine.numba.vectors import BF16, F16, WIDTH
 from warmfront.models.architecture import DecoderConfig
@@ -54,10 +54,10 @@ class Shared(NamedTuple):
     inner_tiles: NDArray[Any]
     logits: Floats
     cache: NDArray[Any]
-    """Blocks by layer, key or value, page, head and chunk. Keys have a column for each token, and
-    values a row."""
+    """By layer, key or value, page and head: a block for each chunk. Keys have a column for each
+    token, and values a row."""
     places: NDArray[np.uint16]
-    """Where a token's chunk goes in its block, by key or value and by token."""
+    """Where those blocks hold each channel, by key or value and by token."""
     identity_tiles: NDArray[Any]
     counting: Integers
     """The table of blocks that follow each other."""
@@ -128,8 +128,11 @@ def allocate(
     identity = np.eye(
         -(-WIDTH // TILE_ROWS) * TILE_ROWS, WIDTH, dtype="bfloat16" if in_bf16 else "f"
     )
-    pages = -1, config.num_key_value_heads, head_chunks, WIDTH * WIDTH
-    order = places(in_bf16)
+    pages = -1, config.num_key_value_heads, head_chunks * BLOCK_VALUES
+    order = [
+        np.array([places(in_bf16).T, places(in_bf16)]) + chunk * BLOCK_VALUES
+        for chunk in range(head_chunks)
+    ]
     shared = Shared(
         hidden=_zeros(hidden, rows),
         normed_tiles=_zeros(tiles, hidden, TILE_ROWS, dtype=computed),
@@ -138,7 +141,7 @@ def allocate(
         inner_tiles=_zeros(tiles, inner, TILE_ROWS, dtype=computed),
         logits=_zeros(rows, outputs),
         cache=pool.view(stored).reshape(config.num_hidden_layers, 2, *pages),
-        places=np.array([order.T, order], order="C"),
+        places=np.ascontiguousarray(np.concatenate(order, axis=-1)),
         identity_tiles=identity.view(computed).reshape(-1, 1, TILE_ROWS, WIDTH),
         counting=np.arange(max(hidden, inner, heads * head_chunks), dtype=np.int32),
     )

@@ -4,17 +4,19 @@ They are the same bits whether it is prefilled, decoded or checked in a draft, a
 and on any number of threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+import numpy as np
 
 from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, split_logits
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import usable_cores
-from warmfront.engine.memory import PAGE_TOKENS, PagedEngine, PlaneShape
+from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.numba.arrays import allocate, batch_of
+from warmfront.engine.numba.exports import gather, scatter
 from warmfront.engine.numba.forward import forward
-from warmfront.engine.numba.planes import BlockPlane
 from warmfront.engine.numba.runtime import FEATURES
 from warmfront.engine.numba.tickets import new_counters
 from warmfront.engine.numba.weights import PACKING_VERSION, read_weights, write_weights
@@ -47,10 +49,6 @@ class NumbaEngine(PagedEngine):
         self._shared, self._private = allocate(
             config, self._vocabulary, _CHUNK_TOKENS, self._memory, threads, in_bf16
         )
-        self._planes = [
-            BlockPlane(heads, plane.pages, self._shared.places[at % 2])
-            for at, plane in enumerate(self._planes)
-        ]
         tag = compression_tag(checkpoint, hardware.weight_bits)
         write = partial(write_weights, checkpoint, bits=hardware.weight_bits, in_bf16=in_bf16)
         folder = convert_once(model, checkpoint, "numba", [PACKING_VERSION, in_bf16, *tag], write)
@@ -70,7 +68,7 @@ class NumbaEngine(PagedEngine):
                 # These compile the kernels, or load them, which should not fall to a request.
                 state = self.open()
                 self.run([Feed(state, [0], decoding=False, want_logits=False)])
-                self.export(state, 0, 1)
+                self._write_tokens(state.pages, 0, 1, np.frombuffer(self.export(state, 0, 1), "u1"))
                 self.close(state)
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
@@ -89,3 +87,24 @@ class NumbaEngine(PagedEngine):
         own()
         logits = self._shared.logits
         return split_logits(feeds, logits.reshape(len(logits), -1)[:, : self._vocabulary])
+
+    def _read_tokens(self, pages: Sequence[int], start: int, stop: int) -> bytes:
+        data = np.empty((stop - start) * self._page_bytes // PAGE_TOKENS, np.uint8)
+        self._move(gather, pages, start, stop, data)
+        return data.tobytes()
+
+    def _write_tokens(self, pages: Sequence[int], start: int, stop: int, data: Bytes) -> None:
+        self._move(scatter, pages, start, stop, data)
+
+    def _move(
+        self, move: Callable[..., None], pages: Sequence[int], start: int, stop: int, data: Bytes
+    ) -> None:
+        if start % PAGE_TOKENS:
+            raise ValueError(f"token {start} does not begin a page")
+        cache, table = (
+            self._shared.cache.view(np.uint16),
+            np.array(pages[start // PAGE_TOKENS :], np.int32),
+        )
+        layers, sides, _, heads, _ = cache.shape
+        export = data.view(np.uint16).reshape(layers, sides, heads, stop - start, -1)
+        move(cache, self._shared.places, table, export)

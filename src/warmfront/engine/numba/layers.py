@@ -99,10 +99,10 @@ def project_heads(
                     store(shared.queries[head, chunk, row], values * scale)
                     continue
                 store(own.rounded, at_most(at_least(values, -_LARGEST), _LARGEST))
-                block = shared.cache[layer, side, batch.homes[row], key_head, chunk]
-                places = shared.places[side, batch.positions[row] % WIDTH]
+                blocks = shared.cache[layer, side, batch.homes[row], key_head]
+                places = shared.places[side, batch.positions[row] % WIDTH, chunk * WIDTH :]
                 for at in range(WIDTH):
-                    block[places[at]] = own.rounded[at]
+                    blocks[places[at]] = own.rounded[at]
 
 
 @kernel

@@ -23,9 +23,10 @@ from warmfront.engine.base import Engine, Feed, Logits, State
 from warmfront.monitor import Prefill
 from warmfront.server.scheduling.admission import Admission
 from warmfront.server.scheduling.batching import SHORT_TOKENS, Batcher
-from warmfront.server.scheduling.drafts import MAX_DRAFT_TOKENS, Drafts
+from warmfront.server.scheduling.drafts import Drafts
 from warmfront.server.scheduling.fairness import DECODED_ROW_TOKENS, Shares
 from warmfront.server.scheduling.jobs import Job
+from warmfront.server.scheduling.lookup import MAX_DRAFT_TOKENS
 from warmfront.server.scheduling.next_turns import NextTurns
 from warmfront.server.scheduling.resuming import (
     Resumption,

@@ -10,8 +10,8 @@ from warmfront.apis.answer import Finished, Started, Stop, Update
 from warmfront.cache.lookup import Prefix, Write, split_usage
 from warmfront.engine.base import Engine, Feed, Logits, State
 from warmfront.server.scheduling.batching import feed_size
-from warmfront.server.scheduling.drafts import Lookup
 from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.lookup import Lookup
 from warmfront.server.store.disk import Segment
 from warmfront.server.store.tiers import Payers
 

@@ -36,6 +36,8 @@ from warmfront.server.store.quota import Quota, Units
 FORMAT_VERSION = 1
 SEGMENT_TOKENS = 512
 
+# Each turn of a conversation writes the last segment again, so those at the end are short.
+_TAIL_SEGMENT_TOKENS = 128
 _CHECKSUM_BYTES = 16
 _DRAFT_NAME = "writing"
 _OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.(kv|entry)|{_DRAFT_NAME}")
@@ -93,12 +95,15 @@ class Disk:
 
     def segments_of(self, workspace: str, tokens: Tokens) -> tuple[Segment, ...]:
         chain = sha256(self._identity + sha256(workspace.encode()).digest())
-        segments = []
-        for start in range(0, len(tokens.ids), SEGMENT_TOKENS):
-            stop = min(start + SEGMENT_TOKENS, len(tokens.ids))
+        segments, length = [], len(tokens.ids)
+        tail = length - length % SEGMENT_TOKENS
+        starts = [*range(0, tail, SEGMENT_TOKENS), *range(tail, length, _TAIL_SEGMENT_TOKENS)]
+        for start, stop in itertools.pairwise([*starts, length]):
             chain.update(sha256(tokens.ids[start:stop].tobytes()).digest())
             if self._info.split_sensitive:
-                cuts = tokens.cuts[(start < tokens.cuts) & (tokens.cuts < stop)]
+                # Every prompt is cut where a whole segment starts.
+                first = start if start % SEGMENT_TOKENS else start + 1
+                cuts = tokens.cuts[(first <= tokens.cuts) & (tokens.cuts < stop)]
                 chain.update(sha256(cuts.tobytes()).digest())
             segments.append(Segment(f"{chain.hexdigest()}.kv", start, stop))
         if self._info.recurrent_pages:
