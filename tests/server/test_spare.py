@@ -115,7 +115,7 @@ def test_an_entry_that_moved_to_disk_is_not_read_back_while_memory_still_has_it(
     rig.ask(("b*", 2000))
     rig.ask(("unmarked", 2000))
     rig.rest()
-    assert len([*tmp_path.rglob("*.kv")]) == 8
+    assert len([*tmp_path.rglob("*.kv")]) == 2 * (3 + 4)
     rig.engine.restore = None
     assert computed(rig, ("a*", 2000)) == ((2000, 0), 1)
 

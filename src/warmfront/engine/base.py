@@ -81,11 +81,11 @@ class Feed(NamedTuple):
 
 
 def split_logits(feeds: Sequence[Feed], rows: Logits) -> list[Logits | None]:
-    """Copies of each feed's rows, out of those of a whole pass."""
+    """Each feed's rows, out of those of a whole pass."""
     results: list[Logits | None] = []
     for feed in feeds:
         own, rows = rows[: feed.logit_rows], rows[feed.logit_rows :]
-        results.append((own if len(own) > 1 else own[0]).copy() if len(own) else None)
+        results.append((own if len(own) > 1 else own[0]) if len(own) else None)
     return results
 
 

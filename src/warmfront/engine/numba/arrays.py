@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from warmfront.engine.base import Feed
 from warmfront.engine.memory import reserve
 from warmfront.engine.numba.blocks import BLOCK_VALUES, places
-from warmfront.engine.numba.product import TILE_ROWS
+from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.vectors import BF16, F16, WIDTH
 from warmfront.models.architecture import DecoderConfig
 
@@ -22,7 +22,7 @@ SPAN_PAGES = 16
 PIECE_BLOCKS = 128
 """So many blocks of weights stay in a core's own cache while every tile passes over them."""
 RUN_ROWS = 48
-"""So many rows of a sequence attend together."""
+"""So many rows attend together."""
 
 
 class Batch(NamedTuple):
@@ -34,12 +34,15 @@ class Batch(NamedTuple):
     """The page that takes each row's key and value."""
     turns: Floats
     """For each row, the cosines and the signed sines that rotate a head."""
-    wanted: int
+    logits: Floats
+    """The result, for each wanted row."""
     in_order: Integers
     """The rows, a sequence at a time."""
     tables: Integers
     """In that order, where each row's sequence starts in `pages`."""
     pages: Integers
+    unrelated: bool
+    """Whether some sequences do not begin with the same page."""
 
 
 class Shared(NamedTuple):
@@ -52,7 +55,6 @@ class Shared(NamedTuple):
     """By head, chunk and row."""
     attended_tiles: NDArray[Any]
     inner_tiles: NDArray[Any]
-    logits: Floats
     cache: NDArray[Any]
     """By layer, key or value, page and head: a block for each chunk. Keys have a column for each
     token, and values a row."""
@@ -76,9 +78,15 @@ class Private(NamedTuple):
     results: Floats
     peaks: Floats
     totals: Floats
+    tables: Integers
+    lengths: Integers
+    """With `tables`, the pages and the number of tokens that each query sees."""
+    pieces: NDArray[np.int64]
+    reach: Integers
+    """How many of the span's pages each line of the tile is multiplied with."""
 
 
-def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any]) -> Batch:
+def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any], vocabulary: int) -> Batch:
     """The feeds' states must have been extended already."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -104,16 +112,16 @@ def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any]) -> Batch:
         rows[1],
         rows[2],
         turns.reshape(len(order), 2, -1, WIDTH),
-        unwanted.count(False),
+        np.empty((unwanted.count(False), -(-vocabulary // WIDTH), WIDTH), np.float32),
         order.argsort().astype(np.int32),
         np.array(tables, np.int32),
         np.array(pages + [0] * 2 * SPAN_PAGES, np.int32),  # Fetching ahead looks past the end.
+        len({feed.state.pages[0] for feed in feeds}) > 1,
     )
 
 
 def allocate(
     config: DecoderConfig,
-    vocabulary: int,
     most_rows: int,
     pool: NDArray[np.uint8],
     threads: int,
@@ -122,9 +130,7 @@ def allocate(
     computed, stored = (BF16, BF16) if in_bf16 else (np.float32, F16)
     tiles, head_chunks = -(-most_rows // TILE_ROWS), config.head_dim // WIDTH
     rows, heads = tiles * TILE_ROWS, config.num_attention_heads
-    hidden, inner, outputs = (
-        -(-size // WIDTH) for size in (config.hidden_size, config.intermediate_size, vocabulary)
-    )
+    hidden, inner = (-(-size // WIDTH) for size in (config.hidden_size, config.intermediate_size))
     identity = np.eye(
         -(-WIDTH // TILE_ROWS) * TILE_ROWS, WIDTH, dtype="bfloat16" if in_bf16 else "f"
     )
@@ -139,7 +145,6 @@ def allocate(
         queries=_zeros(heads, head_chunks, rows),
         attended_tiles=_zeros(tiles, heads * head_chunks, TILE_ROWS, dtype=computed),
         inner_tiles=_zeros(tiles, inner, TILE_ROWS, dtype=computed),
-        logits=_zeros(rows, outputs),
         cache=pool.view(stored).reshape(config.num_hidden_layers, 2, *pages),
         places=np.ascontiguousarray(np.concatenate(order, axis=-1)),
         identity_tiles=identity.view(computed).reshape(-1, 1, TILE_ROWS, WIDTH),
@@ -158,6 +163,10 @@ def allocate(
             results=_zeros(run_tiles, head_chunks, TILE_ROWS),
             peaks=_zeros(run_tiles),
             totals=_zeros(run_tiles, TILE_ROWS),
+            tables=_zeros(run_tiles, dtype=np.int32),
+            lengths=_zeros(run_tiles, dtype=np.int32),
+            pieces=np.zeros((TILE_ROWS + 1, 5), np.int64),
+            reach=_zeros(dtype=np.int32),
         )
         for _ in range(threads)
     ]

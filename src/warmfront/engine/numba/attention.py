@@ -6,7 +6,8 @@ not depend on which other queries it is computed with.
 
 from warmfront.engine.numba.arrays import RUN_ROWS, SPAN_PAGES, Batch, Integers, Private, Shared
 from warmfront.engine.numba.blocks import Blocks, block_bytes
-from warmfront.engine.numba.product import TILE_ROWS, fetch, multiply
+from warmfront.engine.numba.loops import TILE_ROWS
+from warmfront.engine.numba.product import fetch, multiply
 from warmfront.engine.numba.runtime import inlined, kernel
 from warmfront.engine.numba.vectors import (
     WIDTH,
@@ -33,31 +34,29 @@ def attend(layer: int, rows: int, batch: Batch, shared: Shared, own: Private, pa
     while pair < pairs.stop:
         key_head, start = divmod(pair, count)
         stop, most = start + 1, min(count, start + min(pairs.stop - pair, RUN_ROWS))
-        while stop < most and batch.tables[stop] == batch.tables[start]:
+        needed, first_page = batch.in_order[start] < rows, batch.pages[batch.tables[start]]
+        while stop < most and batch.pages[batch.tables[stop]] == first_page:
+            needed |= batch.in_order[stop] < rows
             stop += 1
-        if batch.in_order[stop - 1] < rows:
-            pages = batch.pages[batch.tables[start] :]
-            _attend_run(layer, key_head, batch.in_order[start:stop], pages, batch, shared, own)
+        if needed:
+            _attend_run(layer, key_head, start, stop, batch, shared, own)
         pair += stop - start
 
 
 @inlined
 def _attend_run(
-    layer: int,
-    key_head: int,
-    rows: Integers,
-    pages: Integers,
-    batch: Batch,
-    shared: Shared,
-    own: Private,
+    layer: int, key_head: int, start: int, stop: int, batch: Batch, shared: Shared, own: Private
 ) -> None:
-    """Adjacent tokens of one sequence. The queries of all heads that share the key fill tiles."""
+    """Rows that begin with the same pages. The queries of all heads that share a key fill tiles."""
     heads, chunks, _, _ = shared.queries.shape
     group = heads // shared.cache.shape[3]
-    count, position = len(rows) * group, batch.positions[rows[0]]
+    count, length = (stop - start) * group, 0
     for query in range(count):
         tile, line = divmod(query, TILE_ROWS)
-        row, head = rows[query // group], key_head * group + query % group
+        row, head = batch.in_order[start + query // group], key_head * group + query % group
+        own.tables[tile, line] = batch.tables[start + query // group]
+        own.lengths[tile, line] = batch.positions[row] + 1
+        length = max(length, own.lengths[tile, line])
         own.peaks[tile, line] = _UNSEEN
         store(own.totals[tile, line], 0.0)
         for chunk in range(chunks):
@@ -66,39 +65,38 @@ def _attend_run(
 
     keys = address_of(shared.cache[layer, 0, 0, key_head])
     values = address_of(shared.cache[layer, 1, 0, key_head])
-    page_bytes, page_count = shared.cache.strides[2], (position + len(rows) - 1) // WIDTH + 1
-    tiles = -(-count // TILE_ROWS)
-    for page in pages[: min(page_count, SPAN_PAGES)]:
+    page_bytes, tiles = shared.cache.strides[2], -(-count // TILE_ROWS)
+    for page in batch.pages[batch.tables[start] :][: min(_pages_for(length), SPAN_PAGES)]:
         for line in range(0, chunks * _BLOCK_BYTES, _LINE_BYTES):
             fetch(keys + page * page_bytes + line)
             fetch(values + page * page_bytes + line)
-    for span in range(0, page_count, SPAN_PAGES):
-        now, later = pages[span:], pages[span + SPAN_PAGES :]
-        seen = position + 1 - span * WIDTH
+    for span in range(0, _pages_for(length), SPAN_PAGES):
         for tile in range(tiles):
-            first, lines = tile * TILE_ROWS, min(count - tile * TILE_ROWS, TILE_ROWS)
-            used = min((seen + (first + lines - 1) // group - 1) // WIDTH + 1, SPAN_PAGES)
-            if used <= 0:
-                continue
+            lines = min(count - tile * TILE_ROWS, TILE_ROWS)
+            pieces = own.pieces[: _cut_span(span, tile, lines, batch.pages, own)]
             # The tiles share the fetching of the next span.
-            share = tile, tiles * (span + SPAN_PAGES < page_count)
-            for page in range(used):
-                right = Blocks(keys + now[page] * page_bytes, shared.counting, _BLOCK_BYTES)
-                ahead = Blocks(keys + later[page] * page_bytes, shared.counting, _BLOCK_BYTES)
-                multiply(
-                    own.scores[page], True, own.query_tiles[tile], lines, right, 16, ahead, share
-                )
+            share = tile, tiles * (span + SPAN_PAGES < _pages_for(length))
+            for first, last, table, begin, end in pieces:
+                queries = own.query_tiles[tile, :, first:]
+                for page in range(begin, end):
+                    now, later = batch.pages[table + page], batch.pages[table + page + SPAN_PAGES]
+                    right = Blocks(keys + now * page_bytes, shared.counting, _BLOCK_BYTES)
+                    ahead = Blocks(keys + later * page_bytes, shared.counting, _BLOCK_BYTES)
+                    scores = own.scores[page, first:]
+                    multiply(scores, True, queries, last - first, right, 16, ahead, share)
             for line in range(lines):
-                _weigh(own, tile, line, min(seen + (first + line) // group, used * WIDTH), used)
-            for chunk in range(chunks):
-                right = Blocks(values + chunk * _BLOCK_BYTES, now, page_bytes)
-                ahead = Blocks(values + chunk * _BLOCK_BYTES, later, page_bytes)
-                weights = own.weight_tile[:used]
-                multiply(own.results[tile, chunk], False, weights, lines, right, 16, ahead, share)
+                _weigh(own, tile, line, own.lengths[tile, line] - span * WIDTH, own.reach[line])
+            for first, last, table, begin, end in pieces:
+                weights, pages = own.weight_tile[begin:end, first:], batch.pages[table + begin :]
+                for chunk in range(chunks):
+                    right = Blocks(values + chunk * _BLOCK_BYTES, pages, page_bytes)
+                    ahead = Blocks(right.address, pages[SPAN_PAGES:], page_bytes)
+                    results = own.results[tile, chunk, first:]
+                    multiply(results, False, weights, last - first, right, 16, ahead, share)
 
     for query in range(count):
         tile, line = divmod(query, TILE_ROWS)
-        row, head = rows[query // group], key_head * group + query % group
+        row, head = batch.in_order[start + query // group], key_head * group + query % group
         scale = 1 / total(load(own.totals[tile, line]))
         for chunk in range(chunks):
             target = shared.attended_tiles[row // TILE_ROWS, head * chunks + chunk, row % TILE_ROWS]
@@ -106,9 +104,39 @@ def _attend_run(
 
 
 @inlined
+def _cut_span(span: int, tile: int, lines: int, pages: Integers, own: Private) -> int:
+    """List a tile's products in `own.pieces`, and count them.
+
+    The first is of all lines, with the pages that they share. Then each sequence has its own. A
+    piece is a range of lines, where their span starts in `pages`, and a range of its pages.
+    """
+    count, first, common = 1, 0, SPAN_PAGES
+    while first < lines:
+        last, table = first + 1, own.tables[tile, first] + span
+        while last < lines and own.tables[tile, last] == own.tables[tile, first]:
+            last += 1
+        reach = min(max(_pages_for(own.lengths[tile, last - 1]) - span, 0), SPAN_PAGES)
+        own.reach[first:last], own.pieces[count] = reach, (first, last, table, 0, reach)
+        common = min(common, reach)
+        # States that share a page share all before it.
+        while common and pages[table + common - 1] != pages[own.pieces[1, 2] + common - 1]:
+            common -= 1
+        count, first = count + 1, last
+    own.pieces[0] = 0, lines, own.pieces[1, 2], 0, common
+    for piece in range(1, count):
+        own.pieces[piece, 3] = common
+    return count if count > 2 else 1
+
+
+@inlined
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // WIDTH)
+
+
+@inlined
 def _weigh(own: Private, tile: int, line: int, seen: int, pages: int) -> None:
     """Turn a query's first `seen` scores into weights, and rescale its sums to the new peak."""
-    whole, before = max(seen, 0) // WIDTH, own.peaks[tile, line]
+    whole, before = min(max(seen, 0) // WIDTH, pages), own.peaks[tile, line]
     peaks = splat(before)
     for page in range(whole):
         peaks = at_least(load(own.scores[page, line]), peaks)

@@ -47,7 +47,7 @@ class NumbaEngine(PagedEngine):
         threads = hardware.threads or usable_cores()
         self._helpers = ThreadPoolExecutor(threads, "warmfront-kernels")
         self._shared, self._private = allocate(
-            config, self._vocabulary, _CHUNK_TOKENS, self._memory, threads, in_bf16
+            config, _CHUNK_TOKENS, self._memory, threads, in_bf16
         )
         tag = compression_tag(checkpoint, hardware.weight_bits)
         write = partial(write_weights, checkpoint, bits=hardware.weight_bits, in_bf16=in_bf16)
@@ -77,7 +77,7 @@ class NumbaEngine(PagedEngine):
         if len(tokens) > _CHUNK_TOKENS or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise ValueError("a pass has too many tokens, or one that the model does not know")
         self.extend((feed.state, len(feed.tokens)) for feed in feeds)
-        batch, counters = batch_of(feeds, self._frequencies), new_counters()
+        batch, counters = batch_of(feeds, self._frequencies, self._vocabulary), new_counters()
         own, *others = (
             partial(forward, self._weights, batch, self._shared, each, len(self._private), counters)
             for each in self._private
@@ -85,8 +85,9 @@ class NumbaEngine(PagedEngine):
         for other in others:
             self._helpers.submit(other)
         own()
-        logits = self._shared.logits
-        return split_logits(feeds, logits.reshape(len(logits), -1)[:, : self._vocabulary])
+        rows, panels, width = batch.logits.shape
+        logits = batch.logits.reshape(rows, panels * width)
+        return split_logits(feeds, logits[:, : self._vocabulary])
 
     def _read_tokens(self, pages: Sequence[int], start: int, stop: int) -> bytes:
         data = np.empty((stop - start) * self._page_bytes // PAGE_TOKENS, np.uint8)

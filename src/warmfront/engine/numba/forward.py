@@ -10,7 +10,7 @@ from warmfront.engine.numba.layers import (
     project_heads,
     score_tokens,
 )
-from warmfront.engine.numba.product import TILE_ROWS
+from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.runtime import entry_point, inlined, kernel
 from warmfront.engine.numba.tickets import Counters, draw, finish, wait_for
 from warmfront.engine.numba.weights import (
@@ -48,7 +48,7 @@ def forward(
         layer = min(max(step, 0) // _LAYER_STAGES, last_layer)
         stage = step - layer * _LAYER_STAGES + _NORM
         # Once the last keys and values are stored, only the wanted rows have a use.
-        rows = batch.wanted if layer == last_layer and stage > _PROJECT else len(batch.tokens)
+        rows = len(batch.logits) if layer == last_layer and stage > _PROJECT else len(batch.tokens)
         size = _size(stage, rows, weights, batch, shared) if rows else 0
         parts = min(size, threads * _parts_each(stage, rows, size // threads, batch))
         while ticket < first_ticket + parts:
@@ -74,12 +74,12 @@ def _size(stage: int, rows: int, weights: Weights, batch: Batch, shared: Shared)
         return len(shared.hidden)
     if stage == _EXPAND:
         return len(shared.inner_tiles[0])
-    return len(shared.logits[0]) if stage == _SCORE else rows
+    return len(batch.logits[0]) if stage == _SCORE else rows
 
 
 @kernel
 def _parts_each(stage: int, rows: int, size_each: int, batch: Batch) -> int:
-    if stage == _ATTEND and (len(batch.tokens) > _FEW_ROWS or batch.tables[-1]):
+    if stage == _ATTEND and (len(batch.tokens) > _FEW_ROWS or batch.unrelated):
         return max(_SHORT_PARTS, size_each // _ATTENDING_ROWS)  # Their contexts differ.
     return 1 if rows <= _FEW_ROWS else _SHORT_PARTS
 
@@ -118,7 +118,7 @@ def _run(
     elif stage == _LAST_NORM:
         normalise(weights, weights.gains[after, OUTPUT_NORM], shared, share)
     else:
-        score_tokens(weights, _matrix(weights, after, HEAD), rows, shared, own, share)
+        score_tokens(weights, _matrix(weights, after, HEAD), batch.logits, shared, own, share)
 
 
 @kernel

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from warmfront.engine.numba.arrays import PIECE_BLOCKS, Batch, Floats, Private, Shared
 from warmfront.engine.numba.blocks import Blocks, block_bytes
-from warmfront.engine.numba.product import TILE_ROWS, multiply, unpack
+from warmfront.engine.numba.loops import TILE_ROWS
+from warmfront.engine.numba.product import multiply, unpack
 from warmfront.engine.numba.runtime import inlined, kernel
 from warmfront.engine.numba.vectors import (
     WIDTH,
@@ -158,9 +159,9 @@ def expand(
 
 @kernel
 def score_tokens(
-    weights: Weights, matrix: Matrix, rows: int, shared: Shared, own: Private, panels: range
+    weights: Weights, matrix: Matrix, logits: Floats, shared: Shared, own: Private, panels: range
 ) -> None:
-    sums = own.sums[0]
+    sums, rows = own.sums[0], len(logits)
     for panel in panels:
         _linear(
             sums,
@@ -175,7 +176,7 @@ def score_tokens(
             panels.stop,
         )
         for row in range(rows):
-            store(shared.logits[row, panel], load(sums[row]))
+            store(logits[row, panel], load(sums[row]))
 
 
 @kernel

@@ -145,7 +145,7 @@ def _raise_exponent(builder: Ir, vector: Operand, rounded: Operand) -> Ir:
 @inlined
 def exp2(vector: Vector) -> Vector:
     """To four parts in a million, for exponents up to 127. It is exactly 1 at 0, and never 0."""
-    vector = at_least(vector, -100.0)
+    vector = at_least(vector, -60.0)
     rounded = vector + _ROUNDER
     fraction = vector - (rounded - _ROUNDER)
     power = multiply_add(fraction, 0.00958285, 0.05590643)

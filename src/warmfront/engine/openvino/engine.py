@@ -97,7 +97,7 @@ class OpenVinoEngine(PagedEngine):
         for name, values in self._inputs(feeds, starts).items():
             self._request.set_tensor(name, ov.Tensor(values))
         self._request.infer(share_outputs=True)
-        return split_logits(feeds, self._request.get_output_tensor().data)
+        return split_logits(feeds, self._request.get_output_tensor().data.copy())
 
     def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
         if running := state in self._rows.owners:

@@ -26,20 +26,22 @@ class Admission:
     def follows_another(self, job: Job, read_tokens: int) -> bool:
         """Whether a running job is about to compute much of this one. It will keep that part."""
         spares = self._store.spares
-        if spares.strict or job.computed_tokens - read_tokens < SHORT_TOKENS:
+        if spares.strict:
             return False
+        short = job.computed_tokens - read_tokens < SHORT_TOKENS
         for task in self._own(job):
             if task.output_tokens or task.job.scope != job.scope:
+                continue
+            known = max(read_tokens, task.reused_tokens)
+            if short and task.state.length <= known:
                 continue
             most = min(resume_at(job, job.computed_tokens), task.job.computed_tokens)
             shared = shared_tokens(task.job.tokens, job.tokens, most, self._info)
             shared = snapshot_point(shared, self._info)
-            if shared - max(read_tokens, task.reused_tokens) < SHORT_TOKENS:
-                continue
-            if shared > task.state.length:
+            if shared > task.state.length and shared - known >= SHORT_TOKENS:
                 task.to_keep.add(shared)
                 return True
-            if not self._info.recurrent_pages:
+            if shared > known and not self._info.recurrent_pages and not task.to_restore:
                 spares.keep(job.scope, task.job.tokens, task.state)
         return False
 

@@ -65,7 +65,7 @@ class Drafts:
         if lookup.copying:
             cost = median(self._costs[context_tokens.bit_length()])
             # Beside other streams, a token's own pass costs only its share.
-            draft = lookup.guess(most, cost * streams / (1 + cost * (streams - 1)))
+            draft = lookup.guess(most, cost * streams)
         elif forced := job.reply.forced():
             if not lookup.forced_rows and len(forced) + 1 > passes:
                 lookup.forced_rows = len(forced) + 1

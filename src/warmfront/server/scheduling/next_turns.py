@@ -1,7 +1,7 @@
 """Finished replies, prefilled in idle time so that the next turn computes only its new text.
 
-The result is a spare. It is prefilled afresh because the keys and values from decoding differ
-slightly from prefill's, and would change later answers.
+The result is a spare. Unless the engine is invariant, the whole reply is prefilled afresh: the keys
+and values from decoding differ slightly from prefill's, and would change later answers.
 """
 
 from collections import deque
@@ -12,6 +12,9 @@ from warmfront.server.scheduling.batching import feed_size
 from warmfront.server.scheduling.jobs import Scope, Tokens
 from warmfront.server.scheduling.resuming import open_at
 from warmfront.server.store.spare import Spare, Spares
+
+LEAST_TOKENS = 8
+"""Fewer cost the next turn less than the wait for an idle pass could."""
 
 _MAX_WAITING = 32
 # A request that arrives waits for one such pass at most.
@@ -53,6 +56,8 @@ class NextTurns:
         if found is None or not turn.done_tokens <= found[1] < len(ids):
             return False
         source, start = found
+        if not turn.done_tokens and len(ids) - start < LEAST_TOKENS:
+            return False
         turn.done_tokens = start + feed_size(
             turn.tokens, start, min(budget, len(ids) - start), info
         )

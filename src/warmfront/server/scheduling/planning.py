@@ -21,10 +21,8 @@ from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.http.ask import Ask
 from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.scheduling.next_turns import LEAST_TOKENS
 from warmfront.server.scheduling.tokenizing import SpanCache
-
-# A shorter reply costs the next turn less than the wait for an idle pass could.
-_LEAST_NEXT_TURN_TOKENS = 8
 
 
 class _Caching(NamedTuple):
@@ -102,7 +100,7 @@ class Planner:
         rendering = self.chat.render(prompt, ask.options, day=job.day)
         ids, cuts = self._spans.tokenize(job.workspace, rendering)
         ids, cuts = ids[: cuts[-2]], cuts[:-1]
-        if not len(job.tokens.ids) + _LEAST_NEXT_TURN_TOKENS <= len(ids) <= self._context_tokens:
+        if not len(job.tokens.ids) + LEAST_TOKENS <= len(ids) <= self._context_tokens:
             return None
         return Tokens(ids, self._automatic_cuts(len(ids), cuts) if automatic else cuts)
 
