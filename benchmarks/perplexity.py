@@ -8,14 +8,14 @@ The texts are the demo's handbook, which is prose, and a source file, each in wi
 import argparse
 import math
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks.serve_prompts import MODEL
 from warmfront.engine.base import Feed, Hardware
-from warmfront.engine.loader import load_engine
-from warmfront.models.loading import load_model
+from warmfront.engine.loader import EngineKind, find_model, load_engine
 
 SOURCE = Path(__file__).parent.parent / "src/warmfront"
 TEXTS = {"prose": SOURCE / "demo/handbook.txt", "code": SOURCE / "cache/prompt_cache.py"}
@@ -40,10 +40,10 @@ def perplexity(engine, ids):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity")
     parser.add_argument("model", nargs="?", default=MODEL)
-    parser.add_argument("--engine", choices=["openvino", "llama-cpp"], default="openvino")
+    parser.add_argument("--engine", choices=get_args(EngineKind))
     parser.add_argument("--quick", action="store_true", help="one window of each text")
     arguments = parser.parse_args()
-    model = load_model(arguments.model)
+    model, kind = find_model(arguments.model, arguments.engine, Hardware())
     tokenizer = Tokenizer.from_str(model.tokenizer_json).compile()
     most = WINDOW_TOKENS + 1 if arguments.quick else None
     texts = {
@@ -52,7 +52,7 @@ def main():
     }
     full = {}
     for bits in (16, 8, 4):
-        engine = load_engine(model, arguments.engine, 0, 1 << 28, 1024, Hardware(weight_bits=bits))
+        engine = load_engine(model, kind, 0, 1 << 28, 1024, Hardware(weight_bits=bits))
         for name, ids in texts.items():
             value = perplexity(engine, ids)
             change = value / full.setdefault(name, value) - 1

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 from benchmarks.serve_client import Timing
 from warmfront.engine.base import Feed, Hardware, State
 from warmfront.engine.cores import usable_cores
-from warmfront.engine.loader import load_engine
+from warmfront.engine.loader import find_model, load_engine
 from warmfront.engine.openvino.runtime import ov  # Before GenAI, which must not report either.
 from warmfront.models.checkpoint import LazyTensor, read_checkpoint
 from warmfront.models.gguf_export import write_gguf
@@ -113,7 +113,7 @@ class BarePass:
 
     def __init__(self, model: Model, prefix: list[int], precision: str | None = None) -> None:
         sizes, hardware = (0, 1 << 30, model.context_tokens), Hardware(precision=precision)
-        self._engine = engine = load_engine(model, "openvino", *sizes, hardware)
+        self._engine = engine = load_engine(*find_model(str(model.path), None, hardware), *sizes, hardware)
         self._prefix: State = engine.open()
         for start in range(0, len(prefix), engine.info.chunk_tokens):
             chunk = prefix[start : start + engine.info.chunk_tokens]
@@ -125,7 +125,7 @@ class BarePass:
         start_s = time.perf_counter()
         self._engine.run([feed])
         elapsed_s = time.perf_counter() - start_s
-        # As after any reply, the next tail finds the graph shaped for decoding.
+        # As after any reply, the next tail finds OpenVINO's graph shaped for decoding.
         self._engine.run([Feed(state, ids[-1:], decoding=True, want_logits=True)])
         self._engine.close(state)
         return elapsed_s

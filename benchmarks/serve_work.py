@@ -123,7 +123,7 @@ def drafts(run: Run) -> None:
         samples = in_turn(contenders, run.cold_rounds, lambda: (on.settle(), off.settle()))
 
     rate = {name: figure(name, values, "tokens/s") for name, values in samples.items()}
-    # In bf16, --no-drafts gives repeated text a draft's arithmetic, which is slower than plain.
+    # On OpenVINO in bf16, --no-drafts gives repeated text a draft's slower arithmetic.
     plain = max(rate["prose, drafts off"], rate["rewriting, drafts off"])
     target(
         "rewriting / plain decoding",

@@ -1,8 +1,8 @@
-"""Both engines on four layers of Qwen3.5-4B's width, with random weights and a tiny vocabulary.
+"""The engines on a few layers of a real model's width, with random weights and a tiny vocabulary.
 
-    python -m benchmarks.hybrid_speed [--quick] [--threads N]
+    python -m benchmarks.wide_models [MODEL...] [--tokens N] [--threads N] [--precision P]
 
-The real model has eight such groups of layers. Times are the best of three, interleaved.
+Times are the best of three, interleaved.
 """
 
 import argparse
@@ -10,15 +10,25 @@ import itertools
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from tests.engine.driving import prefill, random_tokens
-from tests.engine.tiny import write_tiny_hybrid
+from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.loader import load_engine
 from warmfront.models.loading import load_model
 
-WIDTHS = {
+QWEN3_8B = {
+    "architecture": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+QWEN3_5_4B = {
     "hidden_size": 2560,
     "intermediate_size": 9216,
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],
@@ -29,6 +39,10 @@ WIDTHS = {
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+}
+MODELS = {
+    "Qwen3-8B": (partial(write_tiny_model, **QWEN3_8B), ("numba", "openvino", "llama-cpp")),
+    "Qwen3.5-4B": (partial(write_tiny_hybrid, **QWEN3_5_4B), ("openvino", "llama-cpp")),
 }
 
 
@@ -50,25 +64,29 @@ def times_ms(engine, tokens):
     return [1000 * (end - start) for start, end in itertools.pairwise(marks)]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--quick", action="store_true", help="128 tokens, in place of 1,024")
-    parser.add_argument("--threads", type=int)
-    arguments = parser.parse_args()
-    tokens, hardware = 128 if arguments.quick else 1024, Hardware(arguments.threads)
+def compare(name, tokens, hardware):
+    write, kinds = MODELS[name]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["WARMFRONT_CACHE_DIR"] = folder
-        model = load_model(str(write_tiny_hybrid(Path(folder, "model"), **WIDTHS)))
-        engines = {
-            kind: load_engine(model, kind, 0, 256 << 20, 2048, hardware)
-            for kind in ("openvino", "llama-cpp")
-        }
+        model = load_model(str(write(Path(folder, "model"))))
+        engines = {kind: load_engine(model, kind, 0, 512 << 20, 8192, hardware) for kind in kinds}
         runs = [{kind: times_ms(engines[kind], tokens) for kind in engines} for _ in range(3)]
-    print(f"| Engine | Cold, {tokens:,} tokens | Snapshot | Hit | A decoded token |")
+    print(f"| Four layers of {name} | Cold, {tokens:,} tokens | Snapshot | Hit | A decoded token |")
     print("|---|---|---|---|---|")
     for kind in engines:
         best = map(min, zip(*(run[kind] for run in runs), strict=True))
         print(f"| {kind} | {' | '.join(f'{each:,.0f} ms' for each in best)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=" or ".join(MODELS))
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--precision", choices=["bf16", "f32"], help="llama.cpp ignores it")
+    arguments = parser.parse_args()
+    for name in arguments.models or MODELS:
+        compare(name, arguments.tokens, Hardware(arguments.threads, precision=arguments.precision))
 
 
 if __name__ == "__main__":
