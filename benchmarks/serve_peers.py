@@ -113,7 +113,9 @@ class BarePass:
 
     def __init__(self, model: Model, prefix: list[int], precision: str | None = None) -> None:
         sizes, hardware = (0, 1 << 30, model.context_tokens), Hardware(precision=precision)
-        self._engine = engine = load_engine(*find_model(str(model.path), None, hardware), *sizes, hardware)
+        self._engine = engine = load_engine(
+            *find_model(str(model.path), None, hardware), *sizes, hardware
+        )
         self._prefix: State = engine.open()
         for start in range(0, len(prefix), engine.info.chunk_tokens):
             chunk = prefix[start : start + engine.info.chunk_tokens]

@@ -58,6 +58,23 @@ def test_any_cuts_batches_and_threads_give_the_same_bits(folder, kind, bits, thr
 
 
 @on_both_arithmetics
+@pytest.mark.parametrize("streams", [3, 20])
+def test_sequences_that_share_pages_get_the_bits_of_lone_ones(folder, kind, streams):
+    choose, engine, document = random.Random(streams), start(folder, kind), random_tokens(1100)
+    whole, states, expected = cached(engine, document), {}, {}
+    for number in range(streams):
+        shared, tail = choose.choice([20, 512, 700, 1000, 1100]), random_tokens(30, number + 1)
+        states[state := engine.open(engine.snapshot(whole, shared))] = document[:shared] + tail
+        expected[state] = every_logit(engine, states[state])
+
+    for _ in range(10):
+        feeds = [Feed(x, states[x][x.length :][: choose.randint(1, 3)], True, True) for x in states]
+        for feed, logits in zip(feeds, engine.run(feeds), strict=True):
+            wanted = expected[feed.state][: feed.state.length][-feed.logit_rows :]
+            assert_array_equal(np.atleast_2d(logits), wanted)
+
+
+@on_both_arithmetics
 def test_attention_over_several_spans_agrees_with_the_reference(folder, kind):
     tokens = random_tokens(1100)
 
@@ -102,7 +119,7 @@ def rewrite(folder, name, change):
 
 
 @on_both_arithmetics
-def test_a_prompt_that_overflows_leaves_nothing_in_the_pages_for_the_next(tmp_path, kind):
+def test_a_prompt_that_gives_nan_leaves_nothing_in_the_pages_for_the_next(tmp_path, kind):
     folder = write_tiny_model(tmp_path, dtype=np.float32)
     rewrite(folder, "model.embed_tokens.weight", lambda rows: rows[287].fill(np.nan))
     engine, prompt = start(folder, kind), random_tokens(40)
@@ -121,11 +138,20 @@ def test_weights_that_f16_cannot_hold_are_refused(tmp_path):
         start(folder, "numba-f32")
 
 
+def test_a_conversion_that_is_cut_short_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMFRONT_CACHE_DIR", str(tmp_path / "cache"))
+    start(folder := write_tiny_model(tmp_path / "model"), "numba")
+    os.truncate(next(tmp_path.rglob("blocks.bin")), 5000)
+
+    with pytest.raises(InputError, match="cut short"):
+        start(folder, "numba")
+
+
 @pytest.mark.extras
 def test_the_kernels_pass_when_compiled_for_avx2():
     """Such a CPU has narrower and fewer registers, and so other tiles."""
     cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    chosen = "numba-f32 and (same_bits or reference)"
+    chosen = "numba-f32 and (bits or reference)"
     tests = [__file__, __file__.replace("invariance", "architectures")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *tests]
 

@@ -109,6 +109,26 @@ def test_an_unmarked_burst_computes_its_document_once(engine):
     assert all(call.is_right and call.split == (0, 0) for call in calls)
 
 
+def test_waiters_reuse_what_the_writer_has_computed_of_their_question():
+    rig = Rig()
+    calls = [rig.submit(("doc*", 1000), ("asking", 20), (f"q{i}", 10)) for i in range(4)]
+    rig.finish()
+    assert rig.engine.prefilled == 1000 + 20 + 4 * 13
+    assert all(call.is_right for call in calls)
+
+
+@pytest.mark.parametrize(("engine", "start"), [("plain", 896), ("split-sensitive", 512)])
+def test_a_turn_writes_only_its_last_segment_to_disk(tmp_path, engine, start):
+    rig, history = Rig(disk=1000, folder=tmp_path, **ENGINES[engine]), [("system", 900)]
+    rig.ask(*history, ("q0*", 20))
+    rig.rest()
+    before = set(tmp_path.rglob("*.kv"))
+    rig.ask(*history, ("q0*", 20), ("q1*", 30))
+    rig.rest()
+    (written,) = set(tmp_path.rglob("*.kv")) - before
+    assert written.stat().st_size == 16 + 4 * (950 - start)
+
+
 def test_an_entry_that_moved_to_disk_is_not_read_back_while_memory_still_has_it(tmp_path):
     rig = Rig(memory=70, disk=1000, folder=tmp_path)
     rig.ask(("a*", 2000))

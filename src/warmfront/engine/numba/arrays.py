@@ -23,6 +23,7 @@ PIECE_BLOCKS = 128
 """So many blocks of weights stay in a core's own cache while every tile passes over them."""
 RUN_ROWS = 48
 """So many rows attend together."""
+_SPLIT_ROWS = 12
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,8 @@ class Batch(NamedTuple):
     pages: Integers
     unrelated: bool
     """Whether some sequences do not begin with the same page."""
+    split_spans: int
+    """A pass with too few rows to share out is *split* by its spans: this many, or else 0."""
 
 
 class Shared(NamedTuple):
@@ -53,6 +56,8 @@ class Shared(NamedTuple):
     normed_tiles: NDArray[Any]
     queries: Floats
     """By head, chunk and row."""
+    span_summaries: Floats
+    """In a split pass, by span, row and head."""
     attended_tiles: NDArray[Any]
     inner_tiles: NDArray[Any]
     cache: NDArray[Any]
@@ -75,12 +80,14 @@ class Private(NamedTuple):
     query_tiles: NDArray[Any]
     scores: Floats
     weight_tile: NDArray[Any]
-    results: Floats
-    peaks: Floats
-    totals: Floats
+    summaries: Floats
+    """Each query's softmax so far."""
+    span_summaries: Floats
+    """Those of the present span and tile, by chunk and then line."""
+    rows: Integers
+    heads: Integers
     tables: Integers
-    lengths: Integers
-    """With `tables`, the pages and the number of tokens that each query sees."""
+    """With `rows` and `heads`, whose each query is."""
     pieces: NDArray[np.int64]
     reach: Integers
     """How many of the span's pages each line of the tile is multiplied with."""
@@ -107,6 +114,7 @@ def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any], vocabulary: int) 
     angles = rows[1, :, None] * frequencies
     cosines, sines = np.cos(angles), np.sin(angles)
     turns = np.concatenate([cosines, cosines, -sines, sines], axis=1, dtype=np.float32)
+    spans = max(positions) // (SPAN_PAGES * WIDTH) + 1
     return Batch(
         rows[0],
         rows[1],
@@ -117,6 +125,7 @@ def batch_of(feeds: Sequence[Feed], frequencies: NDArray[Any], vocabulary: int) 
         np.array(tables, np.int32),
         np.array(pages + [0] * 2 * SPAN_PAGES, np.int32),  # Fetching ahead looks past the end.
         len({feed.state.pages[0] for feed in feeds}) > 1,
+        spans if spans > 1 and len(order) <= _SPLIT_ROWS else 0,
     )
 
 
@@ -139,32 +148,37 @@ def allocate(
         np.array([places(in_bf16).T, places(in_bf16)]) + chunk * BLOCK_VALUES
         for chunk in range(head_chunks)
     ]
+    cache = pool.view(stored).reshape(config.num_hidden_layers, 2, *pages)
+    spans = -(-cache.shape[2] // SPAN_PAGES)
     shared = Shared(
         hidden=_zeros(hidden, rows),
         normed_tiles=_zeros(tiles, hidden, TILE_ROWS, dtype=computed),
         queries=_zeros(heads, head_chunks, rows),
+        span_summaries=_zeros(spans, _SPLIT_ROWS, heads, head_chunks + 2),
         attended_tiles=_zeros(tiles, heads * head_chunks, TILE_ROWS, dtype=computed),
         inner_tiles=_zeros(tiles, inner, TILE_ROWS, dtype=computed),
-        cache=pool.view(stored).reshape(config.num_hidden_layers, 2, *pages),
+        cache=cache,
         places=np.ascontiguousarray(np.concatenate(order, axis=-1)),
         identity_tiles=identity.view(computed).reshape(-1, 1, TILE_ROWS, WIDTH),
         counting=np.arange(max(hidden, inner, heads * head_chunks), dtype=np.int32),
     )
-    run_tiles = -(-RUN_ROWS * heads // config.num_key_value_heads // TILE_ROWS)
+    run_queries = RUN_ROWS * heads // config.num_key_value_heads
     private = [
         Private(
             sums=_zeros(max(head_chunks, 2), rows),
             unpacked=_zeros(PIECE_BLOCKS, WIDTH, dtype=stored),
             head=_zeros(2 * head_chunks).ravel(),
             rounded=_zeros(dtype=stored),
-            query_tiles=_zeros(run_tiles, head_chunks, TILE_ROWS, dtype=computed),
+            query_tiles=_zeros(
+                -(-run_queries // TILE_ROWS), head_chunks, TILE_ROWS, dtype=computed
+            ),
             scores=_zeros(SPAN_PAGES, TILE_ROWS),
             weight_tile=_zeros(SPAN_PAGES, TILE_ROWS, dtype=computed),
-            results=_zeros(run_tiles, head_chunks, TILE_ROWS),
-            peaks=_zeros(run_tiles),
-            totals=_zeros(run_tiles, TILE_ROWS),
-            tables=_zeros(run_tiles, dtype=np.int32),
-            lengths=_zeros(run_tiles, dtype=np.int32),
+            summaries=_zeros(run_queries, head_chunks + 2),
+            span_summaries=_zeros(head_chunks + 2, TILE_ROWS),
+            rows=np.zeros(run_queries, np.int32),
+            heads=np.zeros(run_queries, np.int32),
+            tables=np.zeros(run_queries, np.int32),
             pieces=np.zeros((TILE_ROWS + 1, 5), np.int64),
             reach=_zeros(dtype=np.int32),
         )

@@ -1,158 +1,168 @@
-"""Attention over pages, a span of them at a time, with a running softmax.
+"""Attention over pages, a *span* of them at a time.
 
-Spans start at fixed positions, and what a query may not see weighs exactly zero. So its result does
-not depend on which other queries it is computed with.
+Spans start at fixed positions, and each is summed up by itself. So a query's result depends neither
+on which other queries it is computed with, nor on which thread takes which span.
 """
+
+from typing import Any
+
+from numpy.typing import NDArray
 
 from warmfront.engine.numba.arrays import RUN_ROWS, SPAN_PAGES, Batch, Integers, Private, Shared
 from warmfront.engine.numba.blocks import Blocks, block_bytes
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.product import fetch, multiply
 from warmfront.engine.numba.runtime import inlined, kernel
-from warmfront.engine.numba.vectors import (
-    WIDTH,
-    address_of,
-    at_least,
-    exp2,
-    first_lanes,
-    largest,
-    load,
-    splat,
-    store,
-    total,
-)
+from warmfront.engine.numba.softmax import clear, conclude, merge, weigh
+from warmfront.engine.numba.vectors import WIDTH, address_of, load, store
 
 _BLOCK_BYTES = block_bytes(16)
 _LINE_BYTES = 64
-_UNSEEN = -3e38
+_SPAN_TOKENS = SPAN_PAGES * WIDTH
 
 
 @kernel
-def attend(layer: int, rows: int, batch: Batch, shared: Shared, own: Private, pairs: range) -> None:
-    """`pairs` numbers the pairs of a key head and a place in `in_order`. Only `rows` are needed."""
-    pair, count = pairs.start, len(batch.in_order)
-    while pair < pairs.stop:
-        key_head, start = divmod(pair, count)
-        stop, most = start + 1, min(count, start + min(pairs.stop - pair, RUN_ROWS))
-        needed, first_page = batch.in_order[start] < rows, batch.pages[batch.tables[start]]
-        while stop < most and batch.pages[batch.tables[stop]] == first_page:
-            needed |= batch.in_order[stop] < rows
-            stop += 1
-        if needed:
-            _attend_run(layer, key_head, start, stop, batch, shared, own)
-        pair += stop - start
+def attend(layer: int, rows: int, batch: Batch, shared: Shared, own: Private, share: range) -> None:
+    """For each key head in turn, `share` counts the spans of a split pass, or else `in_order`.
+
+    Only the first `rows` rows are needed.
+    """
+    count = len(batch.in_order)
+    each = batch.split_spans or count
+    for key_head in range(share.start // each, -(-share.stop // each)):
+        part = range(max(share.start - key_head * each, 0), min(share.stop - key_head * each, each))
+        places = range(count) if batch.split_spans else part
+        spans = part if batch.split_spans else range(len(batch.pages))
+        start = places.start
+        while start < places.stop:
+            stop, most = start + 1, min(start + RUN_ROWS, places.stop)
+            needed, first_page = batch.in_order[start] < rows, batch.pages[batch.tables[start]]
+            while stop < most and batch.pages[batch.tables[stop]] == first_page:
+                needed |= batch.in_order[stop] < rows
+                stop += 1
+            if needed:
+                _attend_run(layer, key_head, range(start, stop), spans, batch, shared, own)
+            start = stop
+
+
+@kernel
+def join_spans(batch: Batch, shared: Shared, own: Private, share: range) -> None:
+    """End a split pass's attention. `share` counts each row's heads."""
+    summary = own.summaries[0]
+    for query in share:
+        row, head = divmod(query, len(shared.queries))
+        clear(summary)
+        for span in range(batch.positions[row] // _SPAN_TOKENS + 1):
+            merge(summary, shared.span_summaries[span, row, head])
+        conclude(summary, _result_of(shared, row, head))
 
 
 @inlined
 def _attend_run(
-    layer: int, key_head: int, start: int, stop: int, batch: Batch, shared: Shared, own: Private
+    layer: int, key_head: int, run: range, spans: range, batch: Batch, shared: Shared, own: Private
 ) -> None:
-    """Rows that begin with the same pages. The queries of all heads that share a key fill tiles."""
+    """Rows that begin with the same page. The queries of all heads that share a key fill tiles."""
     heads, chunks, _, _ = shared.queries.shape
     group = heads // shared.cache.shape[3]
-    count, length = (stop - start) * group, 0
+    count, length = len(run) * group, 0
     for query in range(count):
-        tile, line = divmod(query, TILE_ROWS)
-        row, head = batch.in_order[start + query // group], key_head * group + query % group
-        own.tables[tile, line] = batch.tables[start + query // group]
-        own.lengths[tile, line] = batch.positions[row] + 1
-        length = max(length, own.lengths[tile, line])
-        own.peaks[tile, line] = _UNSEEN
-        store(own.totals[tile, line], 0.0)
+        place, head = run.start + query // group, key_head * group + query % group
+        row = batch.in_order[place]
+        own.rows[query], own.heads[query], own.tables[query] = row, head, batch.tables[place]
+        length = max(length, batch.positions[row] + 1)
+        clear(own.summaries[query])
         for chunk in range(chunks):
-            store(own.query_tiles[tile, chunk, line], load(shared.queries[head, chunk, row]))
-            store(own.results[tile, chunk, line], 0.0)
+            values = load(shared.queries[head, chunk, row])
+            store(own.query_tiles[query // TILE_ROWS, chunk, query % TILE_ROWS], values)
 
     keys = address_of(shared.cache[layer, 0, 0, key_head])
-    values = address_of(shared.cache[layer, 1, 0, key_head])
-    page_bytes, tiles = shared.cache.strides[2], -(-count // TILE_ROWS)
-    for page in batch.pages[batch.tables[start] :][: min(_pages_for(length), SPAN_PAGES)]:
+    values_at = address_of(shared.cache[layer, 1, 0, key_head])
+    stop, tiles = min(spans.stop, -(-length // _SPAN_TOKENS)), -(-count // TILE_ROWS)
+    pages = batch.pages[own.tables[0] :][: -(-length // WIDTH)]
+    for page in pages[spans.start * SPAN_PAGES :][:SPAN_PAGES]:
         for line in range(0, chunks * _BLOCK_BYTES, _LINE_BYTES):
-            fetch(keys + page * page_bytes + line)
-            fetch(values + page * page_bytes + line)
-    for span in range(0, _pages_for(length), SPAN_PAGES):
+            fetch(keys + page * shared.cache.strides[2] + line)
+            fetch(values_at + page * shared.cache.strides[2] + line)
+    for span in range(spans.start, stop):
         for tile in range(tiles):
-            lines = min(count - tile * TILE_ROWS, TILE_ROWS)
-            pieces = own.pieces[: _cut_span(span, tile, lines, batch.pages, own)]
+            queries = range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, count))
             # The tiles share the fetching of the next span.
-            share = tile, tiles * (span + SPAN_PAGES < _pages_for(length))
-            for first, last, table, begin, end in pieces:
-                queries = own.query_tiles[tile, :, first:]
-                for page in range(begin, end):
-                    now, later = batch.pages[table + page], batch.pages[table + page + SPAN_PAGES]
-                    right = Blocks(keys + now * page_bytes, shared.counting, _BLOCK_BYTES)
-                    ahead = Blocks(keys + later * page_bytes, shared.counting, _BLOCK_BYTES)
-                    scores = own.scores[page, first:]
-                    multiply(scores, True, queries, last - first, right, 16, ahead, share)
-            for line in range(lines):
-                _weigh(own, tile, line, own.lengths[tile, line] - span * WIDTH, own.reach[line])
-            for first, last, table, begin, end in pieces:
-                weights, pages = own.weight_tile[begin:end, first:], batch.pages[table + begin :]
-                for chunk in range(chunks):
-                    right = Blocks(values + chunk * _BLOCK_BYTES, pages, page_bytes)
-                    ahead = Blocks(right.address, pages[SPAN_PAGES:], page_bytes)
-                    results = own.results[tile, chunk, first:]
-                    multiply(results, False, weights, last - first, right, 16, ahead, share)
-
-    for query in range(count):
-        tile, line = divmod(query, TILE_ROWS)
-        row, head = batch.in_order[start + query // group], key_head * group + query % group
-        scale = 1 / total(load(own.totals[tile, line]))
-        for chunk in range(chunks):
-            target = shared.attended_tiles[row // TILE_ROWS, head * chunks + chunk, row % TILE_ROWS]
-            store(target, load(own.results[tile, chunk, line]) * scale)
+            fetching = tile, tiles * (span + 1 < stop)
+            _sum_up(keys, values_at, span, queries, fetching, batch, shared, own)
+            for query in queries:
+                summary = own.span_summaries[:, query - queries.start]
+                if not batch.split_spans:
+                    merge(own.summaries[query], summary)
+                    continue
+                kept = shared.span_summaries[span, own.rows[query], own.heads[query]]
+                for chunk in range(len(summary)):
+                    store(kept[chunk], load(summary[chunk]))
+    for query in range(0 if batch.split_spans else count):
+        conclude(own.summaries[query], _result_of(shared, own.rows[query], own.heads[query]))
 
 
 @inlined
-def _cut_span(span: int, tile: int, lines: int, pages: Integers, own: Private) -> int:
+def _sum_up(
+    keys: int,
+    values: int,
+    span: int,
+    queries: range,
+    fetching: tuple[int, int],
+    batch: Batch,
+    shared: Shared,
+    own: Private,
+) -> None:
+    """One span for one tile, into `own.span_summaries`. The keys and values are addresses."""
+    page_bytes, tile = shared.cache.strides[2], own.query_tiles[queries.start // TILE_ROWS]
+    rows, tables = own.rows[queries.start : queries.stop], own.tables[queries.start :]
+    pieces = own.pieces[: _cut_span(span, rows, tables, batch, own)]
+    for first, last, table, begin, end in pieces:
+        for page in range(begin, end):
+            now, later = batch.pages[table + page], batch.pages[table + page + SPAN_PAGES]
+            right = Blocks(keys + now * page_bytes, shared.counting, _BLOCK_BYTES)
+            ahead = Blocks(keys + later * page_bytes, shared.counting, _BLOCK_BYTES)
+            scores = own.scores[page, first:]
+            multiply(scores, True, tile[:, first:], last - first, right, 16, ahead, fetching)
+    for line in range(len(rows)):
+        seen = batch.positions[rows[line]] + 1 - span * _SPAN_TOKENS
+        reached = own.scores[: own.reach[line], line]
+        weigh(reached, seen, own.weight_tile[:, line], own.span_summaries[:, line])
+    for first, last, table, begin, end in pieces:
+        weights, pages = own.weight_tile[begin:end, first:], batch.pages[table + begin :]
+        for chunk in range(len(tile)):
+            right = Blocks(values + chunk * _BLOCK_BYTES, pages, page_bytes)
+            ahead = Blocks(right.address, pages[SPAN_PAGES:], page_bytes)
+            sums = own.span_summaries[chunk, first:]
+            multiply(sums, False, weights, last - first, right, 16, ahead, fetching)
+
+
+@inlined
+def _cut_span(span: int, rows: Integers, tables: Integers, batch: Batch, own: Private) -> int:
     """List a tile's products in `own.pieces`, and count them.
 
-    The first is of all lines, with the pages that they share. Then each sequence has its own. A
-    piece is a range of lines, where their span starts in `pages`, and a range of its pages.
+    The first is of all its lines, with the pages that they share. Then each sequence has its own.
+    A piece is a range of lines, where their span starts in `batch.pages`, and a range of pages.
     """
-    count, first, common = 1, 0, SPAN_PAGES
-    while first < lines:
-        last, table = first + 1, own.tables[tile, first] + span
-        while last < lines and own.tables[tile, last] == own.tables[tile, first]:
+    count, first, common, skipped = 1, 0, SPAN_PAGES, span * SPAN_PAGES
+    first_table = tables[0] + skipped
+    while first < len(rows):
+        last, table = first + 1, tables[first] + skipped
+        while last < len(rows) and tables[last] == tables[first]:
             last += 1
-        reach = min(max(_pages_for(own.lengths[tile, last - 1]) - span, 0), SPAN_PAGES)
+        reach = min(max(batch.positions[rows[last - 1]] // WIDTH + 1 - skipped, 0), SPAN_PAGES)
         own.reach[first:last], own.pieces[count] = reach, (first, last, table, 0, reach)
         common = min(common, reach)
         # States that share a page share all before it.
-        while common and pages[table + common - 1] != pages[own.pieces[1, 2] + common - 1]:
+        while common and batch.pages[table + common - 1] != batch.pages[first_table + common - 1]:
             common -= 1
         count, first = count + 1, last
-    own.pieces[0] = 0, lines, own.pieces[1, 2], 0, common
-    for piece in range(1, count):
-        own.pieces[piece, 3] = common
+    own.pieces[0] = 0, len(rows), first_table, 0, common
+    own.pieces[1:count, 3] = common
     return count if count > 2 else 1
 
 
 @inlined
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // WIDTH)
-
-
-@inlined
-def _weigh(own: Private, tile: int, line: int, seen: int, pages: int) -> None:
-    """Turn a query's first `seen` scores into weights, and rescale its sums to the new peak."""
-    whole, before = min(max(seen, 0) // WIDTH, pages), own.peaks[tile, line]
-    peaks = splat(before)
-    for page in range(whole):
-        peaks = at_least(load(own.scores[page, line]), peaks)
-    if whole < pages:
-        peaks = at_least(
-            first_lanes(load(own.scores[whole, line]), seen - whole * WIDTH, _UNSEEN), peaks
-        )
-    peak = own.peaks[tile, line] = largest(peaks)
-    fading = exp2(splat(before - peak))
-    totals = load(own.totals[tile, line]) * fading
-    for page in range(pages):
-        weights = exp2(load(own.scores[page, line]) - peak)
-        if page >= whole:
-            weights = first_lanes(weights, seen - page * WIDTH, 0.0)
-        totals = totals + weights
-        store(own.weight_tile[page, line], weights)
-    store(own.totals[tile, line], totals)
-    for chunk in range(own.results.shape[1]):
-        store(own.results[tile, chunk, line], load(own.results[tile, chunk, line]) * fading)
+def _result_of(shared: Shared, row: int, head: int) -> NDArray[Any]:
+    return shared.attended_tiles[
+        row // TILE_ROWS, head * shared.queries.shape[1] :, row % TILE_ROWS
+    ]

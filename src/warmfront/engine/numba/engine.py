@@ -43,7 +43,7 @@ class NumbaEngine(PagedEngine):
         heads = PlaneShape(lanes=config.num_key_value_heads, token_bytes=2 * config.head_dim)
         super().__init__([heads] * 2 * config.num_hidden_layers, pool_bytes)
         self._vocabulary = checkpoint.tensors["token_embd.weight"].shape[0]
-        self._frequencies = config.rope_frequencies()
+        self._frequencies, self._head_size = config.rope_frequencies(), config.head_dim
         threads = hardware.threads or usable_cores()
         self._helpers = ThreadPoolExecutor(threads, "warmfront-kernels")
         self._shared, self._private = allocate(
@@ -62,7 +62,7 @@ class NumbaEngine(PagedEngine):
             split_sensitive=False,
             invariant=True,
         )
-        with progress(f"Loading {model.name}"):
+        with progress(f"Loading {model.name} (the first start also compiles for this CPU)"):
             self._weights = read_weights(folder, config)
             if self.total_pages:
                 # These compile the kernels, or load them, which should not fall to a request.
@@ -102,10 +102,8 @@ class NumbaEngine(PagedEngine):
     ) -> None:
         if start % PAGE_TOKENS:
             raise ValueError(f"token {start} does not begin a page")
-        cache, table = (
-            self._shared.cache.view(np.uint16),
-            np.array(pages[start // PAGE_TOKENS :], np.int32),
-        )
+        cache = self._shared.cache.view(np.uint16)
+        table = np.array(pages[start // PAGE_TOKENS :], np.int32)
         layers, sides, _, heads, _ = cache.shape
-        export = data.view(np.uint16).reshape(layers, sides, heads, stop - start, -1)
+        export = data.view(np.uint16).reshape(layers, sides, heads, stop - start, self._head_size)
         move(cache, self._shared.places, table, export)

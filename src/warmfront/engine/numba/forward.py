@@ -1,7 +1,8 @@
 """A whole forward pass, as each of its threads runs it, without Python in between."""
 
 from warmfront.engine.numba.arrays import Batch, Private, Shared
-from warmfront.engine.numba.attention import attend
+from warmfront.engine.numba.attention import attend, join_spans
+from warmfront.engine.numba.blocks import Blocks, block_bytes
 from warmfront.engine.numba.layers import (
     add_to_hidden,
     embed,
@@ -10,9 +11,11 @@ from warmfront.engine.numba.layers import (
     project_heads,
     score_tokens,
 )
+from warmfront.engine.numba.linear import Linear
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.runtime import entry_point, inlined, kernel
 from warmfront.engine.numba.tickets import Counters, draw, finish, wait_for
+from warmfront.engine.numba.vectors import address_of
 from warmfront.engine.numba.weights import (
     ATTENTION_NORM,
     ATTENTION_OUT,
@@ -23,12 +26,17 @@ from warmfront.engine.numba.weights import (
     HEAD,
     OUTPUT_NORM,
     QKV,
-    Matrix,
     Weights,
 )
 
-_EMBED, _NORM, _PROJECT, _ATTEND, _MIX, _NORM_AGAIN, _EXPAND, _CONTRACT, _LAST_NORM, _SCORE = range(
-    10
+_EMBED = 0
+_NORM, _PROJECT, _ATTEND, _JOIN, _MIX, _NORM_AGAIN, _EXPAND, _CONTRACT = range(1, 9)  # Each layer.
+_LAST_NORM, _SCORE = 9, 10
+# Which matrix or gain each stage takes.
+_ROLES = (
+    EMBEDDINGS,
+    *(ATTENTION_NORM, QKV, 0, 0, ATTENTION_OUT, FFN_NORM, GATE_UP, DOWN),
+    *(OUTPUT_NORM, HEAD),
 )
 _LAYER_STAGES = _LAST_NORM - _NORM
 # Few rows wait on memory, which streams best in long parts. Many share out best in short ones.
@@ -69,7 +77,9 @@ def _size(stage: int, rows: int, weights: Weights, batch: Batch, shared: Shared)
     if stage == _PROJECT:
         return len(shared.queries) + 2 * key_heads
     if stage == _ATTEND:
-        return len(batch.tokens) * key_heads
+        return (batch.split_spans or len(batch.tokens)) * key_heads
+    if stage == _JOIN:
+        return rows * len(shared.queries) if batch.split_spans else 0
     if stage in (_MIX, _CONTRACT):
         return len(shared.hidden)
     if stage == _EXPAND:
@@ -95,33 +105,39 @@ def _run(
     shared: Shared,
     own: Private,
 ) -> None:
-    after = len(weights.matrices) - 1
-    if stage == _EMBED:
-        embed(weights, _matrix(weights, after, EMBEDDINGS), batch, shared, own, share)
-    elif stage == _NORM:
-        normalise(weights, weights.gains[layer, ATTENTION_NORM], shared, share)
-    elif stage == _PROJECT:
-        project_heads(weights, _matrix(weights, layer, QKV), layer, batch, shared, own, share)
-    elif stage == _ATTEND:
+    if stage == _ATTEND:
         attend(layer, rows, batch, shared, own, share)
-    elif stage == _MIX:
-        matrix = _matrix(weights, layer, ATTENTION_OUT)
-        add_to_hidden(weights, matrix, shared.attended_tiles, rows, shared, own, share)
-    elif stage == _NORM_AGAIN:
-        normalise(weights, weights.gains[layer, FFN_NORM], shared, share)
-    elif stage == _EXPAND:
-        expand(weights, _matrix(weights, layer, GATE_UP), rows, shared, own, share)
-    elif stage == _CONTRACT:
-        add_to_hidden(
-            weights, _matrix(weights, layer, DOWN), shared.inner_tiles, rows, shared, own, share
-        )
-    elif stage == _LAST_NORM:
-        normalise(weights, weights.gains[after, OUTPUT_NORM], shared, share)
+    elif stage == _JOIN:
+        join_spans(batch, shared, own, share)
+    elif stage in (_NORM, _NORM_AGAIN, _LAST_NORM):
+        normalise(weights, weights.gains[_role(stage, layer)], shared, share)
     else:
-        score_tokens(weights, _matrix(weights, after, HEAD), batch.logits, shared, own, share)
+        linear = _linear(stage, layer, rows, weights, shared, own)
+        if stage == _EMBED:
+            embed(linear, batch, shared, own, share)
+        elif stage == _PROJECT:
+            project_heads(linear, weights, layer, batch, shared, own, share)
+        elif stage == _EXPAND:
+            expand(linear, shared, own, share)
+        elif stage == _SCORE:
+            score_tokens(linear, batch.logits, own, share)
+        else:
+            add_to_hidden(linear, shared, share)
 
 
 @kernel
-def _matrix(weights: Weights, layer: int, role: int) -> Matrix:
-    offset_bytes, bits, bias = weights.matrices[layer, role]
-    return Matrix(offset_bytes, bits, bias)
+def _linear(
+    stage: int, layer: int, rows: int, weights: Weights, shared: Shared, own: Private
+) -> Linear:
+    offset_bytes, bits, bias = weights.matrices[_role(stage, layer)]
+    blocks = Blocks(address_of(weights.blocks) + offset_bytes, shared.counting, block_bytes(bits))
+    tiles = shared.inner_tiles if stage == _CONTRACT else shared.normed_tiles
+    tiles = shared.attended_tiles if stage == _MIX else tiles
+    biases = weights.vectors[bias:] if bias else weights.vectors[:0]
+    return Linear(tiles, rows, blocks, bits, biases, own.unpacked)
+
+
+@kernel
+def _role(stage: int, layer: int) -> tuple[int, int]:
+    """Where `Weights` has a stage's matrix or gain."""
+    return layer if _NORM <= stage < _LAST_NORM else -1, _ROLES[stage]

@@ -1,19 +1,14 @@
 """The stages of a pass but attention. Each call does one range of a stage's rows or outputs."""
 
 import math
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from warmfront.engine.numba.arrays import PIECE_BLOCKS, Batch, Floats, Private, Shared
-from warmfront.engine.numba.blocks import Blocks, block_bytes
+from warmfront.engine.numba.arrays import Batch, Floats, Private, Shared
+from warmfront.engine.numba.linear import ADD, REPLACE, Linear, apply, blocks_from
 from warmfront.engine.numba.loops import TILE_ROWS
-from warmfront.engine.numba.product import multiply, unpack
+from warmfront.engine.numba.product import multiply
 from warmfront.engine.numba.runtime import inlined, kernel
 from warmfront.engine.numba.vectors import (
     WIDTH,
-    address_of,
     at_least,
     at_most,
     exp2,
@@ -23,28 +18,24 @@ from warmfront.engine.numba.vectors import (
     store,
     total,
 )
-from warmfront.engine.numba.weights import KEY_NORM, QUERY_NORM, Matrix, Weights
+from warmfront.engine.numba.weights import KEY_NORM, QUERY_NORM, Weights
 
 _LOG2_E = math.log2(math.e)
 # The largest f16. Values must be finite: a page's stale ones are still multiplied, by zero.
 _LARGEST = 65504.0
-_FETCHING_TILES = 4
-_REPLACE, _ADD = np.True_, np.False_  # Numba would compile a function again for each literal.
 
 
 @kernel
-def embed(
-    weights: Weights, matrix: Matrix, batch: Batch, shared: Shared, own: Private, rows: range
-) -> None:
+def embed(table: Linear, batch: Batch, shared: Shared, own: Private, rows: range) -> None:
     """Multiplying the identity by a block unpacks it, whatever its bits."""
-    chunks, block = len(shared.hidden), own.sums[0]
+    block = own.sums[0]
     for row in rows:
         panel, column = divmod(batch.tokens[row], WIDTH)
-        for chunk in range(chunks):
-            right = _blocks_of(weights, matrix, shared, panel * chunks + chunk)
+        for chunk in range(len(shared.hidden)):
+            right = blocks_from(table, panel, chunk)
             for tile in range(len(shared.identity_tiles)):
                 sums, left = block[tile * TILE_ROWS :], shared.identity_tiles[tile]
-                multiply(sums, True, left, TILE_ROWS, right, matrix.bits, right, (0, 0))
+                multiply(sums, True, left, TILE_ROWS, right, table.bits, right, (0, 0))
             for depth in range(WIDTH):
                 shared.hidden[chunk, row, depth] = block[depth, column]
 
@@ -61,8 +52,8 @@ def normalise(weights: Weights, gain: int, shared: Shared, rows: range) -> None:
 
 @kernel
 def project_heads(
+    linear: Linear,
     weights: Weights,
-    matrix: Matrix,
     layer: int,
     batch: Batch,
     shared: Shared,
@@ -71,26 +62,13 @@ def project_heads(
 ) -> None:
     """Queries, then keys, then values. The last two go to their pages."""
     query_heads, chunks, _, _ = shared.queries.shape
-    rows, key_heads = len(batch.tokens), shared.cache.shape[3]
     sums = own.sums[:chunks]
     for head in heads:
         for chunk in range(chunks):
-            panel, stop = head * chunks + chunk, heads.stop * chunks
-            _linear(
-                sums[chunk],
-                _REPLACE,
-                shared.normed_tiles,
-                rows,
-                weights,
-                matrix,
-                shared,
-                own,
-                panel,
-                stop,
-            )
-        side, key_head = divmod(head - query_heads, key_heads)
+            apply(linear, head * chunks + chunk, heads.stop * chunks, sums[chunk], REPLACE)
+        side, key_head = divmod(head - query_heads, shared.cache.shape[3])
         gain = weights.gains[layer, QUERY_NORM if side < 0 else KEY_NORM]
-        for row in range(rows):
+        for row in range(linear.rows):
             if side < 1:
                 _rotate(sums, row, batch.turns[row], weights, gain, own.head)
             for chunk in range(chunks):
@@ -107,118 +85,29 @@ def project_heads(
 
 
 @kernel
-def add_to_hidden(
-    weights: Weights,
-    matrix: Matrix,
-    tiles: NDArray[Any],
-    rows: int,
-    shared: Shared,
-    own: Private,
-    panels: range,
-) -> None:
+def add_to_hidden(linear: Linear, shared: Shared, panels: range) -> None:
     for panel in panels:
-        _linear(
-            shared.hidden[panel],
-            _ADD,
-            tiles,
-            rows,
-            weights,
-            matrix,
-            shared,
-            own,
-            panel,
-            panels.stop,
-        )
+        apply(linear, panel, panels.stop, shared.hidden[panel], ADD)
 
 
 @kernel
-def expand(
-    weights: Weights, matrix: Matrix, rows: int, shared: Shared, own: Private, chunks: range
-) -> None:
+def expand(linear: Linear, shared: Shared, own: Private, chunks: range) -> None:
     """The gated half of the feed-forward layer."""
     for chunk in chunks:
         for side in range(2):
-            panel, stop = 2 * chunk + side, 2 * chunks.stop
-            _linear(
-                own.sums[side],
-                _REPLACE,
-                shared.normed_tiles,
-                rows,
-                weights,
-                matrix,
-                shared,
-                own,
-                panel,
-                stop,
-            )
-        for row in range(rows):
+            apply(linear, 2 * chunk + side, 2 * chunks.stop, own.sums[side], REPLACE)
+        for row in range(linear.rows):
             gate, up = load(own.sums[0, row]), load(own.sums[1, row])
             inner = gate * up / (exp2(at_most(gate * -_LOG2_E, 100.0)) + 1.0)
             store(shared.inner_tiles[row // TILE_ROWS, chunk, row % TILE_ROWS], inner)
 
 
 @kernel
-def score_tokens(
-    weights: Weights, matrix: Matrix, logits: Floats, shared: Shared, own: Private, panels: range
-) -> None:
-    sums, rows = own.sums[0], len(logits)
+def score_tokens(linear: Linear, logits: Floats, own: Private, panels: range) -> None:
     for panel in panels:
-        _linear(
-            sums,
-            _REPLACE,
-            shared.normed_tiles,
-            rows,
-            weights,
-            matrix,
-            shared,
-            own,
-            panel,
-            panels.stop,
-        )
-        for row in range(rows):
-            store(logits[row, panel], load(sums[row]))
-
-
-@kernel
-def _linear(
-    sums: Floats,
-    fresh: np.bool_,
-    tiles: NDArray[Any],
-    rows: int,
-    weights: Weights,
-    matrix: Matrix,
-    shared: Shared,
-    own: Private,
-    panel: int,
-    stop_panel: int,
-) -> None:
-    """One panel's outputs. The last few tiles share the fetching of the blocks that come next."""
-    chunks, tile_count = tiles.shape[1], -(-rows // TILE_ROWS)
-    fetching = min(tile_count, _FETCHING_TILES)
-    for start in range(0, chunks, PIECE_BLOCKS):
-        stop = min(start + PIECE_BLOCKS, chunks)
-        right = _blocks_of(weights, matrix, shared, panel * chunks + start)
-        ahead = _blocks_of(weights, matrix, shared, panel * chunks + stop)
-        more = stop < chunks or panel + 1 < stop_panel
-        bits = matrix.bits
-        if bits < 16 and tile_count > 1 and tiles.itemsize == 2:
-            unpack(own.unpacked, stop - start, right, bits)
-            right, bits = Blocks(address_of(own.unpacked), right.table, block_bytes(16)), 16
-        for tile in range(tile_count):
-            first, left = tile * TILE_ROWS, tiles[tile, start:stop]
-            lines, share = (
-                min(rows - first, TILE_ROWS),
-                (tile + fetching - tile_count, fetching * more),
-            )
-            multiply(sums[first:], fresh & (start == 0), left, lines, right, bits, ahead, share)
-    for row in range(rows if matrix.bias else 0):
-        store(sums[row], load(sums[row]) + load(weights.vectors[matrix.bias + panel]))
-
-
-@inlined
-def _blocks_of(weights: Weights, matrix: Matrix, shared: Shared, first: int) -> Blocks:
-    address = address_of(weights.blocks) + matrix.offset_bytes + first * block_bytes(matrix.bits)
-    return Blocks(address, shared.counting, block_bytes(matrix.bits))
+        apply(linear, panel, panels.stop, own.sums[0], REPLACE)
+        for row in range(linear.rows):
+            store(logits[row, panel], load(own.sums[0, row]))
 
 
 @inlined

@@ -69,17 +69,25 @@ def write_weights(checkpoint: Checkpoint, folder: Path, bits: int | None, in_bf1
         if "output.weight" in checkpoint.tensors:
             matrices[layers, HEAD] = packer.matrix(["output"], least_bits=8)
         gains[layers, OUTPUT_NORM] = packer.gain("output_norm")
+        size_bytes = file.tell()
     vectors = np.array(packer.chunks, np.float32)
-    np.savez(folder / "tables.npz", matrices=matrices, gains=gains, vectors=vectors)
+    np.savez(
+        folder / "tables.npz",
+        matrices=matrices,
+        gains=gains,
+        vectors=vectors,
+        size_bytes=size_bytes,
+    )
 
 
 def read_weights(folder: Path, config: DecoderConfig) -> Weights:
     # Not mapped from the file: decoding streams a fifth faster from huge pages.
-    blocks = reserve((folder / "blocks.bin").stat().st_size)
-    with (folder / "blocks.bin").open("rb") as file:
-        file.readinto(blocks.data)
-    with np.load(folder / "tables.npz") as tables:
-        return Weights(blocks, **tables, width=config.hidden_size, epsilon=config.rms_norm_eps)
+    with np.load(folder / "tables.npz") as stored, (folder / "blocks.bin").open("rb") as file:
+        tables = dict(stored)
+        blocks = reserve(int(tables.pop("size_bytes")))
+        if file.readinto(blocks.data) < blocks.size:
+            raise InputError(f"{file.name} is cut short. Delete its folder, to convert again.")
+    return Weights(blocks, **tables, width=config.hidden_size, epsilon=config.rms_norm_eps)
 
 
 class _Packer:

@@ -97,13 +97,13 @@ class Disk:
         chain = sha256(self._identity + sha256(workspace.encode()).digest())
         segments, length = [], len(tokens.ids)
         tail = length - length % SEGMENT_TOKENS
-        starts = [*range(0, tail, SEGMENT_TOKENS), *range(tail, length, _TAIL_SEGMENT_TOKENS)]
+        # Where cuts matter, only a place at which every prompt is cut can end a shared segment.
+        step = SEGMENT_TOKENS if self._info.split_sensitive else _TAIL_SEGMENT_TOKENS
+        starts = [*range(0, tail, SEGMENT_TOKENS), *range(tail, length, step)]
         for start, stop in itertools.pairwise([*starts, length]):
             chain.update(sha256(tokens.ids[start:stop].tobytes()).digest())
             if self._info.split_sensitive:
-                # Every prompt is cut where a whole segment starts.
-                first = start if start % SEGMENT_TOKENS else start + 1
-                cuts = tokens.cuts[(first <= tokens.cuts) & (tokens.cuts < stop)]
+                cuts = tokens.cuts[(start < tokens.cuts) & (tokens.cuts < stop)]
                 chain.update(sha256(cuts.tobytes()).digest())
             segments.append(Segment(f"{chain.hexdigest()}.kv", start, stop))
         if self._info.recurrent_pages:
