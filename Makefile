@@ -23,7 +23,7 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# llama.cpp, Ray and Valkey. The first run compiles llama.cpp, which takes some minutes.
+# llama.cpp, Ray, Valkey and AVX2. The first run compiles llama.cpp, which takes some minutes.
 test-extras: .venv/.installed-dev .venv/.installed-llama-cpp .venv/.installed-ray .venv/.installed-valkey install
 	$(BIN)/pytest -m extras
 

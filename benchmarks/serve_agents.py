@@ -19,7 +19,7 @@ def agents(run: Run) -> None:
     prompts = run.prompts
     systems = [prompts.document(SYSTEM_TOKENS) for _ in range(AGENTS)]
     peers = [GenAi(prompts.model), *llama_peers(prompts.model, AGENTS)]
-    with serving() as server:
+    with serving("--no-drafts") as server:  # As the peers have none here.
         ours = _ours(prompts, systems, server)
         theirs = {peer.name: _theirs(prompts, systems, peer) for peer in peers}
         samples: dict[str, list[list[Timing]]] = {name: [] for name in ("warmfront", *theirs)}

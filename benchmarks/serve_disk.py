@@ -21,7 +21,9 @@ def disk(run: Run) -> None:
     memory_bytes = PREFIXES // 10 * (run.tokens + 64) * _TOKEN_BYTES
     cold, hits = [], 0
     samples: dict[bool, list[float]] = {False: [], True: []}
-    with serving("--cache-memory", memory_bytes, *_DISK) as server:
+    # Any more working memory would keep the prefixes as spares, and no hit would read the disk.
+    room = "--context", run.tokens + 64, "--working-memory", (run.tokens + 768) * _TOKEN_BYTES
+    with serving("--cache-memory", memory_bytes, *room, *_DISK) as server:
         for document in documents:
             cold.append(server.ask(prompts.question(document), 2, hit=False).first_s)
             server.settle()

@@ -12,13 +12,15 @@ OURS = "warmfront"
 REPLY_TOKENS = 24
 IDLE_PREFIXES = 15
 IDLE_PREFIX_TOKENS = 1100
+# These peers have no drafts, and a reply to random words repeats itself.
+_PLAIN = "--no-drafts"
 
 
 def speed(run: Run) -> None:
     """Cold prefill, first token on a hit, and decoding"""
     prompts, document = run.prompts, run.prompts.document(run.tokens)
     genai, llamas = GenAi(prompts.model), llama_peers(prompts.model)
-    with serving() as server:
+    with serving(_PLAIN) as server:
         _warm_up(run, server, [genai, *llamas])
         cold = in_turn(
             _asking(run, server, [genai, *llamas], document, hit=False), 1, server.settle
@@ -50,7 +52,7 @@ def llama(run: Run) -> None:
     """The llama.cpp engine beside the bare library, with 15 idle prefixes held"""
     prompts, document = run.prompts, run.prompts.document(run.tokens)
     peers = llama_peers(prompts.model)
-    with serving("--engine", "llama-cpp") as server:
+    with serving("--engine", "llama-cpp", _PLAIN) as server:
         _warm_up(run, server, peers)
         idle = [prompts.document(IDLE_PREFIX_TOKENS) for _ in range(IDLE_PREFIXES)]
         for each in idle:

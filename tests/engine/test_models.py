@@ -323,17 +323,18 @@ def test_no_weights_are_downloaded_that_no_installed_engine_can_run(tmp_path, hu
     assert not list((tmp_path / "home").rglob("blobs/*"))
 
 
-def test_starting_openvino_opens_no_socket_and_costs_no_memory_for_unused_pages(tmp_path):
+@pytest.mark.parametrize("kind", ["numba", "openvino"])
+def test_starting_opens_no_socket_and_costs_no_memory_for_unused_pages(tmp_path, kind):
     script = """
 import sys, psutil
 sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
 from warmfront.engine.loader import load_engine
 from warmfront.models.loading import load_model
-engine = load_engine(load_model(sys.argv[1]), "openvino", 1 << 30, 1 << 30, 2048)
+engine = load_engine(load_model(sys.argv[1]), sys.argv[2], 1 << 30, 1 << 30, 2048)
 while engine.tidy():
     pass
 print(sys.modules["openvino_telemetry"], psutil.Process().memory_info().rss < 1 << 29)
 """
-    command = [sys.executable, "-c", script, write_tiny_model(tmp_path)]
+    command = [sys.executable, "-c", script, write_tiny_model(tmp_path), kind]
 
     assert subprocess.check_output(command, text=True) == "None True\n"

@@ -19,7 +19,7 @@ PROMPT = (
 )
 
 
-@pytest.mark.parametrize("kind", ["numba", "openvino", LLAMA_CPP])
+@pytest.mark.parametrize("kind", ["numba", "numba-f32", "openvino", LLAMA_CPP])
 def test_cold_cached_and_batched_answers_agree(kind, monkeypatch):
     monkeypatch.delenv("WARMFRONT_CACHE_DIR")  # Share one conversion with the other tests.
     engine = start(NAME, kind, pool_bytes=256 << 20)

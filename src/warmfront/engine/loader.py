@@ -1,4 +1,4 @@
-"""Choose an engine and start it. Only the chosen one's library is imported."""
+"""Choose an engine and start it. No inference library is imported until then."""
 
 import platform
 import shlex

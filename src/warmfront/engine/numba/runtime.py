@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 
 from warmfront.models.storage import cache_folder, digest_of
 
@@ -19,7 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Ir = Any
 """A builder, type or value of llvmlite's."""
 
-FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+_CHOSEN = numba.config.CPU_FEATURES
+FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
+"""Of the CPU that Numba compiles for."""
 # Numba would notice a change only in the file of a cached function, not in those that it calls.
 _SOURCES = digest_of(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 _FOLDER = Path(numba.config.CACHE_DIR or cache_folder() / "kernels", _SOURCES[:32])
