@@ -141,7 +141,7 @@ def test_weights_that_f16_cannot_hold_are_refused(tmp_path):
 def test_a_conversion_that_is_cut_short_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("WARMFRONT_CACHE_DIR", str(tmp_path / "cache"))
     start(folder := write_tiny_model(tmp_path / "model"), "numba")
-    os.truncate(next(tmp_path.rglob("blocks.bin")), 5000)
+    os.truncate(next(tmp_path.rglob("weights.bin")), 5000)
 
     with pytest.raises(InputError, match="cut short"):
         start(folder, "numba")

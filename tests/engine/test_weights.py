@@ -43,6 +43,14 @@ def test_fewer_bits_take_less_room_and_get_their_own_fingerprint(kind, tmp_path,
     assert errors[0] < errors[1] < 1.5
 
 
+@pytest.mark.parametrize("kind", CPU_ENGINES)
+def test_rows_that_end_inside_a_group_are_compressed_too(kind, tmp_path):
+    path = write_tiny_model(tmp_path, hidden_size=104, intermediate_size=150, head_dim=32)
+    full, eight = (logits_of(start(path, kind, weight_bits=bits)) for bits in (16, 8))
+
+    assert 0 < relative_error(eight, full) < EIGHT_BIT_TOLERANCE
+
+
 @pytest.mark.parametrize("kind", [GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q4_1])
 def test_weights_that_a_file_has_at_four_bits_are_not_rounded_again(kind):
     original = np.random.default_rng(0).normal(0, 0.05, (64, 256)).astype(np.float32)

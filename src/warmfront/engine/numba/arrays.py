@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from warmfront.engine.base import Feed
 from warmfront.engine.memory import reserve
-from warmfront.engine.numba.blocks import BLOCK_VALUES, places
 from warmfront.engine.numba.loops import TILE_ROWS
+from warmfront.engine.numba.squares import SQUARE_VALUES, places
 from warmfront.engine.numba.vectors import BF16, F16, WIDTH
 from warmfront.models.architecture import DecoderConfig
 
@@ -19,8 +19,8 @@ Integers = NDArray[np.int32]
 
 SPAN_PAGES = 16
 """Attention takes so many pages at a time. Another number would round differently."""
-PIECE_BLOCKS = 128
-"""So many blocks of weights stay in a core's own cache while every tile passes over them."""
+PIECE_SQUARES = 128
+"""So many squares of weights stay in a core's own cache while every tile passes over them."""
 RUN_ROWS = 48
 """So many rows attend together."""
 _SPLIT_ROWS = 12
@@ -61,13 +61,13 @@ class Shared(NamedTuple):
     attended_tiles: NDArray[Any]
     inner_tiles: NDArray[Any]
     cache: NDArray[Any]
-    """By layer, key or value, page and head: a block for each chunk. Keys have a column for each
+    """By layer, key or value, page and head: a square for each chunk. Keys have a column for each
     token, and values a row."""
     places: NDArray[np.uint16]
-    """Where those blocks hold each channel, by key or value and by token."""
+    """Where those squares hold each channel, by key or value and by token."""
     identity_tiles: NDArray[Any]
     counting: Integers
-    """The table of blocks that follow each other."""
+    """The table of squares that follow each other."""
 
 
 class Private(NamedTuple):
@@ -143,9 +143,9 @@ def allocate(
     identity = np.eye(
         -(-WIDTH // TILE_ROWS) * TILE_ROWS, WIDTH, dtype="bfloat16" if in_bf16 else "f"
     )
-    pages = -1, config.num_key_value_heads, head_chunks * BLOCK_VALUES
+    pages = -1, config.num_key_value_heads, head_chunks * SQUARE_VALUES
     order = [
-        np.array([places(in_bf16).T, places(in_bf16)]) + chunk * BLOCK_VALUES
+        np.array([places(in_bf16).T, places(in_bf16)]) + chunk * SQUARE_VALUES
         for chunk in range(head_chunks)
     ]
     cache = pool.view(stored).reshape(config.num_hidden_layers, 2, *pages)
@@ -166,7 +166,7 @@ def allocate(
     private = [
         Private(
             sums=_zeros(max(head_chunks, 2), rows),
-            unpacked=_zeros(PIECE_BLOCKS, WIDTH, dtype=stored),
+            unpacked=_zeros(PIECE_SQUARES, WIDTH, dtype=stored),
             head=_zeros(2 * head_chunks).ravel(),
             rounded=_zeros(dtype=stored),
             query_tiles=_zeros(

@@ -9,14 +9,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from warmfront.engine.numba.arrays import RUN_ROWS, SPAN_PAGES, Batch, Integers, Private, Shared
-from warmfront.engine.numba.blocks import Blocks, block_bytes
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.product import fetch, multiply
 from warmfront.engine.numba.runtime import inlined, kernel
 from warmfront.engine.numba.softmax import clear, conclude, merge, weigh
+from warmfront.engine.numba.squares import Squares, square_bytes
 from warmfront.engine.numba.vectors import WIDTH, address_of, load, store
 
-_BLOCK_BYTES = block_bytes(16)
+_SQUARE_BYTES = square_bytes(16)
 _LINE_BYTES = 64
 _SPAN_TOKENS = SPAN_PAGES * WIDTH
 
@@ -80,7 +80,7 @@ def _attend_run(
     stop, tiles = min(spans.stop, -(-length // _SPAN_TOKENS)), -(-count // TILE_ROWS)
     pages = batch.pages[own.tables[0] :][: -(-length // WIDTH)]
     for page in pages[spans.start * SPAN_PAGES :][:SPAN_PAGES]:
-        for line in range(0, chunks * _BLOCK_BYTES, _LINE_BYTES):
+        for line in range(0, chunks * _SQUARE_BYTES, _LINE_BYTES):
             fetch(keys + page * shared.cache.strides[2] + line)
             fetch(values_at + page * shared.cache.strides[2] + line)
     for span in range(spans.start, stop):
@@ -119,8 +119,8 @@ def _sum_up(
     for first, last, table, begin, end in pieces:
         for page in range(begin, end):
             now, later = batch.pages[table + page], batch.pages[table + page + SPAN_PAGES]
-            right = Blocks(keys + now * page_bytes, shared.counting, _BLOCK_BYTES)
-            ahead = Blocks(keys + later * page_bytes, shared.counting, _BLOCK_BYTES)
+            right = Squares(keys + now * page_bytes, shared.counting, _SQUARE_BYTES)
+            ahead = Squares(keys + later * page_bytes, shared.counting, _SQUARE_BYTES)
             scores = own.scores[page, first:]
             multiply(scores, True, tile[:, first:], last - first, right, 16, ahead, fetching)
     for line in range(len(rows)):
@@ -130,8 +130,8 @@ def _sum_up(
     for first, last, table, begin, end in pieces:
         weights, pages = own.weight_tile[begin:end, first:], batch.pages[table + begin :]
         for chunk in range(len(tile)):
-            right = Blocks(values + chunk * _BLOCK_BYTES, pages, page_bytes)
-            ahead = Blocks(right.address, pages[SPAN_PAGES:], page_bytes)
+            right = Squares(values + chunk * _SQUARE_BYTES, pages, page_bytes)
+            ahead = Squares(right.address, pages[SPAN_PAGES:], page_bytes)
             sums = own.span_summaries[chunk, first:]
             multiply(sums, False, weights, last - first, right, 16, ahead, fetching)
 

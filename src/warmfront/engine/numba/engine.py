@@ -54,7 +54,7 @@ class NumbaEngine(PagedEngine):
         folder = convert_once(model, checkpoint, "numba", [PACKING_VERSION, in_bf16, *tag], write)
         self.info = EngineInfo(
             # Compressed weights are rounded otherwise than OpenVINO's.
-            fingerprint=state_fingerprint(model, in_bf16, tag and [*tag, "in blocks"]),
+            fingerprint=state_fingerprint(model, in_bf16, tag and [*tag, "in squares"]),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=_CHUNK_TOKENS,

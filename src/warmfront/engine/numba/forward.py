@@ -2,7 +2,6 @@
 
 from warmfront.engine.numba.arrays import Batch, Private, Shared
 from warmfront.engine.numba.attention import attend, join_spans
-from warmfront.engine.numba.blocks import Blocks, block_bytes
 from warmfront.engine.numba.layers import (
     add_to_hidden,
     embed,
@@ -14,6 +13,7 @@ from warmfront.engine.numba.layers import (
 from warmfront.engine.numba.linear import Linear
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.runtime import entry_point, inlined, kernel
+from warmfront.engine.numba.squares import Squares, square_bytes
 from warmfront.engine.numba.tickets import Counters, draw, finish, wait_for
 from warmfront.engine.numba.vectors import address_of
 from warmfront.engine.numba.weights import (
@@ -130,11 +130,13 @@ def _linear(
     stage: int, layer: int, rows: int, weights: Weights, shared: Shared, own: Private
 ) -> Linear:
     offset_bytes, bits, bias = weights.matrices[_role(stage, layer)]
-    blocks = Blocks(address_of(weights.blocks) + offset_bytes, shared.counting, block_bytes(bits))
+    squares = Squares(
+        address_of(weights.squares) + offset_bytes, shared.counting, square_bytes(bits)
+    )
     tiles = shared.inner_tiles if stage == _CONTRACT else shared.normed_tiles
     tiles = shared.attended_tiles if stage == _MIX else tiles
     biases = weights.vectors[bias:] if bias else weights.vectors[:0]
-    return Linear(tiles, rows, blocks, bits, biases, own.unpacked)
+    return Linear(tiles, rows, squares, bits, biases, own.unpacked)
 
 
 @kernel

@@ -3,7 +3,7 @@
 import math
 
 from warmfront.engine.numba.arrays import Batch, Floats, Private, Shared
-from warmfront.engine.numba.linear import ADD, REPLACE, Linear, apply, blocks_from
+from warmfront.engine.numba.linear import ADD, REPLACE, Linear, apply, squares_from
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.product import multiply
 from warmfront.engine.numba.runtime import inlined, kernel
@@ -27,17 +27,17 @@ _LARGEST = 65504.0
 
 @kernel
 def embed(table: Linear, batch: Batch, shared: Shared, own: Private, rows: range) -> None:
-    """Multiplying the identity by a block unpacks it, whatever its bits."""
-    block = own.sums[0]
+    """Multiplying the identity by a square unpacks it, whatever its bits."""
+    square = own.sums[0]
     for row in rows:
         panel, column = divmod(batch.tokens[row], WIDTH)
         for chunk in range(len(shared.hidden)):
-            right = blocks_from(table, panel, chunk)
+            right = squares_from(table, panel, chunk)
             for tile in range(len(shared.identity_tiles)):
-                sums, left = block[tile * TILE_ROWS :], shared.identity_tiles[tile]
+                sums, left = square[tile * TILE_ROWS :], shared.identity_tiles[tile]
                 multiply(sums, True, left, TILE_ROWS, right, table.bits, right, (0, 0))
             for depth in range(WIDTH):
-                shared.hidden[chunk, row, depth] = block[depth, column]
+                shared.hidden[chunk, row, depth] = square[depth, column]
 
 
 @kernel
@@ -78,10 +78,10 @@ def project_heads(
                     store(shared.queries[head, chunk, row], values * scale)
                     continue
                 store(own.rounded, at_most(at_least(values, -_LARGEST), _LARGEST))
-                blocks = shared.cache[layer, side, batch.homes[row], key_head]
+                squares = shared.cache[layer, side, batch.homes[row], key_head]
                 places = shared.places[side, batch.positions[row] % WIDTH, chunk * WIDTH :]
                 for at in range(WIDTH):
-                    blocks[places[at]] = own.rounded[at]
+                    squares[places[at]] = own.rounded[at]
 
 
 @kernel

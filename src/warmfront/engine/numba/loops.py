@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from warmfront.engine.numba.blocks import BLOCK_VALUES, level_bytes
 from warmfront.engine.numba.runtime import FEATURES, Ir, Operand, call, cgutils, ir, types
+from warmfront.engine.numba.squares import SQUARE_VALUES, level_bytes
 from warmfront.engine.numba.vectors import (
     BFLOAT,
     F32,
@@ -25,13 +25,13 @@ _FLOATS, _PAIRS = ir.VectorType(F32, LANES), ir.VectorType(BFLOAT, 2 * LANES)
 
 
 class Reading(NamedTuple):
-    """What the loops go over. `blocks` and `ahead` are each an address, a table's, and a stride."""
+    """What the loops go over. `squares` and `ahead` are `Squares`, with a table's address."""
 
     count: Ir
-    blocks: Ir
+    squares: Ir
     ahead: Ir
     pace_bytes: Ir
-    """How far the fetching in a block of `ahead` moves on, for each depth."""
+    """How far the fetching in a square of `ahead` moves on, for each depth."""
 
 
 def prefetch(builder: Ir, address: Ir) -> None:
@@ -41,12 +41,12 @@ def prefetch(builder: Ir, address: Ir) -> None:
 
 class Loops:
     def __init__(self, builder: Ir, array: Operand, reading: Reading, bits: int) -> None:
-        """`array` is the tile, or what the blocks are unpacked into."""
+        """`array` is the tile, or what the squares are unpacked into."""
         self._builder, self._reading, self._bits = builder, reading, bits
         self._array, self._in_bf16 = array.value, array.type == types.uint16
 
     def sum(self, sums: Ir, fresh: Ir, rows: int, columns: range) -> None:
-        """Go down all the blocks, for some of their columns."""
+        """Go down all the squares, for some of their columns."""
         builder = self._builder
         cells = [(row, column) for row in range(rows) for column in columns]
         homes = {(row, at): builder.gep(sums, [I64(row * WIDTH + at)]) for row, at in cells}
@@ -63,44 +63,44 @@ class Loops:
             write(builder, homes[cell], builder.load(held[cell]))
 
     def unpack(self) -> None:
-        with self._pairs(range(0, WIDTH, LANES), BLOCK_VALUES, 2 * WIDTH) as (target, terms):
+        with self._pairs(range(0, WIDTH, LANES), SQUARE_VALUES, 2 * WIDTH) as (target, terms):
             for column, (pairs,) in terms.items():
                 write(self._builder, self._builder.gep(target, [I64(2 * column)]), pairs)
 
     @contextmanager
     def _pairs(
-        self, columns: range, block_step: int, pair_step: int
+        self, columns: range, square_step: int, pair_step: int
     ) -> Iterator[tuple[Ir, dict[int, list[Ir]]]]:
         """Loop over pairs of depths, with a place that steps through the array, and the terms."""
         builder, reading = self._builder, self._reading
-        with cgutils.for_range(builder, reading.count) as blocks:
-            block, ahead = (self._block(each, blocks.index) for each in reading[1:3])
-            scaling = {column: self._scaling(block, column) for column in columns}
-            start = self._after(self._array, blocks.index, block_step)
+        with cgutils.for_range(builder, reading.count) as squares:
+            square, ahead = (self._square(each, squares.index) for each in reading[1:3])
+            scaling = {column: self._scaling(square, column) for column in columns}
+            start = self._after(self._array, squares.index, square_step)
             with cgutils.for_range(builder, I64(WIDTH // 2)) as pairs:
                 depth = builder.mul(pairs.index, I64(2))
                 for each in (depth, builder.add(depth, I64(1))):
                     prefetch(builder, builder.gep(ahead, [builder.mul(each, reading.pace_bytes)]))
-                stored = self._after(block, depth, WIDTH * self._bits // 8)
+                stored = self._after(square, depth, WIDTH * self._bits // 8)
                 terms = {column: self._terms(stored, column, scaling[column]) for column in columns}
                 yield self._after(start, pairs.index, pair_step), terms
 
     def _after(self, address: Ir, steps: Ir, step: int) -> Ir:
         return self._builder.gep(address, [self._builder.mul(steps, I64(step))])
 
-    def _block(self, blocks: Ir, number: Ir) -> Ir:
+    def _square(self, squares: Ir, number: Ir) -> Ir:
         builder = self._builder
-        address, table, stride = cgutils.unpack_tuple(builder, blocks, 3)
+        address, table, stride = cgutils.unpack_tuple(builder, squares, 3)
         entry = builder.load(builder.gep(builder.inttoptr(table, I32.as_pointer()), [number]))
         offset = builder.mul(builder.sext(entry, I64), stride)
         return builder.inttoptr(builder.add(address, offset), I8.as_pointer())
 
-    def _scaling(self, block: Ir, column: int) -> list[Ir]:
-        """What a compressed block's levels are multiplied by, and what is then added."""
+    def _scaling(self, square: Ir, column: int) -> list[Ir]:
+        """What a compressed square's levels are multiplied by, and what is then added."""
         if self._bits == 16:
             return []
         start = level_bytes(self._bits) + 2 * column
-        scales, zeros = (self._widened(block, start + 2 * at) for at in (0, WIDTH))
+        scales, zeros = (self._widened(square, start + 2 * at) for at in (0, WIDTH))
         return [scales, self._builder.fneg(self._builder.fmul(scales, zeros))]
 
     def _terms(self, stored: Ir, column: int, scaling: list[Ir]) -> list[Ir]:

@@ -4,7 +4,7 @@ Each sum adds its terms one after another, in order of depth, however many rows 
 what makes a token's result independent of the rest of its pass.
 
 The left-hand side is a *tile*: as many rows as the registers can sum at once, cut into *chunks* of
-32 columns, one for each block. Its type chooses the arithmetic.
+32 columns, one for each square. Its type chooses the arithmetic.
 """
 
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.numba.blocks import Blocks, block_bytes
 from warmfront.engine.numba.loops import LANES, TILE_ROWS, Loops, Reading, prefetch
 from warmfront.engine.numba.runtime import Ir, Operand, cgutils, inlined, instruction, kernel, types
+from warmfront.engine.numba.squares import Squares, square_bytes
 from warmfront.engine.numba.vectors import I8, WIDTH, address_of
 
-_PLAIN_BYTES = block_bytes(16)
+_PLAIN_BYTES = square_bytes(16)
 
 
 @inlined
@@ -27,14 +27,14 @@ def multiply(
     fresh: bool | np.bool_,
     tile: NDArray[Any],
     rows: int,
-    right: Blocks,
+    right: Squares,
     bits: int,
-    ahead: Blocks,
+    ahead: Squares,
     share: tuple[int, int],
 ) -> None:
-    """Add `tile` times the blocks to `rows` rows of 32 sums, or replace them if `fresh`.
+    """Add `tile` times the squares to `rows` rows of 32 sums, or replace them if `fresh`.
 
-    Meanwhile it has the CPU fetch a share of each block in `ahead`: the nth of so many, if any.
+    Meanwhile it has the CPU fetch a share of each square in `ahead`: the nth of so many, if any.
     """
     number, count = share
     share_bytes = min(ahead.stride_bytes, _PLAIN_BYTES) // count if 0 <= number < count else 0
@@ -46,9 +46,9 @@ def multiply(
 
 
 @kernel
-def unpack(target: NDArray[Any], count: int, blocks: Blocks, bits: int) -> None:
-    """Write compressed blocks out in bf16, as `multiply` would see them."""
-    _unpack(target, bits, (count, _plain(blocks, 0), _plain(blocks, 0), 0))
+def unpack(target: NDArray[Any], count: int, squares: Squares, bits: int) -> None:
+    """Write compressed squares out in bf16, as `multiply` would see them."""
+    _unpack(target, bits, (count, _plain(squares, 0), _plain(squares, 0), 0))
 
 
 @instruction(types.void)
@@ -58,8 +58,8 @@ def fetch(builder: Ir, address: Operand) -> None:
 
 
 @inlined
-def _plain(blocks: Blocks, offset_bytes: int) -> tuple[int, int, int]:
-    return blocks.address + offset_bytes, address_of(blocks.table), blocks.stride_bytes
+def _plain(squares: Squares, offset_bytes: int) -> tuple[int, int, int]:
+    return squares.address + offset_bytes, address_of(squares.table), squares.stride_bytes
 
 
 @kernel

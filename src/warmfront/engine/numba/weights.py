@@ -1,6 +1,6 @@
-"""A checkpoint's weights, packed into blocks in the order in which a pass reads them.
+"""A checkpoint's weights, packed into squares in the order in which a pass reads them.
 
-A matrix is a list of *panels*, each for 32 of its outputs, and a panel is a list of blocks.
+A matrix is a list of *panels*, each for 32 of its outputs, and a panel is a list of squares.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from warmfront.engine.compression import GROUP_VALUES, compress
 from warmfront.engine.memory import reserve
-from warmfront.engine.numba.blocks import places
+from warmfront.engine.numba.squares import places
 from warmfront.engine.numba.vectors import WIDTH
 from warmfront.errors import InputError
 from warmfront.models.architecture import DecoderConfig
@@ -43,7 +43,7 @@ class Matrix(NamedTuple):
 
 
 class Weights(NamedTuple):
-    blocks: NDArray[np.uint8]
+    squares: NDArray[np.uint8]
     matrices: NDArray[np.int64]
     """The fields of a `Matrix`, by layer and role."""
     gains: NDArray[np.int64]
@@ -58,7 +58,7 @@ def write_weights(checkpoint: Checkpoint, folder: Path, bits: int | None, in_bf1
     layers = checkpoint.config.num_hidden_layers
     matrices = np.zeros((layers + 1, len(_LAYER_MATRICES), len(Matrix._fields)), np.int64)
     gains = np.zeros((layers + 1, len(_LAYER_GAINS)), np.int64)
-    with (folder / "blocks.bin").open("wb") as file:
+    with (folder / "weights.bin").open("wb") as file:
         packer = _Packer(checkpoint, file, bits, in_bf16)
         for layer in range(layers):
             for role, names in enumerate(_LAYER_MATRICES):
@@ -82,12 +82,12 @@ def write_weights(checkpoint: Checkpoint, folder: Path, bits: int | None, in_bf1
 
 def read_weights(folder: Path, config: DecoderConfig) -> Weights:
     # Not mapped from the file: decoding streams a fifth faster from huge pages.
-    with np.load(folder / "tables.npz") as stored, (folder / "blocks.bin").open("rb") as file:
+    with np.load(folder / "tables.npz") as stored, (folder / "weights.bin").open("rb") as file:
         tables = dict(stored)
-        blocks = reserve(int(tables.pop("size_bytes")))
-        if file.readinto(blocks.data) < blocks.size:
+        squares = reserve(int(tables.pop("size_bytes")))
+        if file.readinto(squares.data) < squares.size:
             raise InputError(f"{file.name} is cut short. Delete its folder, to convert again.")
-    return Weights(blocks, **tables, width=config.hidden_size, epsilon=config.rms_norm_eps)
+    return Weights(squares, **tables, width=config.hidden_size, epsilon=config.rms_norm_eps)
 
 
 class _Packer:
@@ -138,18 +138,18 @@ class _Packer:
             rounded = rows.astype("bfloat16" if self._in_bf16 else np.float16, copy=False)
         if not self._in_bf16 and np.isinf(rounded).any():
             raise InputError("This model has weights beyond f16's range. Add --engine openvino.")
-        blocks = _blocks(rounded.view(np.uint16).reshape(len(rows), -1, WIDTH))
-        return blocks.take(places(self._in_bf16).argsort(axis=None), axis=-1)
+        squares = _squares(rounded.view(np.uint16).reshape(len(rows), -1, WIDTH))
+        return squares.take(places(self._in_bf16).argsort(axis=None), axis=-1)
 
 
 def _compressed(rows: Tensor, bits: int) -> Tensor:
     levels, zeros, scales = compress(rows, bits, GROUP_VALUES)
     if bits == 4:
         levels = levels[..., ::2] | levels[..., 1::2] << 4
-    return np.concatenate([_blocks(each).view(np.uint8) for each in (levels, scales, zeros)], -1)
+    return np.concatenate([_squares(each).view(np.uint8) for each in (levels, scales, zeros)], -1)
 
 
-def _blocks(groups: Tensor) -> Tensor:
+def _squares(groups: Tensor) -> Tensor:
     """From (output, chunk, depth) to (panel, chunk, depth and column)."""
     panels = groups.reshape(-1, WIDTH, *groups.shape[1:]).transpose(0, 2, 3, 1)
     return np.ascontiguousarray(panels).reshape(*panels.shape[:2], -1)
