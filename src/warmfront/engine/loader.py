@@ -5,13 +5,14 @@ import shlex
 import sys
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from warmfront.engine.base import Engine, Hardware
 from warmfront.engine.cores import cpu_flags
 from warmfront.errors import InputError
-from warmfront.models.architecture import DecoderConfig
 from warmfront.models.checkpoint import read_checkpoint, unsupported_in_gguf
+from warmfront.models.folder import read_config
 from warmfront.models.loading import load_model
 from warmfront.models.model import Model
 
@@ -37,7 +38,7 @@ def find_model(
     kind = _choose(family, None if model.path.is_dir() else unsupported_in_gguf(model.path))
     if kind == "llama-cpp" or wanted == "openvino":
         return model, kind
-    obstacle = _numba_obstacle(read_checkpoint(model.path).config)
+    obstacle = _numba_obstacle(model.path)
     if wanted and obstacle:
         raise InputError(f"The Numba engine {obstacle}. Use --engine openvino.")
     # Only OpenVINO uses Intel's matrix unit, which has several times the arithmetic for bf16.
@@ -69,9 +70,11 @@ def _openvino_obstacle(unsupported: str | None) -> str | None:
     return unsupported and f"The OpenVINO engine does not implement {unsupported}."
 
 
-def _numba_obstacle(config: DecoderConfig) -> str | None:
+def _numba_obstacle(path: Path) -> str | None:
     if not find_spec("numba") or not {"avx2", "fma", "f16c"} <= cpu_flags():
         return "needs Numba, Linux and a CPU with AVX2"
+    # Reading a folder as a checkpoint can mean comparing two whole tables of embeddings.
+    config = read_config(path) if path.is_dir() else read_checkpoint(path).config
     if config.delta_net:
         return "does not implement recurrent layers"
     return f"does not implement heads of size {config.head_dim}" if config.head_dim % 32 else None

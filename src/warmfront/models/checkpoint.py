@@ -8,7 +8,7 @@ net's value heads. Qwen3.5's norms hold their whole gain, and `ssm_a` the negate
 import itertools
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -79,6 +79,18 @@ class Checkpoint:
     config: DecoderConfig
     tensors: Mapping[str, LazyTensor]
     untied_despite_config: bool = False
+
+    def biases(self, layers: Sequence[str]) -> list[Tensor]:
+        """Those of layers that are computed as one, with zeros where one has none. Or else none."""
+        found = {name: self.tensors.get(f"{name}.bias") for name in layers}
+        if not any(found.values()):
+            return []
+        return [
+            bias.read().astype(np.float32)
+            if bias
+            else np.zeros(self.tensors[f"{name}.weight"].shape[0], np.float32)
+            for name, bias in found.items()
+        ]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

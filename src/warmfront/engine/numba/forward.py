@@ -57,7 +57,7 @@ def forward(
         stage = step - layer * _LAYER_STAGES + _NORM
         # Once the last keys and values are stored, only the wanted rows have a use.
         rows = len(batch.logits) if layer == last_layer and stage > _PROJECT else len(batch.tokens)
-        size = _size(stage, rows, weights, batch, shared) if rows else 0
+        size = _size(stage, rows, batch, shared) if rows else 0
         parts = min(size, threads * _parts_each(stage, rows, size // threads, batch))
         while ticket < first_ticket + parts:
             wait_for(counters, first_ticket)
@@ -71,7 +71,7 @@ def forward(
 
 
 @kernel
-def _size(stage: int, rows: int, weights: Weights, batch: Batch, shared: Shared) -> int:
+def _size(stage: int, rows: int, batch: Batch, shared: Shared) -> int:
     """How many things a stage does that threads can do apart."""
     key_heads: int = shared.cache.shape[3]
     if stage == _PROJECT:

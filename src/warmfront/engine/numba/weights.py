@@ -94,7 +94,7 @@ class _Packer:
     def __init__(
         self, checkpoint: Checkpoint, file: BinaryIO, bits: int | None, in_bf16: bool
     ) -> None:
-        self._tensors, self._file = checkpoint.tensors, file
+        self._tensors, self._biases, self._file = checkpoint.tensors, checkpoint.biases, file
         self._bits, self._in_bf16 = bits, in_bf16
         self.chunks: list[Tensor] = [np.zeros(WIDTH)]
 
@@ -116,13 +116,8 @@ class _Packer:
         weights, offset_bytes = joined([tensor.read() for tensor in tensors]), self._file.tell()
         for piece in self._pieces(weights, bits):
             self._file.write(piece.tobytes())
-        biases = [self._tensors.get(f"{name}.bias") for name in names]
-        shifts = [
-            bias.read() if bias else np.zeros(tensor.shape[0], np.float32)
-            for bias, tensor in zip(biases, tensors, strict=True)
-        ]
-        bias = self._vector(joined(shifts)) if any(biases) else 0
-        return Matrix(offset_bytes, bits, bias)
+        biases = self._biases(names)
+        return Matrix(offset_bytes, bits, self._vector(joined(biases)) if biases else 0)
 
     def _vector(self, values: Tensor) -> int:
         self.chunks += list(values.astype(np.float32).reshape(-1, WIDTH))

@@ -63,7 +63,7 @@ class _Graph:
     def __init__(self, checkpoint: Checkpoint, weight_bits: int | None) -> None:
         self._weight_bits = weight_bits
         self._config = checkpoint.config
-        self._tensors = checkpoint.tensors
+        self._tensors, self._biases = checkpoint.tensors, checkpoint.biases
         self._inputs: dict[str, Node] = {}
         for name in ("input_ids", "wanted_rows", *_PAGE_TABLES):
             self._input(name, [-1], ov.Type.i32)
@@ -119,14 +119,8 @@ class _Graph:
             weights = [each.astype(np.float32) for each in weights]
         bits = self._weight_bits or max(self._tensors[f"{name}.weight"].bits for name in names)
         product = ops.matmul(rows, constant(np.concatenate(weights), bits), False, transpose_b=True)
-        biases = [self._tensors.get(f"{name}.bias") for name in names]
-        if not any(biases):
-            return product
-        shifts = [
-            bias.read().astype(np.float32) if bias else np.zeros(len(each), np.float32)
-            for bias, each in zip(biases, weights, strict=True)
-        ]
-        return ops.add(product, ops.constant(np.concatenate(shifts)))
+        biases = self._biases(names)
+        return ops.add(product, ops.constant(np.concatenate(biases))) if biases else product
 
     def _norm(self, rows: Node, name: str) -> Node:
         # Spelled exactly as the CPU plugin's pattern for its fused RMS norm.
