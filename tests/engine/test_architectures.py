@@ -70,10 +70,13 @@ def test_logits_agree_with_the_reference(tmp_path, name, kind):
     assert error_against_reference(start(folder, kind), folder) < TOLERANCES[kind]
 
 
-def test_openvino_runs_heads_of_any_size(tmp_path):
-    folder = write_tiny_model(tmp_path, head_dim=48)
+@pytest.mark.parametrize("kind", ["openvino", "openvino-f32", LLAMA_CPP])
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_the_other_engines_run_heads_of_any_size(tmp_path, kind, as_gguf):
+    folder = write_tiny_model(tmp_path / "model", **MODELS["llama 3"] | {"head_dim": 48})
+    path = folder_to_gguf(folder, tmp_path / "model.gguf") if as_gguf else folder
 
-    assert error_against_reference(start(folder, "openvino"), folder) < TOLERANCES["openvino"]
+    assert error_against_reference(start(path, kind), folder) < TOLERANCES[kind]
 
 
 @pytest.mark.parametrize("kind", ["numba", "openvino", LLAMA_CPP])

@@ -40,6 +40,5 @@ def test_cold_cached_and_batched_answers_agree(kind, monkeypatch):
     )
 
     assert tokenizer.decode(cold.argmax(axis=1).tolist()) == "The capital of France is Paris."
-    assert relative_error(np.array(batched), cold[[1, 0, 0]]) <= (
-        0 if engine.info.invariant else 0.25
-    )
+    error = relative_error(np.array(batched), cold[[1, 0, 0]])
+    assert error == 0 if engine.info.invariant else error < 0.25

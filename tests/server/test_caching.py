@@ -162,7 +162,8 @@ def test_greedy_text_is_the_same_cold_cached_and_unmarked(client, tail):
 def test_the_next_turn_computes_only_its_new_text_and_answers_the_same(served, client, prefilled):
     request = body(marker=None, cache_control=FIVE_MINUTES, max_tokens=12)
     first = greedy(client, **request)
-    wait_until(lambda: not served.on_worker(served.service.worker.scheduler.idle))
+    if not served.service.engine.info.invariant:  # Else the reply is kept, and not prefilled.
+        wait_until(lambda: sum(prefilled) >= total(first) + first.usage.output_tokens - 1)
     served.on_worker(prefilled.clear)
     request["messages"] += [{"role": "assistant", "content": first.content}, user("And why?")]
     second = greedy(client, **request)

@@ -78,7 +78,7 @@ def test_drafts_grow_with_their_success_and_shrink_with_their_cost():
         drafts.time(job, 1, 0.01)
         drafts.time(job, 11, 0.06)
 
-    assert sizes[0] < sizes[10] < sizes[-1]
+    assert 6 == sizes[0] < sizes[10] < sizes[-1]
     assert 0 < len(drafts.draft(job, lookup, 64, streams=1)) < sizes[-1]
 
 
