@@ -1,5 +1,6 @@
 """`warmfront run`, as a process."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -53,3 +54,17 @@ def test_a_signal_is_passed_on_and_silence_is_explained(upstream, tmp_path, monk
 
     assert process.returncode == 128 + signal.SIGTERM
     assert "no request to a model came through" in said
+
+
+def test_a_base_url_that_was_unset_stays_unset(tmp_path):
+    """One that we set would outrank a `.env` file, and send its key to the public host."""
+    script = "import os; print([n for n in os.environ if 'BASE_URL' in n or 'ENDPOINT' in n])"
+    run = [sys.executable, "-m", "warmfront", "run", "--state-dir", tmp_path, "--"]
+    done = subprocess.run(
+        [*run, sys.executable, "-c", script],
+        env={"PATH": os.defpath, "HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.stdout == "[]\n"

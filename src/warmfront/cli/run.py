@@ -18,17 +18,17 @@ from warmfront.gateway.aws import Signer
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import proxy_app
-from warmfront.gateway.upstream import PROVIDER_URLS, Target, target_of
+from warmfront.gateway.upstream import Target, target_of
 from warmfront.report.terminal.text import counted, plain
 from warmfront.web import runner
 
 # Each variable gets a path of its own, so that a key goes only where that variable pointed.
 _VARIABLES = {
-    "anthropic": ("ANTHROPIC_BASE_URL", PROVIDER_URLS["anthropic"]),
-    "openai": ("OPENAI_BASE_URL", f"{PROVIDER_URLS['openai']}/v1"),
-    "gemini": ("GOOGLE_GEMINI_BASE_URL", PROVIDER_URLS["gemini"]),
-    "bedrock": ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "bedrock"),
-    "claude-code-bedrock": ("ANTHROPIC_BEDROCK_BASE_URL", "bedrock"),
+    "anthropic": "ANTHROPIC_BASE_URL",
+    "openai": "OPENAI_BASE_URL",
+    "gemini": "GOOGLE_GEMINI_BASE_URL",
+    "bedrock": "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+    "claude-code-bedrock": "ANTHROPIC_BEDROCK_BASE_URL",
 }
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _NOT_FOUND, _NOT_RUNNABLE, _SIGNALLED = 127, 126, 128
@@ -70,16 +70,17 @@ class _Warnings(BufferingHandler):
 
 
 def _targets(signer: Signer | None) -> dict[str, Target]:
-    """Without a signer Bedrock's clients stay direct, since a signature covers the host."""
+    """The base URLs that are set. Setting another could outrank the command's own settings.
+
+    Without a signer Bedrock's clients stay direct, since a signature covers the host.
+    """
     targets = {}
-    for name, (variable, default) in _VARIABLES.items():
-        signs, given = default == "bedrock", os.environ.get(variable)
-        if signs and signer is None:
+    for name, variable in _VARIABLES.items():
+        signs, given = "bedrock" in name, os.environ.get(variable)
+        if not given or (signs and signer is None):
             continue
-        if name == "bedrock":
-            given = given or os.environ.get("AWS_ENDPOINT_URL")
         try:
-            targets[name] = target_of(given or default, signer if signs else None)
+            targets[name] = target_of(given, signer if signs else None)
         except InputError as error:
             raise InputError(str(error).replace("UPSTREAM", variable)) from None
     return targets
@@ -88,7 +89,7 @@ def _targets(signer: Signer | None) -> dict[str, Target]:
 def _environment(url: str, targets: Mapping[str, Target]) -> dict[str, str]:
     # Behind a base URL, Claude Code otherwise puts every MCP tool into the prefix.
     environment = {"ENABLE_TOOL_SEARCH": "true", **os.environ}
-    environment |= {_VARIABLES[name][0]: f"{url}/{name}" for name in targets}
+    environment |= {_VARIABLES[name]: f"{url}/{name}" for name in targets}
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
         # A forward proxy could not reach ours, and would see the keys in the clear.
         skipped = environment.get("no_proxy") or environment.get("NO_PROXY")
@@ -134,7 +135,7 @@ def _in_foreground() -> bool:
 def _summary(pipeline: Pipeline, targets: Mapping[str, Target]) -> Iterator[str]:
     totals, misses = pipeline.monitor.totals, pipeline.monitor.misses
     if not totals.requests:
-        variables = ", ".join(_VARIABLES[name][0] for name in targets)
+        variables = ", ".join(_VARIABLES[name] for name in targets) or "no base URL"
         yield (
             f"no request to a model came through. The command was given {variables}. "
             "A base URL in its code or its settings file overrides these."
