@@ -29,7 +29,7 @@ def test_the_bill_replaces_what_was_set_aside(tmp_path):
     budget, charge = FileBudget(tmp_path, 1.0), new_charge(1.0, 0.0)
     budget.reserve(charge)
 
-    budget.settle(charge._replace(micro_usd=250_000))
+    budget.amend(charge._replace(micro_usd=250_000))
 
     assert not budget.reserve(new_charge(0.76, 1.0))
     assert budget.reserve(new_charge(0.75, 1.0))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_door, wait_until
 from warmfront.apis.reader import ResponseReader
-from warmfront.gateway.hold import Hold
+from warmfront.gateway.call import Call, Wait
 from warmfront.policy.bursts import HOLD_DEADLINE_S
 from warmfront.testing import Clock, FakeProvider
 
@@ -20,7 +20,7 @@ def clock():
 
 @pytest.fixture
 def door(kind, upstream, tmp_path, clock, monkeypatch):
-    monkeypatch.setattr("warmfront.gateway.hold.SETTLE_S", 0.01)
+    monkeypatch.setattr("warmfront.gateway.call.SETTLE_S", 0.01)
     with open_door(kind, upstream.url, tmp_path, clock=clock) as opened:
         yield opened
 
@@ -28,14 +28,14 @@ def door(kind, upstream, tmp_path, clock, monkeypatch):
 @pytest.fixture
 def held(monkeypatch):
     """The requests that have been told to wait."""
-    holds, wait_s = set(), Hold.wait_s
+    holds, next_step = set(), Call.next_step
 
-    def watched(hold):
-        if seconds := wait_s(hold):
-            holds.add(hold)
-        return seconds
+    def watched(call):
+        if isinstance(step := next_step(call), Wait):
+            holds.add(call)
+        return step
 
-    monkeypatch.setattr(Hold, "wait_s", watched)
+    monkeypatch.setattr(Call, "next_step", watched)
     return holds
 
 

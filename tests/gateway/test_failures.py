@@ -57,8 +57,8 @@ def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(
     "broken",
     [
         "warmfront.apis.parts.Part.prompt",
-        "warmfront.gateway.passage.marked_body",
-        "warmfront.gateway.passage.splice",
+        "warmfront.gateway.rewriting.marked_body",
+        "warmfront.gateway.rewriting.splice",
         "warmfront.policy.planner.Policy.decide",
     ],
 )
@@ -74,12 +74,12 @@ def test_a_fault_of_ours_sends_the_original(proxy, upstream, monkeypatch, caplog
 
 
 def test_faults_while_answering_leave_the_response_whole(door, monkeypatch):
-    for name in ("answering", "finished"):
+    for name in ("answering", "finish"):
         monkeypatch.setattr(Policy, name, _fail)
     monkeypatch.setattr(door.pipeline.monitor, "observe", _fail)
 
     assert door.post(ask()).text == MESSAGE
-    wait_until(lambda: not door.pipeline.policy.unanswered)
+    wait_until(lambda: door.pipeline.policy.is_idle)
 
 
 def test_a_reset_in_mid_stream_reaches_the_client_as_a_broken_stream(door, upstream):
@@ -153,7 +153,7 @@ def test_a_client_that_gives_up_on_a_hanging_upstream_frees_it(door, upstream):
         door.post(ask(), timeout=httpx2.Timeout(60, read=0.3))
 
     wait_until(lambda: all(visit.abandoned for visit in upstream.visits))
-    wait_until(lambda: not door.pipeline.policy.unanswered)
+    wait_until(lambda: door.pipeline.policy.is_idle)
 
 
 def test_a_client_that_leaves_in_mid_stream_stops_the_upstream(door, upstream):

@@ -115,7 +115,8 @@ def test_generated_conversations(path, field, head, content):
             decision = wire.begin(body)
             sent = marked_body(body, decision, decision.added)
             wire.policy.answering(decision, wire.clock())
-            wire.policy.finished(decision, decision.plan.usage, "end_turn", wire.clock())
+            wire.policy.bill(decision, decision.plan.usage)
+            wire.policy.finish(decision, "end_turn")
             wire.clock.advance(rng.choice([10, 2000]))
 
             assert json.dumps(body) == json.dumps(original)

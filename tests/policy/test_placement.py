@@ -188,7 +188,7 @@ def test_a_cold_burst_has_one_leader_and_a_new_one_if_it_fails():
     first, second, third = (wire.begin(request(f"Q{n}", system=SYSTEM)) for n in range(3))
     assert (first.leader, second.leader, third.leader) == (None, first, first)
 
-    wire.policy.failed(first)
+    wire.policy.withdraw(first)
     second = wire.policy.decide(second.arrival, wire.clock())
     wire.policy.send(second, wire.clock())
     assert (second.leader, wire.policy.decide(third.arrival, wire.clock()).leader) == (None, second)

@@ -72,9 +72,9 @@ class Wire:
         usage = self._post(self.sent, workspace, decision.arrival.rates)
         self.no_cache_usd += decision.arrival.rates.no_cache_input_usd(usage)
         self.news = self.policy.answering(decision, self.clock())
-        self.outcome = self.policy.settle(decision, usage)
-        self.saved_usd = self.policy.finished(
-            decision, usage, "end_turn", self.clock(), payload=self.sent, payload_bytes=1000
+        self.outcome = self.policy.bill(decision, usage)
+        self.saved_usd = self.policy.finish(
+            decision, "end_turn", payload=self.sent, payload_bytes=1000
         )
         return usage
 

@@ -38,7 +38,7 @@ def write_disk_tier(target):
 def write_keep_warm_file(target):
     budget = FileBudget(target / "state", usd_per_day=1.0)
     budget.reserve(Charge("settled", WRITTEN_S, 500_000))
-    budget.settle(Charge("settled", WRITTEN_S, 250_000))
+    budget.amend(Charge("settled", WRITTEN_S, 250_000))
     budget.reserve(Charge("reserved", WRITTEN_S + 600.5, 400_000))
 
 

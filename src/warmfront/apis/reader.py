@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64decode
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from warmfront.apis.anthropic import MESSAGES
@@ -111,6 +112,12 @@ class ResponseReader:
                 self._note_opening(event)
         self.is_answering |= deltas > 0 and not self.opens_with_error
 
+    def usage_so_far(self) -> Usage | None:
+        """Claude's streams state the input's bill in their first event."""
+        with suppress(RecordError):
+            return _response(self._fields).usage
+        return None
+
     def finish(self) -> Response:
         """What the body said. A stream that was cut off gives the usage seen so far."""
         try:
@@ -166,6 +173,9 @@ def _merge_event(fields: Fields, event: Any) -> None:
         return
     if event.get("type") == "error":
         fields["error"] = event
+    if event.get("type") == "response.output_item.added":
+        # Codex's backend leaves the output out of the last event.
+        fields["last_item"] = event.get("item")
     for name in _WRAPPERS:
         if isinstance(inner := event.get(name), dict):
             fields.update(_with_stop_reason(inner))
@@ -201,6 +211,8 @@ def _response(fields: Fields) -> Response:
     bill, provider = _bill(usage, fields) if isinstance(usage, dict) else (None, None)
     model = get("model") or get("modelVersion") or get("model_version")
     reason = get("stop_reason") or get("stopReason") or get("status")
+    if reason == "completed" and _ends_in_a_call(fields):
+        reason = "tool_calls"
     return Response(
         text_at(fields, "id" if get("id") else "name"),
         model if isinstance(model, str) else "",
@@ -209,6 +221,13 @@ def _response(fields: Fields) -> Response:
         bill is None and bool(get("error")),
         provider,
     )
+
+
+def _ends_in_a_call(fields: Fields) -> bool:
+    """The Responses API has no stop reason for this. Only calls for the client have a `call_id`."""
+    output = fields.get("output")
+    last = output[-1] if isinstance(output, list) and output else fields.get("last_item")
+    return isinstance(last, dict) and bool(last.get("call_id"))
 
 
 def _bill(usage: Fields, fields: Fields) -> tuple[Bill | None, Provider | None]:

@@ -15,7 +15,8 @@ from warmfront.gateway.aws import Signer
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import proxy_app
-from warmfront.gateway.upstream import PROVIDER_URLS, Target, aws_region, target_of
+from warmfront.gateway.upstream import Target, aws_region, target_of
+from warmfront.gateway.wire import PROVIDER_URLS
 from warmfront.logs.models_file import load_models
 from warmfront.web import runner
 from warmfront.web.guard import is_loopback

@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 
 from warmfront.apis.codings import MAX_BODY_BYTES
 from warmfront.errors import InputError
-from warmfront.gateway.passage import Passage
+from warmfront.gateway.call import Call, Send, State
+from warmfront.gateway.drivers import next_io
 from warmfront.gateway.pipeline import Options, open_pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.wire import Headers, Request, WholeResponse
 
 _SERVICE = "bedrock-runtime"
+_NO_CONNECTION = ("EndpointConnectionError", "ConnectTimeoutError", "NoCredentialsError")
 _SIGNATURE_HEADERS = {
     b"authorization",
     b"x-amz-content-sha256",
@@ -54,7 +56,7 @@ class BotocoreHook:
         self.pipeline.close()
 
     @property
-    def _call(self) -> Passage | None:
+    def _call(self) -> Call | None:
         return getattr(self._current, "call", None)
 
     def _before_call(self, params: dict[str, Any], **_: object) -> None:
@@ -65,21 +67,28 @@ class BotocoreHook:
         if fits and is_model_call(params["method"], url.path):
             origin = f"{url.scheme}://{url.netloc}"
             request = Request(origin, url.path, _raw(params["headers"]), [body])
-            self._current.call = call = Passage(self.pipeline, request, _no_pings)
+            self._current.call = call = Call(self.pipeline, request, _no_pings)
             try:
-                call.get_ready()
+                step = next_io(call)
             except BaseException as error:
                 call.close(error)
                 raise
-            params["body"] = call.outgoing.body
+            assert isinstance(step, Send)
+            params["body"] = step.request.body
 
     def _needs_retry(self, response: Any, request_dict: dict[str, Any], **_: object) -> int | None:
-        """botocore signs again, and waits the seconds that are returned."""
-        if (call := self._call) and response and call.suspects(response[0].status_code):
-            http = response[0]
-            if call.falls_back(WholeResponse(http.status_code, _raw(http.headers), http.content)):
-                request_dict["body"] = call.outgoing.body
-                return 0
+        """botocore signs again, and waits the seconds that are returned.
+
+        It may send again after other errors too, so those count only once it has given up.
+        """
+        call, http = self._call, response and response[0]
+        if not call or not http or not call.suspects(http.status_code):
+            return None
+        call.responded(http.status_code, [])
+        call.error_read(WholeResponse(http.status_code, [], http.content))
+        if isinstance(step := next_io(call), Send):
+            request_dict["body"] = step.request.body
+            return 0
         return None
 
     def _before_parse(
@@ -88,7 +97,7 @@ class BotocoreHook:
         if (call := self._call) is None or response_dict["status_code"] >= 300:
             return
         # urllib3 has undone any coding, so the headers would mislead.
-        call.began(response_dict["status_code"], [])
+        call.responded(response_dict["status_code"], [])
         body = response_dict["body"]
         if operation_model.has_event_stream_output:
             response_dict["body"], self._current.call = _WatchedEvents(body, call), None
@@ -100,13 +109,15 @@ class BotocoreHook:
 
     def _after_call(self, http_response: Any, **_: object) -> None:
         if call := self._call:
-            if http_response.status_code >= 300:
-                call.began(http_response.status_code, [])
+            if call.state is State.SENT:
+                call.responded(http_response.status_code, [])
             call.close()
         self._current.call = None
 
     def _after_error(self, exception: Exception, **_: object) -> None:
         if call := self._call:
+            if type(exception).__name__ in _NO_CONNECTION:
+                call.unreachable()
             call.close(exception)
         self._current.call = None
 
@@ -114,7 +125,7 @@ class BotocoreHook:
 class _WatchedEvents:
     """What botocore's `EventStream` uses of a urllib3 response."""
 
-    def __init__(self, raw: Any, call: Passage) -> None:
+    def __init__(self, raw: Any, call: Call) -> None:
         self._raw, self._call = raw, call
         # Bedrock sends its headers once the model has begun, and the stream may be read late.
         call.answering()

@@ -38,7 +38,7 @@ class Budget(Protocol):
     def reserve(self, charge: Charge) -> bool:
         """Set money aside, unless the last 24 hours would then pass the cap."""
 
-    def settle(self, charge: Charge) -> None:
+    def amend(self, charge: Charge) -> None:
         """Replace the amount set aside under the same id by what was billed."""
 
 
@@ -58,7 +58,7 @@ class FileBudget:
             database.execute("INSERT INTO charges VALUES (?, ?, ?)", charge)
             return True
 
-    def settle(self, charge: Charge) -> None:
+    def amend(self, charge: Charge) -> None:
         with self._transaction() as database:
             database.execute("REPLACE INTO charges VALUES (?, ?, ?)", charge)
 

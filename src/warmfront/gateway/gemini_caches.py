@@ -167,12 +167,12 @@ class GeminiCaches:
             with self._lock:
                 self._stored[wish.key] = stored
             self._spent(stored, wish.tokens * token_usd)
-            self._budget.settle(charge._replace(micro_usd=micro_usd(wish.tokens * token_usd)))
+            self._budget.amend(charge._replace(micro_usd=micro_usd(wish.tokens * token_usd)))
             return
         with self._lock:
             self._refused[scope] = True
         if 400 <= (exchange.status or 0) < 500:
-            self._budget.settle(charge._replace(micro_usd=0))
+            self._budget.amend(charge._replace(micro_usd=0))
 
     def _extend(self, stored: ExplicitCache) -> None:
         now_s, wish = self._clock(), stored.wish

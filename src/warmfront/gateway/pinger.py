@@ -111,16 +111,16 @@ class Pinger:
         # An upstream that writes a reply to a ping does not know it for one.
         self._policy.pinged(ping, None if usage and usage.output_tokens else usage, start_s)
         self._monitor.observe(exchange, ping=True, size_bytes=request.size_bytes)
-        self._settle(charge, ping, exchange)
+        self._pay(charge, ping, exchange)
 
-    def _settle(self, charge: Charge, ping: Ping, exchange: Exchange) -> None:
+    def _pay(self, charge: Charge, ping: Ping, exchange: Exchange) -> None:
         """With neither a bill nor a refusal, the worst case stands."""
         if usage := exchange.usage:
             usd = ping.rates.input_usd(usage) + ping.rates.output_usd(usage)
             self._accounts.record(Saving(charge.at_s, exchange.workspace, exchange.model, 0.0, usd))
-            self._budget.settle(charge._replace(micro_usd=micro_usd(usd)))
+            self._budget.amend(charge._replace(micro_usd=micro_usd(usd)))
         elif 400 <= (exchange.status or 0) < 500:
-            self._budget.settle(charge._replace(micro_usd=0))
+            self._budget.amend(charge._replace(micro_usd=0))
 
     def _note_pause(self, reason: str) -> None:
         if reason != self._pause:

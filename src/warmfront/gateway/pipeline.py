@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    """The policy and what surrounds it. Each request goes through it as a `Passage`."""
+    """The policy and what surrounds it. Each request goes through it as a `Call`."""
 
     def __init__(
         self,

@@ -19,7 +19,8 @@ from warmfront.apis.codings import MAX_BODY_BYTES
 from warmfront.apis.errors import ApiError
 from warmfront.console.routes import routes
 from warmfront.gateway.aws import SigningError, unsigned
-from warmfront.gateway.passage import Passage
+from warmfront.gateway.call import Call
+from warmfront.gateway.drivers import Opened, drive_async
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.upstream import SILENCE_TIMEOUT_S, Target, Upstream, end_to_end
@@ -200,32 +201,36 @@ class _Proxy:
             async with await send(request) as response:
                 await _relay(response, client, lambda chunk: None)
             return
-        with Passage(self._pipeline, request, partial(self._send_own, send)) as call:
-            await call.get_ready_async()
-            response = await send(call.outgoing)
-            if call.suspects(response.status):
-                error = await _read(response)
-                if not call.falls_back(error):
-                    call.began(error.status, error.headers)
-                    await client.start(error.status, end_to_end(error.headers))
-                    await client.write(error.body, last=True)
-                    return
-                response = await send(call.outgoing)
-            async with response:
-                call.began(response.status, response.raw_headers)
-                await _relay(response, client, call.feed)
+        with Call(self._pipeline, request, partial(self._send_own, send)) as call:
+
+            async def open_response(outgoing: Request) -> Opened[aiohttp.ClientResponse]:
+                try:
+                    response = await send(outgoing)
+                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, SigningError):
+                    call.unreachable()
+                    raise
+                return Opened(response.status, response.raw_headers, response)
+
+            status, headers, response, error = await drive_async(call, open_response, _read)
+            if error is None:
+                async with response:
+                    await _relay(response, client, call.feed)
+            else:
+                await client.start(status, end_to_end(headers))
+                await client.write(error, last=True)
 
     def _send_own(self, send: _Send, request: Request, timeout_s: float) -> WholeResponse:
         async def exchange() -> WholeResponse:
             async with asyncio.timeout(timeout_s):
-                return await _read(await send(request))
+                response = await send(request)
+                return WholeResponse(response.status, response.raw_headers, await _read(response))
 
         return asyncio.run_coroutine_threadsafe(exchange(), self._loop).result(timeout_s)
 
 
-async def _read(response: aiohttp.ClientResponse) -> WholeResponse:
+async def _read(response: aiohttp.ClientResponse) -> bytes:
     async with response:
-        return WholeResponse(response.status, response.raw_headers, await response.read())
+        return await response.read()
 
 
 async def _relay(

@@ -1,22 +1,27 @@
 """The policy and its memory, for every thread of one proxy or transport."""
 
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 import msgspec
+from cachetools import LRUCache
 
 from warmfront.apis.parts import Memo
 from warmfront.apis.table import parse_prompt
 from warmfront.gateway.credits import Refusals
 from warmfront.policy.allowance import Allowance
 from warmfront.policy.arrival import Arrival, Decision
-from warmfront.policy.memory import News
 from warmfront.policy.planner import Lessons, Policy
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.policy.volatile import VolatileLines
 
+logger = logging.getLogger(__name__)
+
+_MAX_BILL_KINDS = 1000
 _MEMO_BYTES = 16 * 2**20
 
 _Arguments = ParamSpec("_Arguments")
@@ -33,8 +38,7 @@ class SharedPolicy:
         self._lock = threading.Lock()
         self._allowance = Allowance()
         self._policy = policy = Policy(keep_warm=keep_warm, allowance=self._allowance)
-        self.unanswered: set[Decision] = set()
-        """The requests that were sent and that others may wait for."""
+        self._gets_bill: LRUCache[Hashable, bool] = LRUCache(_MAX_BILL_KINDS)
         refusals, locked = Refusals(), self._locked
         self.restore_tools = _locked(threading.Lock(), Stabilizer().restore)
         self.lift_volatile = _locked(threading.Lock(), VolatileLines().lift)
@@ -44,8 +48,11 @@ class SharedPolicy:
         self.learn = locked(policy.learn)
         self.due_pings = locked(policy.due_pings)
         self.pinged = locked(policy.pinged)
-        self.finished = locked(policy.finished)
-        self.settle = locked(policy.settle)
+        self.waited = locked(policy.waited)
+        self.answering = locked(policy.answering)
+        self.bill = locked(policy.bill)
+        self.finish = locked(policy.finish)
+        self.withdraw = locked(policy.withdraw)
         self.conversations_ended = locked(policy.conversations_ended)
         self.observe = locked(policy.observe)
         self.parse, self.parse_large = (
@@ -57,46 +64,54 @@ class SharedPolicy:
     def next_ping_s(self) -> float | None:
         return self._policy.next_ping_s
 
-    def progress(self) -> tuple[float, bytes]:
-        """What the allowance has earned since it was last stored, and the lessons so far."""
+    @property
+    def is_idle(self) -> bool:
+        return self._policy.is_idle
+
+    def lessons(self) -> bytes:
         with self._lock:
-            return self._allowance.unsaved_usd, msgspec.msgpack.encode(self._policy.lessons())
+            return msgspec.msgpack.encode(self._policy.lessons())
 
     def recall(self, lessons: bytes) -> None:
         with self._lock:
             self._policy.recall(msgspec.msgpack.decode(lessons, type=Lessons))
 
-    def take_allowance(self, stored: Allowance, included_usd: float) -> None:
-        """Go on from the stored balance, which includes this much of what was earned here."""
+    @contextmanager
+    def allowance(self) -> Iterator[Allowance]:
         with self._lock:
-            allowance = self._allowance
-            allowance.unsaved_usd -= included_usd
-            allowance.balance_usd = stored.balance_usd + allowance.unsaved_usd
-            allowance.granted_until_s = stored.granted_until_s
+            yield self._allowance
 
-    def try_to_send(
-        self, arrival: Arrival, now_s: float, *, mark: bool, may_wait: bool, funded: bool = True
+    def decide_and_send(
+        self, arrival: Arrival, now_s: float, *, mark: bool, funded: bool
     ) -> Decision:
         """Decide, and unless the decision has a leader to wait for, count the request as sent."""
         with self._lock:
             decision = self._policy.decide(arrival, now_s, mark=mark, funded=funded)
-            if not may_wait:
-                decision.leader = None
             if decision.leader is None:
                 self._policy.send(decision, now_s)
-                self.unanswered.add(decision)
             return decision
 
-    def answering(self, decision: Decision, now_s: float) -> News:
+    def send_unchanged(self, arrival: Arrival, now_s: float) -> Decision:
+        """Count the request as sent at once, and with no added marker."""
         with self._lock:
-            news = self._policy.answering(decision, now_s)
-            self.unanswered.discard(decision)
-            return news
+            decision = self._policy.decide(arrival, now_s, mark=False)
+            decision.leader = None
+            self._policy.send(decision, now_s)
+            return decision
 
-    def give_up(self, decision: Decision) -> None:
+    def gets_bill(self, kind: Hashable, unless_seen: bool) -> bool:
+        """Whether the last whole response to this kind of request stated its usage."""
         with self._lock:
-            self._policy.failed(decision)
-            self.unanswered.discard(decision)
+            return self._gets_bill.get(kind, unless_seen)
+
+    def note_bill(self, kind: Hashable, billed: bool) -> None:
+        with self._lock:
+            before, self._gets_bill[kind] = self._gets_bill.get(kind), billed
+        if not billed and before is not False:
+            logger.warning(
+                "A response had no usage, so requests like it get no marker that could cost money. "
+                'For a streamed Chat Completion, send "stream_options": {"include_usage": true}.'
+            )
 
     def _locked(self, method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         return _locked(self._lock, method)

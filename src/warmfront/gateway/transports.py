@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from functools import partial
 from typing import Generic, TypeVar, Unpack, cast
 
@@ -11,7 +11,8 @@ import anyio
 import httpx2
 
 from warmfront.apis.codings import MAX_BODY_BYTES
-from warmfront.gateway.passage import Passage
+from warmfront.gateway.call import Call
+from warmfront.gateway.drivers import Opened, drive, drive_async
 from warmfront.gateway.pipeline import Options, open_pipeline
 from warmfront.gateway.reading import is_model_call
 from warmfront.gateway.wire import Request, WholeResponse, keep_alive_options, tunnel_for
@@ -57,20 +58,13 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
         if not _is_for_us(request):
             return inner.handle_request(request)
         original = _from_httpx(request, request.read())
-        call = Passage(self.pipeline, original, self._ping)
-        try:
-            call.get_ready()
-            response = inner.handle_request(_outgoing(call, original, request))
-            if call.suspects(response.status_code):
-                refusal = _read(response)
-                falls_back = call.falls_back(refusal)
-                response = (
-                    inner.handle_request(request) if falls_back else _again(refusal, response)
-                )
-        except BaseException as error:
-            call.close(error)
-            raise
-        return _watched(response, call)
+        call = Call(self.pipeline, original, self._ping)
+
+        def send(outgoing: Request) -> Opened[httpx2.Response]:
+            return _opened(inner.handle_request(_to_httpx(outgoing, original, request)))
+
+        with _closing_on_error(call):
+            return _watched(drive(call, send, _read), call)
 
     def close(self) -> None:
         self.pipeline.close()
@@ -79,7 +73,8 @@ class Transport(_Gateway[httpx2.BaseTransport], httpx2.BaseTransport):
 
     def _ping(self, request: Request, timeout_s: float) -> WholeResponse:
         ping = _ping_request(request, timeout_s)
-        return _read(self._inner(ping.url).handle_request(ping))
+        response = self._inner(ping.url).handle_request(ping)
+        return WholeResponse(response.status_code, response.headers.raw, _read(response))
 
 
 class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransport):
@@ -93,20 +88,13 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
             return await inner.handle_async_request(request)
         original = _from_httpx(request, await request.aread())
         loop = asyncio.get_running_loop() if self.pipeline.pinger or self.pipeline.gemini else None
-        call = Passage(self.pipeline, original, partial(self._ping, loop))
-        try:
-            await call.get_ready_async()
-            response = await inner.handle_async_request(_outgoing(call, original, request))
-            if call.suspects(response.status_code):
-                refusal = await _read_async(response)
-                if call.falls_back(refusal):
-                    response = await inner.handle_async_request(request)
-                else:
-                    response = _again(refusal, response)
-        except BaseException as error:
-            call.close(error)
-            raise
-        return _watched(response, call)
+        call = Call(self.pipeline, original, partial(self._ping, loop))
+
+        async def send(outgoing: Request) -> Opened[httpx2.Response]:
+            return _opened(await inner.handle_async_request(_to_httpx(outgoing, original, request)))
+
+        with _closing_on_error(call):
+            return _watched(await drive_async(call, send, _read_async), call)
 
     async def aclose(self) -> None:
         await anyio.to_thread.run_sync(self.pipeline.close)
@@ -120,7 +108,9 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 
         async def send() -> WholeResponse:
             ping = _ping_request(request, timeout_s)
-            return await _read_async(await self._inner(ping.url).handle_async_request(ping))
+            response = await self._inner(ping.url).handle_async_request(ping)
+            body = await _read_async(response)
+            return WholeResponse(response.status_code, response.headers.raw, body)
 
         if loop is None or not loop.is_running():
             raise RuntimeError("the request's event loop has stopped")
@@ -132,7 +122,7 @@ class AsyncTransport(_Gateway[httpx2.AsyncBaseTransport], httpx2.AsyncBaseTransp
 
 
 class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, response: httpx2.Response, call: Passage) -> None:
+    def __init__(self, response: httpx2.Response, call: Call) -> None:
         self._response, self._call = response, call
         # A program may open several streams before it reads any. The first would then never be
         # seen to answer, and the others would be held to the deadline.
@@ -165,32 +155,37 @@ class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-def _read(response: httpx2.Response) -> WholeResponse:
+@contextmanager
+def _closing_on_error(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
+            call.unreachable()
+        call.close(error)
+        raise
+
+
+def _opened(response: httpx2.Response) -> Opened[httpx2.Response]:
+    return Opened(response.status_code, response.headers.raw, response)
+
+
+def _read(response: httpx2.Response) -> bytes:
     with closing(response):
-        body = b"".join(cast(httpx2.SyncByteStream, response.stream))
-    return WholeResponse(response.status_code, response.headers.raw, body)
+        return b"".join(cast(httpx2.SyncByteStream, response.stream))
 
 
-async def _read_async(response: httpx2.Response) -> WholeResponse:
+async def _read_async(response: httpx2.Response) -> bytes:
     async with aclosing(response):
-        chunks = [chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)]
-    return WholeResponse(response.status_code, response.headers.raw, b"".join(chunks))
+        return b"".join([chunk async for chunk in cast(httpx2.AsyncByteStream, response.stream)])
 
 
-def _again(whole: WholeResponse, read: httpx2.Response) -> httpx2.Response:
-    stream = httpx2.ByteStream(whole.body)
+def _watched(opened: Opened[httpx2.Response], call: Call) -> httpx2.Response:
+    status, _, response, body = opened
+    unread = response if body is None else httpx2.Response(status, stream=httpx2.ByteStream(body))
+    stream = _WatchedStream(unread, call)
     return httpx2.Response(
-        whole.status, headers=read.headers, stream=stream, extensions=read.extensions
-    )
-
-
-def _watched(response: httpx2.Response, call: Passage) -> httpx2.Response:
-    call.began(response.status_code, response.headers.raw)
-    return httpx2.Response(
-        response.status_code,
-        headers=response.headers,
-        stream=_WatchedStream(response, call),
-        extensions=response.extensions,
+        status, headers=response.headers, stream=stream, extensions=response.extensions
     )
 
 
@@ -209,14 +204,14 @@ def _from_httpx(request: httpx2.Request, body: bytes) -> Request:
     return Request(_origin(request.url), target, request.headers.raw, [body], request.method)
 
 
-def _outgoing(call: Passage, original: Request, request: httpx2.Request) -> httpx2.Request:
-    if call.outgoing is original:
+def _to_httpx(outgoing: Request, original: Request, request: httpx2.Request) -> httpx2.Request:
+    if outgoing is original:
         return request
     return httpx2.Request(
         "POST",
         request.url,
-        headers=call.outgoing.headers,
-        content=call.outgoing.body,
+        headers=outgoing.headers,
+        content=outgoing.body,
         extensions=request.extensions,
     )
 

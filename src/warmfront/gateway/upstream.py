@@ -13,15 +13,16 @@ from yarl import URL
 
 from warmfront.errors import InputError
 from warmfront.gateway.aws import Signer
-from warmfront.gateway.wire import Headers, Request, header, keep_alive_options, tunnel_for, without
+from warmfront.gateway.wire import (
+    PROVIDER_URLS,
+    Headers,
+    Request,
+    header,
+    keep_alive_options,
+    tunnel_for,
+    without,
+)
 
-PROVIDER_URLS = {
-    "anthropic": "https://api.anthropic.com",
-    "openai": "https://api.openai.com",
-    "gemini": "https://generativelanguage.googleapis.com",
-    "openrouter": "https://openrouter.ai/api",
-    "bedrock": "https://bedrock-runtime.{region}.amazonaws.com",
-}
 CONNECT_TIMEOUT_S = 30
 SILENCE_TIMEOUT_S = 3600
 """Longer than any client waits by default, since how long to wait is the client's choice."""

@@ -12,6 +12,14 @@ from warmfront.gateway.splice import Part
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+PROVIDER_URLS = {
+    "anthropic": "https://api.anthropic.com",
+    "openai": "https://api.openai.com",
+    "gemini": "https://generativelanguage.googleapis.com",
+    "openrouter": "https://openrouter.ai/api",
+    "bedrock": "https://bedrock-runtime.{region}.amazonaws.com",
+}
+
 _KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"authorization")
 _ACCOUNT_HEADERS = (
     b"anthropic-user-profile-id",

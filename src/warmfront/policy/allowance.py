@@ -1,7 +1,10 @@
-"""What the gateway may risk on writes: a small grant, plus what it has saved so far.
+"""What the gateway may risk on writes: a small grant, plus what bills show that it has saved.
 
-Every request is settled against what it would have cost sent direct. A write premium is set aside
-before it is risked, so the gateway's losses stay within the grants, whatever the traffic.
+A marker can lose its write premium. A request gets the markers whose *likely* premium the balance
+covers, and the *worst* premium is then taken from the balance until the bill arrives. That is its
+stake: what it loses if the provider has dropped a warm prefix, or the text is very dense. A stake
+can overdraw the balance, and nothing more is risked while it is overdrawn. So losses stay within
+the grants and the premium of one request, whatever the traffic and the provider do.
 """
 
 from dataclasses import dataclass
@@ -9,19 +12,19 @@ from typing import NamedTuple
 
 from warmfront.cache.lookup import Plan
 from warmfront.cache.usage import Usage
+from warmfront.policy.sizes import MAX_DENSITY
 
 DAILY_USD = 0.05
 SHARE_OF_DIRECT = 0.018
-"""Under the 2% that is promised, since a stake rests on an estimate of tokens."""
+"""Under the 2% that is promised, since the direct cost of a marked request is an estimate."""
 
 _DAY_S = 86_400
 _FIRST_DENSITY = 1.3
 _TELLING_TOKENS = 1000
-_MAX_DENSITY = 4.0
 _DENSITY_DECAY = 0.95
 
 
-class Settlement(NamedTuple):
+class InputCost(NamedTuple):
     """One request's input, in USD."""
 
     direct_usd: float = 0.0
@@ -29,31 +32,35 @@ class Settlement(NamedTuple):
     keep_warm_usd: float = 0.0
     """The part of what was paid that counts against the keep-warm cap."""
 
+    @property
+    def earned_usd(self) -> float:
+        """What it adds to the allowance."""
+        return (1 + SHARE_OF_DIRECT) * self.direct_usd - (self.paid_usd - self.keep_warm_usd)
+
 
 @dataclass(slots=True)
 class Allowance:
     balance_usd: float = DAILY_USD
+    """Less the stakes of the requests that are under way."""
     granted_until_s: float | None = None
-    staked_usd: float = 0.0
-    """On requests that are under way."""
     unsaved_usd: float = 0.0
-    """What has been added to the balance since its owner last stored it."""
+    """The part of the balance that is not in the state folder. Negative for a debt to it."""
+    from_others_usd: float = 0.0
+    """What other processes on that folder have added so far. Their stakes lower it."""
     seen_density: float | None = None
     """Billed tokens for each estimated one: the most that was seen lately."""
-    last_read_failed: bool = False
 
     @property
     def density(self) -> float:
         return self.seen_density or _FIRST_DENSITY
 
     def free_usd(self, direct_usd: float) -> float:
-        """What may be staked on a request that would cost this much sent direct."""
-        return max(0.0, self.balance_usd + SHARE_OF_DIRECT * direct_usd - self.staked_usd)
+        """What a request may risk if it would cost this much sent direct. It can be negative."""
+        return self.balance_usd + SHARE_OF_DIRECT * direct_usd
 
-    @property
-    def trusts_reads(self) -> bool:
-        """Whether a warm prefix may be marked with no stake, though a miss would write it."""
-        return not self.last_read_failed and self.balance_usd > -DAILY_USD
+    def add(self, usd: float) -> None:
+        self.balance_usd += usd
+        self.unsaved_usd += usd
 
     def grant(self, now_s: float) -> None:
         """The first day's is there from the start. Grants that were not needed do not pile up."""
@@ -64,20 +71,10 @@ class Allowance:
             self.balance_usd += min(due_usd, max(0.0, DAILY_USD - self.balance_usd))
             self.granted_until_s = now_s
 
-    def settle(self, outcome: Settlement) -> None:
-        risked_usd = outcome.paid_usd - outcome.keep_warm_usd
-        earned_usd = (1 + SHARE_OF_DIRECT) * outcome.direct_usd - risked_usd
-        self.balance_usd += earned_usd
-        self.unsaved_usd += earned_usd
-
-    def compare(self, expected: Usage, billed: Usage) -> None:
-        """Learn how far the next estimate can be trusted."""
-        density = billed.prompt_tokens / max(1, expected.prompt_tokens)
-        if expected.prompt_tokens >= _TELLING_TOKENS:
+    def learn_density(self, estimated_tokens: int, billed_tokens: int) -> None:
+        if estimated_tokens >= _TELLING_TOKENS:
             faded = 1 + ((self.seen_density or 1) - 1) * _DENSITY_DECAY
-            self.seen_density = min(_MAX_DENSITY, max(density, faded))
-        if expected.read_tokens and billed.cached_tokens:
-            self.last_read_failed = 2 * billed.read_tokens < density * expected.read_tokens
+            self.seen_density = min(MAX_DENSITY, max(billed_tokens / estimated_tokens, faded))
 
 
 def with_planned_lifetimes(billed: Usage, expected: Usage) -> Usage:

@@ -1,7 +1,9 @@
 """A request as the policy sees it, and what is decided about it."""
 
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from functools import lru_cache
+from typing import NamedTuple
 
 from warmfront.cache.lookup import Plan, Query
 from warmfront.cache.prices import Rates
@@ -9,11 +11,43 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.policy.memory import Familiarity
 from warmfront.policy.pings import Ping
+from warmfront.policy.sizes import Sizes
 from warmfront.prompt.model import Block, JsonPath, Marker, Prompt, Tier, make_block
 
 USUAL_RATES = Rates(input=3e-6, read=3e-7, short_write=3.75e-6, long_write=6e-6, output=15e-6)
 """They place markers for a model with no known price, and are never reported."""
 NO_PLAN = Plan(None, (), Usage())
+
+
+class Stage(IntEnum):
+    """How far a request has come. `Policy` moves it on, and never back."""
+
+    DECIDED = auto()
+    SENT = auto()
+    ANSWERING = auto()
+    """The provider has read the prompt, so what the request wrote is in the cache."""
+    BILLED = auto()
+    OVER = auto()
+    """It has finished, or it was withdrawn."""
+
+
+class Stake(NamedTuple):
+    """What the added markers can lose, in USD."""
+
+    worst_usd: float = 0.0
+    """Taken from the allowance until the bill comes."""
+    unbilled_usd: float = 0.0
+    """Kept if no bill comes: the premium for writing text of the usual density."""
+    overdraft_usd: float = 0.0
+    """What the allowance cannot cover, and the keep-warm cap must."""
+    long_premium_usd: float = 0.0
+    """The most that the long lifetime can add, which the cap must cover too."""
+    spare_usd: float = 0.0
+    """How much lower the balance could be, and still allow these markers."""
+
+    @property
+    def keep_warm_usd(self) -> float:
+        return self.overdraft_usd + self.long_premium_usd
 
 
 @dataclass(slots=True, eq=False)
@@ -27,9 +61,13 @@ class Arrival:
     rates: Rates | None
     start_s: float
     pingable: bool
+    gets_bill: bool = True
+    """Whether the response is expected to state its usage. If not, nothing is risked on it."""
+    one_account: bool = False
+    """Whether the provider promises that an entry which was just written can be read. A router
+    may send the next request to another account."""
     keys: list[bytes] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    """Estimated, through each block."""
+    sizes: Sizes = field(default_factory=lambda: Sizes([]))
     familiarity: Familiarity | None = None
     """None for a request that the policy leaves alone."""
     conversation: bytes | None = None
@@ -44,6 +82,13 @@ class Arrival:
     """What it would read and write with no gateway."""
     pinged: Ping | None = None
     """The prefix of it that is warm only because of pings."""
+    waited_for: Stage | None = None
+    """What the last request that it waited for had to reach."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """Estimated, through each block."""
+        return self.sizes.tokens
 
     def query(self, marked: Prompt) -> Query:
         return Query(marked, self.keys, self.tokens.__getitem__, self.tokens[-1], self.rules)
@@ -66,22 +111,24 @@ class Decision:
     """What the provider is expected to read and write."""
     cold: tuple[bytes, ...] = ()
     """The keys that it would write and that are worth another request's wait, longest first."""
+    in_doubt: tuple[bytes, ...] = ()
+    """The keys that other requests may be able to afford once this one has its bill."""
     leader: "Decision | None" = None
-    """An unanswered request that is writing what this one could read."""
+    """A request under way that this one should wait for."""
+    awaits: Stage = Stage.ANSWERING
+    """What the leader must reach."""
+    stage: Stage = Stage.DECIDED
     sent_s: float = 0.0
     answered_s: float | None = None
     lengthened: tuple[Marker, ...] = ()
     """The client's markers that get the long lifetime."""
-    stake_usd: float = 0.0
-    """The write premium that the allowance covers, until the request is settled."""
-    overdraft_usd: float = 0.0
-    """The rest of that premium, which the keep-warm cap must cover."""
-    long_premium_usd: float = 0.0
-    """The most that the long lifetime can add, which the cap must cover too."""
-
-    @property
-    def keep_warm_usd(self) -> float:
-        return self.overdraft_usd + self.long_premium_usd
+    stake: Stake = field(default_factory=Stake)
+    needs_from_others_usd: float | None = None
+    """Set if its stake came from the state folder: the least `Allowance.from_others_usd` at which
+    the stake is still covered."""
+    booked_usd: float = 0.0
+    """What it has added to the allowance so far: first its stake, negative, then what it earned."""
+    billed: Usage | None = None
 
     @property
     def marks_on_trial(self) -> bool:

@@ -1,9 +1,13 @@
-"""Who leads and who waits when requests need the same cold prefix at once."""
+"""Who leads and who waits when requests need the same prefix at once.
+
+A request waits for another that is writing a cold prefix, until that one starts to answer. It also
+waits for another's bill, where that bill can show that a prefix is safe to mark.
+"""
 
 from collections.abc import Iterator
 
 from warmfront.cache.lookup import Plan, find_hit
-from warmfront.policy.arrival import Arrival, Decision
+from warmfront.policy.arrival import Arrival, Decision, Stage
 from warmfront.policy.memory import places_in
 from warmfront.prompt.model import Prompt
 
@@ -14,20 +18,36 @@ SETTLE_S = 0.5
 
 
 class Leaders:
-    """The unanswered requests, by the keys that they write. It holds no more than are in flight."""
+    """The requests under way that others may wait for, by key."""
 
     def __init__(self) -> None:
         self._by_key: dict[bytes, Decision] = {}
+        self._unbilled: dict[bytes, dict[Decision, None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_key) + len(self._unbilled)
 
     def lead(self, decision: Decision) -> None:
         for key in decision.cold:
             if not self.is_writing(key, decision.sent_s):
                 self._by_key[key] = decision
+        for key in decision.in_doubt:
+            self._unbilled.setdefault(key, {})[decision] = None
 
     def resign(self, decision: Decision) -> None:
+        """Stop leading for the stages that the request has reached."""
         for key in decision.cold:
             if self._by_key.get(key) is decision:
                 del self._by_key[key]
+        for key in decision.in_doubt if decision.stage >= Stage.BILLED else ():
+            self._unbilled.get(key, {}).pop(decision, None)
+            if not self._unbilled.get(key, True):
+                del self._unbilled[key]
+
+    def unbilled(self, key: bytes, now_s: float) -> Decision | None:
+        """The oldest request whose bill will tell about this prefix, and is not overdue."""
+        waiting = self._unbilled.get(key, ())
+        return next((each for each in waiting if now_s < each.sent_s + HOLD_DEADLINE_S), None)
 
     def writing(self, keys: list[bytes], now_s: float) -> Iterator[int]:
         """The blocks whose prefixes are being written, from the last to the first."""

@@ -98,12 +98,12 @@ class KeepWarm:
         kind = PauseKind.TOOL_CALL if stop_reason in _TOOL_STOP_REASONS else PauseKind.END_OF_TURN
         if fresh_tokens and not arrival.familiarity.continues:
             kind = PauseKind.OPENING
-        start_s = decision.sent_s
+        start_s, short_ttl_s = decision.sent_s, arrival.rules.short_ttl_s
         for pauses in (memory.pauses, self.pauses):
-            pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s)
+            pauses.begin(key, tokens, fresh_tokens, kind=kind, start_s=start_s, ttl_s=short_ttl_s)
         if rates is None or payload is None or not arrival.pingable:
             return
-        entry, short_ttl_s = memory.cache.get(key), arrival.rules.short_ttl_s
+        entry = memory.cache.get(key)
         ttl_s = entry.ttl_s if entry else marker.ttl_s
         has_long = decision.cached.markers[0].ttl_s > short_ttl_s
         self.watchlist.watch(
@@ -141,7 +141,7 @@ class KeepWarm:
             self.watchlist.take([ping.key])
         return approved
 
-    def settle(self, memory: Memory, ping: Ping, usage: Usage | None, start_s: float) -> float:
+    def record_ping(self, memory: Memory, ping: Ping, usage: Usage | None, start_s: float) -> float:
         spent_usd = 0.0 if usage is None else ping.rates.input_usd(usage)
         self.account.pings += 1
         self.account.spent_usd += spent_usd

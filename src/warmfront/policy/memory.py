@@ -12,6 +12,7 @@ from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.prompt_cache import PromptCache
 from warmfront.policy.odds import Bet, Odds, Score
 from warmfront.policy.pauses import Pauses
+from warmfront.policy.sizes import BilledSizes
 
 _MAX_KEYS = 25_000
 """In each generation."""
@@ -57,6 +58,8 @@ class Visit:
     """How many requests of its conversation came before it."""
     uses: int
     """How many requests in a row have had its start."""
+    on_retry: "Familiarity | None" = None
+    """Set when the provider has refused the request. To send it again is no repeat."""
 
     @property
     def bets(self) -> tuple[Bet, ...]:
@@ -80,6 +83,7 @@ class Memory:
         self.cache = PromptCache()
         self.direct_cache = PromptCache()
         """What the provider would hold had every request been sent direct."""
+        self.sizes = BilledSizes()
         self.pauses = Pauses()
         self.paused_keys: LRUCache[bytes, bytes] = LRUCache(_MAX_FORKS)
         """By conversation, the prefix that its latest request left in the cache."""
@@ -100,6 +104,7 @@ class Memory:
             + len(self._visits)
             + len(self._older_visits)
             + len(self._forks)
+            + len(self.sizes)
             + len(self.pauses)
             + len(self.paused_keys)
         )
@@ -124,6 +129,9 @@ class Memory:
             key = keys[shared]
             earlier = self._visits.get(key) or self._older_visits[key]
             gap_s, continues = now_s - earlier.start_s, earlier.tail == key
+            if continues and shared == len(keys) - 1 and (retried := earlier.on_retry):
+                earlier.on_retry, earlier.start_s = None, now_s
+                return retried
             recent = gap_s < ttl_s or self.cache.is_live(key, now_s)
             late = not recent and gap_s < reach_s(ttl_s, bridges)
             if recent or late:

@@ -9,6 +9,7 @@ of further pings is expected to pay.
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from warmfront.prompt.model import FIVE_MINUTES_S
@@ -17,6 +18,7 @@ PING_MARGIN_S = 15
 """How long before its entry expires a ping is sent."""
 
 _HORIZON_S = 4 * 3600
+_MAX_STRETCHES = 50
 _MAX_PAUSES = 2_000
 _RECOUNT_S = 60
 _PAUSES_COUNTED_PER_USE = 50
@@ -32,7 +34,7 @@ class PauseKind(Enum):
     END_OF_TURN = auto()
 
 
-# Until traffic says otherwise, this share of the pauses past five minutes ends, mostly soon.
+# Until traffic says otherwise, this share of the pauses past the lifetime ends, mostly soon.
 _PRIOR_RETURNS = {PauseKind.OPENING: 0.1, PauseKind.TOOL_CALL: 0.5, PauseKind.END_OF_TURN: 0.5}
 
 
@@ -61,6 +63,8 @@ class Pause:
     key: bytes = b""
     """Of the prefix, while it is awaited."""
     fresh_tokens_after: int = 0
+    ttl_s: int = FIVE_MINUTES_S
+    """The provider's short lifetime. A shorter pause costs nothing, and is not kept."""
 
 
 class _Curve(NamedTuple):
@@ -101,7 +105,14 @@ class Pauses:
         self.end(list(self._open), now_s, returned=False)
 
     def begin(
-        self, key: bytes, tokens: int, fresh_tokens: int, *, kind: PauseKind, start_s: float
+        self,
+        key: bytes,
+        tokens: int,
+        fresh_tokens: int,
+        *,
+        kind: PauseKind,
+        start_s: float,
+        ttl_s: int,
     ) -> None:
         if key in self._open:
             return
@@ -113,7 +124,7 @@ class Pauses:
             self._forgotten_fresh_tokens = oldest.fresh_tokens_before
             del self._pauses[oldest]
             self._open.pop(oldest.key, None)
-        pause = Pause(start_s, tokens, kind, self._fresh_tokens, key=key)
+        pause = Pause(start_s, tokens, kind, self._fresh_tokens, key=key, ttl_s=ttl_s)
         pause.fresh_tokens_after = self._fresh_tokens = self._fresh_tokens + fresh_tokens
         self._pauses[pause], self._open[key] = None, pause
 
@@ -122,7 +133,7 @@ class Pauses:
         for key in self._open.keys() & keys:
             pause = self._open.pop(key)
             pause.length_s, pause.returned, pause.key = now_s - pause.start_s, returned, b""
-            if pause.length_s < FIVE_MINUTES_S:
+            if pause.length_s < min(pause.ttl_s, FIVE_MINUTES_S):
                 del self._pauses[pause]
             else:
                 self._counted_s = -math.inf
@@ -164,7 +175,7 @@ def best_pings(hazards: list[float], stakes: Stakes) -> Outlook:
 def _count(pauses: list[Pause], prior_returns: float, ttl_s: int, now_s: float) -> _Curve:
     """Pauses weigh by their prompts' sizes, as their costs do."""
     interval_s = ping_interval_s(ttl_s)
-    stretches = _HORIZON_S // interval_s
+    stretches = min(_MAX_STRETCHES, _HORIZON_S // interval_s)
     # The last place of each is for the pauses that outlasted every stretch.
     ended, going = [0] * (stretches + 1), [0] * (stretches + 1)
     count = 0
@@ -181,15 +192,15 @@ def _count(pauses: list[Pause], prior_returns: float, ttl_s: int, now_s: float) 
                 going[min(stretches, stretch + left)] += pause.tokens
     tokens = lasting = sum(ended) + sum(going)
     prior_tokens = _PRIOR_PAUSES * (tokens / count if tokens else 1)
-    hazards = []
+    survival, hazards = partial(_survival, prior_returns, min(ttl_s, FIVE_MINUTES_S)), []
     for stretch in range(stretches):
         lasting -= going[stretch]
         from_s = ttl_s + stretch * interval_s
-        prior = 1 - _survival(prior_returns, from_s + interval_s) / _survival(prior_returns, from_s)
+        prior = 1 - survival(from_s + interval_s) / survival(from_s)
         hazards.append((ended[stretch] + prior * prior_tokens) / (lasting + prior_tokens))
         lasting -= ended[stretch]
     return _Curve(hazards, tokens)
 
 
-def _survival(returns: float, length_s: float) -> float:
-    return 1 - returns * (1 - min(1.0, FIVE_MINUTES_S / length_s))
+def _survival(returns: float, lifetime_s: int, length_s: float) -> float:
+    return 1 - returns * (1 - min(1.0, lifetime_s / length_s))

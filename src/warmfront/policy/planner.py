@@ -1,8 +1,8 @@
 """The policy that the gateway, `serve --auto-cache` and the simulator all run.
 
-A request goes through `arrive` once, `decide` until it has no leader to wait for, `send`, then
-`answering`, `settle` and `finished`, or else `failed`. Callers serialise these calls and supply the
-time.
+A request goes through `arrive` once, `decide` until it has no leader to wait for, and `send`. Then
+come `answering`, `bill` and `finish`, or else `withdraw`. Callers serialise these calls and supply
+the time.
 """
 
 import math
@@ -13,21 +13,23 @@ from cachetools import Cache, LRUCache
 from warmfront.cache.lookup import Plan
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.lineage.content import opening_digest
-from warmfront.policy.allowance import Allowance, Settlement, direct_usage
-from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision
-from warmfront.policy.bursts import Leaders, cold_keys
+from warmfront.policy.allowance import Allowance, InputCost, direct_usage
+from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision, Stage
+from warmfront.policy.bursts import HOLD_DEADLINE_S, Leaders, cold_keys
 from warmfront.policy.keepwarm import KeepWarm
 from warmfront.policy.memory import Memory, News, reach_s
 from warmfront.policy.odds import Odds, Score
 from warmfront.policy.pauses import Pause
 from warmfront.policy.pings import Ping, PingAccount
-from warmfront.policy.staking import read_arrival, staked
+from warmfront.policy.staking import WarmPrefix, choose_affordable_markers, read_arrival
 from warmfront.prompt.model import Prompt
 
 MAX_WORKSPACES = 1_000
 _MAX_DIGESTS = 400_000
 _TRIM_EVERY_BLOCKS = 20_000
 _REFUSAL_S = 600
+_LARGE_BURST = 32
+"""Requests on one warm prefix go together once the balance would cover this many all missing."""
 
 
 class Lessons(NamedTuple):
@@ -53,6 +55,11 @@ class Policy:
         return self._keep_warm.account
 
     @property
+    def is_idle(self) -> bool:
+        """Whether no request is under way that another could wait for."""
+        return not self._leaders
+
+    @property
     def next_ping_s(self) -> float | None:
         """No ping is due before this."""
         return self._keep_warm.watchlist.next_due_s
@@ -67,7 +74,7 @@ class Policy:
         if not keys:
             return arrival
         memory = self._memory(arrival.workspace, len(keys))
-        bridges = self._bridges(arrival)
+        bridges, arrival.sizes = self._bridges(arrival), memory.sizes.corrected(arrival.sizes)
         arrival.familiarity = memory.observe(
             keys, arrival.tokens, rules.short_ttl_s, now_s, bridges
         )
@@ -97,7 +104,7 @@ class Policy:
         paused_until_s = memory.unmarked_until_s.get(_model_key(arrival)) or -math.inf
         if not mark or not arrival.markable or now_s < paused_until_s:
             return self._planned(decision, memory, now_s)
-        funded, last = funded and self._keeps_warm, memory.cache.last_in(keys)
+        funded, last = funded and self._keeps_warm and arrival.gets_bill, memory.cache.last_in(keys)
         live = next(
             (at for at in range(last, -1, -1) if memory.cache.is_live(keys[at], now_s)), None
         )
@@ -105,21 +112,37 @@ class Policy:
             if live is not None and block <= live:
                 break
             # A prefix that is still being written is warm only for a request that waits for it.
-            if (following := self._marked(arrival, memory, block, now_s, funded)).leader:
+            following = self._marked(arrival, memory, WarmPrefix(block, None, True), now_s, funded)
+            if following.leader:
                 return following
-        return self._marked(arrival, memory, live, now_s, funded)
+        warm = None
+        if live is not None:
+            just_written = arrival.one_account and arrival.waited_for is Stage.ANSWERING
+            warm = WarmPrefix(live, memory.sizes.max_tokens(keys[live]), just_written)
+        decision = self._marked(arrival, memory, warm, now_s, funded)
+        if self._allowance and decision.leader is None:
+            self._wait_for_a_bill(decision, live, self._allowance, now_s)
+        return decision
+
+    def waited(self, decision: Decision) -> None:
+        """The decision's leader has come far enough, or is gone. Call `decide` again."""
+        arrival, leader = decision.arrival, decision.leader
+        arrival.waited_for = decision.awaits if leader and leader.answered_s else None
+        arrival.sizes = self._memory(arrival.workspace).sizes.corrected(arrival.sizes)
 
     def send(self, decision: Decision, now_s: float) -> None:
-        decision.sent_s = now_s
+        decision.stage, decision.sent_s = Stage.SENT, now_s
         self._leaders.lead(decision)
-        if self._allowance:
-            self._allowance.staked_usd += decision.stake_usd
+        self._book(decision, -decision.stake.worst_usd)
+        if self._allowance and decision.stake.worst_usd and self._allowance.unsaved_usd < 0:
+            spare_usd = decision.stake.spare_usd
+            decision.needs_from_others_usd = self._allowance.from_others_usd - spare_usd
 
     def answering(self, decision: Decision, now_s: float) -> News:
         """Its entries can be read from now on."""
         arrival, expected = decision.arrival, decision.plan
         decision.answered_s = now_s
-        self._leaders.resign(decision)
+        self._advance(decision, Stage.ANSWERING)
         memory = self._memory(arrival.workspace)
         memory.cache.commit(expected, decision.sent_s, now_s)
         memory.direct_cache.commit(arrival.direct, arrival.start_s, now_s)
@@ -137,51 +160,64 @@ class Policy:
             arrival.rules.short_ttl_s,
         )
 
-    def failed(self, decision: Decision) -> None:
-        self._leaders.resign(decision)
-        self._release(decision)
+    def withdraw(self, decision: Decision, *, refused: bool = False) -> None:
+        """The request will not go as decided, or the provider `refused` it. Its stake comes back.
 
-    def settle(self, decision: Decision, usage: Usage | None) -> Settlement:
-        """Account for a request that the provider took. With no bill, its plan stands for one."""
-        arrival, expected = decision.arrival, decision.plan
-        self._release(decision)
-        rates, billed = arrival.rates or USUAL_RATES, usage or expected.usage
-        paid_usd = rates.input_usd(billed)
+        It does nothing to a request that the provider has begun to answer.
+        """
+        if decision.stage > Stage.SENT:
+            return
+        self._advance(decision, Stage.OVER)
+        self._book(decision, 0.0)
+        if refused and (familiarity := decision.arrival.familiarity):
+            familiarity.visit.on_retry = familiarity
+
+    def bill(self, decision: Decision, usage: Usage) -> InputCost:
+        """Replace the stake by what the request earned or lost. The last bill counts."""
+        arrival, stake, rates = decision.arrival, decision.stake, decision.arrival.rates
+        self._advance(decision, Stage.BILLED)
+        first, decision.billed, rates = decision.billed is None, usage, rates or USUAL_RATES
+        paid_usd = rates.input_usd(usage)
         if arrival.familiarity is None:
-            return Settlement(paid_usd, paid_usd)
-        direct = direct_usage(arrival.direct, expected, billed)
+            return InputCost(paid_usd, paid_usd)
+        direct = direct_usage(arrival.direct, decision.plan, usage)
         if decision.added and not arrival.prompt.markers:
-            direct = Usage(billed.prompt_tokens)
-        long_tokens = billed.long_write_tokens - direct.long_write_tokens
+            direct = Usage(usage.prompt_tokens)
+        long_tokens = usage.long_write_tokens - direct.long_write_tokens
         long_usd = long_tokens * (rates.long_write - rates.short_write)
-        capped_usd = decision.overdraft_usd + (long_usd if decision.long_premium_usd else 0.0)
-        outcome = Settlement(rates.input_usd(direct), paid_usd, capped_usd)
-        if self._allowance:
-            self._allowance.settle(outcome)
-            if usage:
-                self._allowance.compare(expected.usage, usage)
-        return outcome
+        long_usd = long_usd if stake.long_premium_usd else 0.0
+        direct_usd = rates.input_usd(direct)
+        uncovered_usd = max(0.0, paid_usd - long_usd - direct_usd - stake.worst_usd)
+        cost = InputCost(direct_usd, paid_usd, long_usd + min(stake.overdraft_usd, uncovered_usd))
+        self._book(decision, cost.earned_usd)
+        if first:
+            self._memory(arrival.workspace).sizes.learn(arrival.sizes, decision.plan, usage)
+            if self._allowance and not arrival.sizes.unsized:
+                self._allowance.learn_density(arrival.tokens[-1], usage.prompt_tokens)
+        return cost
 
     def markers_refused(self, decision: Decision, now_s: float) -> None:
         """The upstream took the original and not ours, so leave this model alone for a while."""
         arrival = decision.arrival
         self._memory(arrival.workspace).unmarked_until_s[_model_key(arrival)] = now_s + _REFUSAL_S
 
-    def finished(
+    def finish(
         self,
         decision: Decision,
-        usage: Usage | None,
         stop_reason: str | None,
-        now_s: float,
         *,
         payload: Any = None,
         payload_bytes: int = 0,
     ) -> float:
-        """The response is complete. Returns the dollars that pings saved this request.
+        """The provider took the request, and its response is over. Returns what pings saved it.
 
+        With no bill it earns nothing, and all that it marked counts as written.
         `payload` is whatever the caller needs for a ping, and comes back with each one.
         """
-        arrival = decision.arrival
+        arrival, usage = decision.arrival, decision.billed
+        self._advance(decision, Stage.OVER)
+        if usage is None:
+            self._book(decision, -decision.stake.unbilled_usd)
         if usage is None or arrival.familiarity is None:
             return 0.0
         memory = self._memory(arrival.workspace)
@@ -210,7 +246,7 @@ class Policy:
 
     def pinged(self, ping: Ping, usage: Usage | None, start_s: float) -> float:
         """Returns what it cost in dollars. `usage` is None for a ping that failed."""
-        return self._keep_warm.settle(self._memory(ping.workspace), ping, usage, start_s)
+        return self._keep_warm.record_ping(self._memory(ping.workspace), ping, usage, start_s)
 
     def lessons(self) -> Lessons:
         """Live objects, to be encoded before the next call."""
@@ -225,15 +261,42 @@ class Policy:
         self._keep_warm.pauses.cut_short(now_s)
 
     def _marked(
-        self, arrival: Arrival, memory: Memory, hit: int | None, now_s: float, funded: bool
+        self, arrival: Arrival, memory: Memory, warm: WarmPrefix | None, now_s: float, funded: bool
     ) -> Decision:
-        """The decision if the prefix up to `hit` is warm."""
-        ttl_s = arrival.rules.short_ttl_s
+        ttl_s, fork = arrival.rules.short_ttl_s, memory.last_fork(arrival.keys)
         if funded:
-            ttl_s = self._keep_warm.lifetime_s(memory, arrival, hit, now_s)
-        fork = memory.last_fork(arrival.keys)
-        decision = staked(arrival, self._allowance, hit=hit, fork=fork, ttl_s=ttl_s, funded=funded)
+            ttl_s = self._keep_warm.lifetime_s(memory, arrival, warm.block if warm else None, now_s)
+        decision = choose_affordable_markers(
+            arrival, self._allowance, warm=warm, fork=fork, ttl_s=ttl_s, funded=funded
+        )
         return self._planned(decision, memory, now_s)
+
+    def _wait_for_a_bill(
+        self, decision: Decision, hit: int | None, allowance: Allowance, now_s: float
+    ) -> None:
+        """Have it wait for a request whose bill will make its prefix safe to mark, if there is one.
+
+        That bill shows that a warm prefix is still there and pays for the next stakes, or it gives
+        the size of a file.
+        """
+        arrival, stake, plan = decision.arrival, decision.stake, decision.plan
+        if not arrival.gets_bill:
+            return
+        own = arrival.prompt.markers[-1].block if arrival.prompt.markers else -1
+        last = decision.cached.markers[-1].block if decision.cached.markers else -1
+        awaited, file = [], arrival.sizes.first_unsized_file
+        if file is not None and file > last:
+            awaited.append(arrival.keys[file])
+        decision.in_doubt = (*awaited, *(decision.cold if stake.worst_usd else ()))
+        if hit is not None and hit > own and arrival.tokens[hit] >= arrival.rules.min_tokens:
+            if plan.hit and stake.worst_usd:
+                decision.in_doubt += (plan.hit.key,)
+            in_a_burst = _LARGE_BURST * stake.worst_usd > allowance.balance_usd and stake.worst_usd
+            if last < hit or (in_a_burst and arrival.waited_for is None):
+                awaited.append(arrival.keys[hit])
+        if now_s < arrival.start_s + HOLD_DEADLINE_S:
+            leaders = (self._leaders.unbilled(key, now_s) for key in awaited)
+            decision.leader, decision.awaits = next(filter(None, leaders), None), Stage.BILLED
 
     def _planned(self, decision: Decision, memory: Memory, now_s: float) -> Decision:
         arrival, cached = decision.arrival, decision.cached
@@ -251,10 +314,15 @@ class Policy:
         for bet in arrival.familiarity.visit.bets if arrival.familiarity else ():
             self._odds.open(bet, arrival.start_s + wait_s)
 
-    def _release(self, decision: Decision) -> None:
+    def _advance(self, decision: Decision, stage: Stage) -> None:
+        decision.stage = max(decision.stage, stage)
+        self._leaders.resign(decision)
+
+    def _book(self, decision: Decision, usd: float) -> None:
+        """Make this all that the request has added to the allowance."""
         if self._allowance:
-            self._allowance.staked_usd -= decision.stake_usd
-        decision.stake_usd = 0.0
+            self._allowance.add(usd - decision.booked_usd)
+        decision.booked_usd = usd
 
     def _memory(self, workspace: str, new_blocks: int = 0) -> Memory:
         memories = self._memories

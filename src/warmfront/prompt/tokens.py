@@ -26,6 +26,23 @@ def estimate_block(kind: str, content: dict[str, Any], size_bytes: int) -> int:
     return _of_text(size_bytes)
 
 
+def media_kinds(kind: str, content: dict[str, Any]) -> list[str]:
+    """`image` or `file` for each thing in a block whose bytes say little about its tokens."""
+    if kind == "image":
+        return ["image"]
+    if kind in _MEDIA_KINDS or (kind == "document" and _is_binary(content)):
+        return ["file"]
+    children = content.get("content") if kind == "tool_result" else None
+    kinds = []
+    for child in children if isinstance(children, list) else ():
+        if isinstance(child, dict) and "text" not in child:
+            # Converse puts a child under the name of its kind, where Messages gives it a type.
+            name = str(child.get("type") or next(iter(child), ""))
+            inner = child.get(name)
+            kinds += media_kinds(name, inner if isinstance(inner, dict) else child)
+    return kinds
+
+
 def _of_text(size_bytes: int) -> int:
     return max(1, (size_bytes - _FRAME_BYTES) // _BYTES_PER_TOKEN)
 

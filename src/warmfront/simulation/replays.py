@@ -112,7 +112,7 @@ class SimulatedGateway(SimulatedProvider):
             released_s = self._answers_s[decision.leader] + SETTLE_S
             self._at(
                 min(released_s, request.start_s + HOLD_DEADLINE_S),
-                partial(self._try, request, arrival),
+                partial(self._try_again, request, decision),
             )
             return
         self.policy.send(decision, now_s)
@@ -120,19 +120,21 @@ class SimulatedGateway(SimulatedProvider):
         self._answers_s[decision] = now_s + request.answer_delay_s
         self._at(now_s + request.answer_delay_s, partial(self._answer, request, decision, usage))
 
+    def _try_again(self, request: SimulatedRequest, held: Decision, now_s: float) -> None:
+        self.policy.waited(held)
+        self._try(request, held.arrival, now_s)
+
     def _answer(
         self, request: SimulatedRequest, decision: Decision, usage: Usage, now_s: float
     ) -> None:
         del self._answers_s[decision]
         self.policy.answering(decision, now_s)
-        spent_usd = self.policy.settle(decision, usage).keep_warm_usd
-        if decision.keep_warm_usd:
-            self.spending.append((now_s, spent_usd, decision.keep_warm_usd))
-        self.policy.finished(
+        spent_usd = self.policy.bill(decision, usage).keep_warm_usd
+        if decision.stake.keep_warm_usd:
+            self.spending.append((now_s, spent_usd, decision.stake.keep_warm_usd))
+        self.policy.finish(
             decision,
-            usage,
             request.diagnosis.stop_reason,
-            now_s,
             payload=(request, decision.cached),
             payload_bytes=sum(block.size_bytes for block in request.prompt.blocks),
         )

@@ -100,14 +100,14 @@ class SharedBudget:
             granted = self._run(_RESERVE, self._epoch, charge.id, charge.micro_usd, cap)
         finally:
             if granted != 1:
-                self._own.settle(charge._replace(micro_usd=0))
+                self._own.amend(charge._replace(micro_usd=0))
         if granted == -1:
             raise BudgetError("Valkey has just started")
         return bool(granted)
 
-    def settle(self, charge: Charge) -> None:
+    def amend(self, charge: Charge) -> None:
         with self._changing:
-            self._own.settle(charge)
+            self._own.amend(charge)
             if self._epoch:
                 self._state([charge], replace=True)
 

@@ -174,7 +174,7 @@ class Answerer:
             if call.answer.stop is None:
                 worker.cancel(call.received.job)
             if self._policy and call.decision:
-                self._policy.failed(call.decision)
+                self._policy.withdraw(call.decision)
             self._explainer.record(
                 call.received, call.answer, call.diagnosis, displaced=call.displaced
             )

@@ -1,0 +1,116 @@
+"""The end of a request: its bill moves the allowance and the savings, and it is recorded."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from warmfront.apis.exchange import Exchange
+from warmfront.apis.reader import Response, ResponseReader
+from warmfront.apis.table import model_in
+from warmfront.diagnosis.pricing import rates_of
+from warmfront.gateway.budget import Charge
+from warmfront.gateway.pinger import Payload
+from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.reading import exchange_of, read_body
+from warmfront.gateway.rewriting import Rewriter
+from warmfront.gateway.wire import Sender
+from warmfront.ledger.savings import Saving
+from warmfront.monitor.worker import log_fault
+from warmfront.policy.allowance import InputCost, with_planned_lifetimes
+from warmfront.policy.arrival import Decision, Stage
+
+_UPSTREAM_FAILED = 502
+
+
+@dataclass(slots=True, eq=False)
+class Trip:
+    """What has become of one request so far."""
+
+    rewriter: Rewriter
+    sender: Sender
+    arrived_s: float
+    decision: Decision | None = None
+    charge: Charge | None = None
+    """What is set aside for it under the keep-warm cap."""
+    sent_s: float | None = None
+    status: int | None = None
+    first_token_s: float | None = None
+    reader: ResponseReader | None = None
+
+    def bill_early(self, pipeline: Pipeline) -> None:
+        """A stream can last minutes, while other requests wait for its stake to come back."""
+        decision = self.decision
+        usage = self.reader.usage_so_far() if self.reader and decision else None
+        if decision and decision.stake.worst_usd and usage:
+            pipeline.policy.bill(decision, with_planned_lifetimes(usage, decision.plan.usage))
+
+
+def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) -> None:
+    rewriter, sent = trip.rewriter, trip.rewriter.outgoing
+    if status == 200 and reply and reply.failed:
+        status = _UPSTREAM_FAILED
+    # Where the reply says enough, the request is parsed later, on the monitor's thread.
+    told = reply is not None and reply.usage and (reply.model or model_in(sent.url))
+    exchange = exchange_of(sent, None if told else read_body(sent), reply, status)
+    if exchange.request is None and exchange.usage is None and sent.method != "DELETE":
+        return
+    if exchange.stop_reason == "refusal" and (body := read_body(rewriter.original)):
+        pipeline.policy.note_refused(rewriter.caller.scope, body, rewriter.added)
+    if status == 200 and rewriter.bill_kind and (exchange.usage or exchange.stop_reason):
+        pipeline.policy.note_bill(rewriter.bill_kind, exchange.usage is not None)
+    exchange.start_s = trip.arrived_s if trip.sent_s is None else trip.sent_s
+    exchange.first_token_s = trip.first_token_s
+    exchange.workspace = pipeline.monitor.workspace_id(rewriter.caller.key)
+    saved_usd = 0.0
+    # One that was still held was never sent, and cost nothing.
+    if trip.sent_s is not None:
+        exchange.marked_on_trial = bool(trip.decision and trip.decision.marks_on_trial)
+        try:
+            saved_usd = _account(pipeline, trip, exchange)
+        except Exception as error:
+            log_fault("Accounting for a request", error)
+    pipeline.monitor.observe(
+        exchange,
+        ping_saved_usd=saved_usd,
+        size_bytes=sent.size_bytes,
+        read_request=partial(read_body, sent) if told else None,
+    )
+
+
+def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
+    """Returns what pings saved it."""
+    rewriter, decision, usage = trip.rewriter, trip.decision, exchange.usage
+    if not (rewriter.route and rewriter.route.answers):
+        return 0.0
+    if decision and decision.stage is Stage.OVER and usage is None:
+        return 0.0
+    # With no bill, all that was set aside stands.
+    charge, trip.charge = trip.charge, None
+    # A long prompt or fast mode multiplies prices, those of its pings too.
+    rates = usage and rates_of(exchange, usage, pipeline.catalog)
+    cost = InputCost(*[rates.input_usd(usage)] * 2) if usage and rates else InputCost()
+    if decision and usage:
+        decision.arrival.rates = rates or decision.arrival.rates
+        if exchange.bill and not exchange.bill.splits_lifetimes:
+            usage = with_planned_lifetimes(usage, decision.plan.usage)
+        cost = pipeline.policy.bill(decision, usage)
+        if charge:
+            pipeline.accounts.amend(charge, cost.keep_warm_usd)
+    saving, saved_usd = None, 0.0
+    if usage and rates:
+        direct_usd = cost.direct_usd
+        if pipeline.gemini and rewriter.gemini_use:
+            payload = Payload(rewriter.without_gemini_cache, trip.sender, exchange.workspace)
+            direct_usd += pipeline.gemini.finished(rewriter.gemini_use, exchange, rates, payload)
+        saving = Saving(
+            trip.arrived_s, exchange.workspace, exchange.model, direct_usd, cost.paid_usd
+        )
+    if decision:
+        ping = None
+        if usage and pipeline.pinger and decision.arrival.pingable:
+            ping = Payload(rewriter.outgoing, trip.sender, exchange.workspace)
+            pipeline.pinger.start()
+        saved_usd = pipeline.policy.finish(
+            decision, exchange.stop_reason, payload=ping, payload_bytes=rewriter.outgoing.size_bytes
+        )
+    pipeline.accounts.record(saving)
+    return saved_usd
