@@ -138,8 +138,8 @@ class Upstream(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Visit)
+    def __init__(self, port=0, handler=Visit):
+        super().__init__(("127.0.0.1", port), handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.visits, self.script = [], Visit.answer
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -23,8 +23,12 @@ class Billing(Provider):
 class Bedrock(Provider):
     refuses_markers = False
 
+    def __init__(self, region="us-east-1"):
+        super().__init__()
+        self.region = region
+
     def __call__(self, visit):
-        visit.signer = signer_of(visit)
+        visit.signer = signer_of(visit, self.region)
         if visit.signer is None:
             return visit.answer(403, '{"message": "The request signature does not match."}', JSON)
         if self.refuses_markers and b"cache" in visit.body:
@@ -36,7 +40,7 @@ class Bedrock(Provider):
         return visit.answer(200, b"".join(aws_event(*each) for each in events.items()))
 
 
-def signer_of(visit):
+def signer_of(visit, region):
     """The key's id, if its Signature Version 4 is right."""
     pattern = r"AWS4-HMAC-SHA256 Credential=(\w+)/(\S+), SignedHeaders=(\S+), Signature=(\w+)"
     key_id, scope, names, signature = re.fullmatch(pattern, visit.headers["authorization"]).groups()
@@ -50,7 +54,7 @@ def signer_of(visit):
         f"AWS4-HMAC-SHA256\n{visit.headers['x-amz-date']}\n{scope}\n{digest}",
     ):
         key = hmac.digest(key, step.encode(), "sha256")
-    right = key.hex() == signature and "host" in names and "/us-east-1/bedrock/" in scope
+    right = key.hex() == signature and "host" in names and f"/{region}/bedrock/" in scope
     return key_id if right else None
 
 

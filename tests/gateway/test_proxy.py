@@ -58,7 +58,7 @@ def test_a_request_that_offers_http2_keeps_its_body(proxy, upstream):
 
 
 def test_a_body_past_the_limit_passes_unread(proxy, upstream, monkeypatch):
-    monkeypatch.setattr("warmfront.gateway.proxy.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("warmfront.gateway.relay.MAX_BODY_BYTES", 1000)
     body = json.dumps(ask("x" * 1_000_000)).encode()
 
     proxy.post(body)

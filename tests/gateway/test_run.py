@@ -1,9 +1,12 @@
 """`warmfront run`, as a process."""
 
 import os
+import pty
 import signal
 import subprocess
 import sys
+
+import pytest
 
 from tests.gateway.harness import PATIENCE_S, wait_until
 from tests.gateway.standins import Billing
@@ -56,15 +59,62 @@ def test_a_signal_is_passed_on_and_silence_is_explained(upstream, tmp_path, monk
     assert "no request to a model came through" in said
 
 
-def test_a_base_url_that_was_unset_stays_unset(tmp_path):
-    """One that we set would outrank a `.env` file, and send its key to the public host."""
-    script = "import os; print([n for n in os.environ if 'BASE_URL' in n or 'ENDPOINT' in n])"
-    run = [sys.executable, "-m", "warmfront", "run", "--state-dir", tmp_path, "--"]
-    done = subprocess.run(
-        [*run, sys.executable, "-c", script],
-        env={"PATH": os.defpath, "HOME": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
+COUNT_INTERRUPTS = """
+import signal, time
+seen = []
+signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+print("ready", flush=True)
+while not seen:
+    time.sleep(0.01)
+time.sleep(0.6)
+print("interrupts", len(seen), flush=True)
+"""
 
-    assert done.stdout == "[]\n"
+
+def in_terminal(script):
+    """Runs a shell script in the foreground of a terminal. Returns a reader and the terminal."""
+    ours, theirs = pty.openpty()
+    take_terminal = (
+        "import os, sys; os.login_tty(0); os.execvp('bash', ['bash', '-c', sys.argv[1]])"
+    )
+    shell = subprocess.Popen([sys.executable, "-c", take_terminal, script], stdin=theirs)
+    os.close(theirs)
+    return shell, os.fdopen(ours, "r+b", buffering=0)
+
+
+def read_until(terminal, word):
+    shown = b""
+    while word not in shown:
+        shown += terminal.read(1000)
+    return shown
+
+
+def run_line(tmp_path, program):
+    (tmp_path / "program.py").write_text(program)
+    python = sys.executable
+    return f"{python} -m warmfront run --state-dir {tmp_path} -- {python} {tmp_path}/program.py"
+
+
+def test_ctrl_c_ends_a_shell_loop(tmp_path):
+    line = run_line(tmp_path, "import time; print('ready', flush=True); time.sleep(60)")
+    shell, terminal = in_terminal(f"for n in 1 2; do {line}; touch {tmp_path}/went-on; done")
+    with terminal:
+        read_until(terminal, b"ready")
+        terminal.write(b"\x03")
+
+        assert shell.wait(PATIENCE_S) == -signal.SIGINT
+    assert not (tmp_path / "went-on").exists()
+
+
+@pytest.mark.parametrize("sender", ["terminal", "parent", "parent, to the group"])
+def test_an_interrupt_reaches_the_command_once(tmp_path, sender):
+    process, terminal = in_terminal(f"exec {run_line(tmp_path, COUNT_INTERRUPTS)}")
+    with terminal:
+        read_until(terminal, b"ready")
+        if sender == "terminal":
+            terminal.write(b"\x03")
+        else:
+            (os.kill if sender == "parent" else os.killpg)(process.pid, signal.SIGINT)
+
+        assert b"interrupts 1" in read_until(terminal, b"warmfront:")
+        assert process.wait(PATIENCE_S) == 0

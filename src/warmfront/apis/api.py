@@ -60,6 +60,8 @@ class Api:
     markers: Markers | None = None
     routed_markers: Markers | None = None
     """What routers turn into Claude's markers, where Claude is not the format's own model."""
+    openrouter_markers: Markers | None = None
+    """The same for OpenRouter, with the same lifetimes."""
     ping_body: Callable[[Fields], Fields] | None = None
     """The same prompt and settings, asking for no output."""
     read_bill: Callable[[Fields], Bill | None]

@@ -3,40 +3,45 @@
 import argparse
 import logging
 import os
+import secrets
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from logging.handlers import BufferingHandler
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from yarl import URL
+
+from warmfront.cli.child import exit_status, run_child
 from warmfront.cli.proxy import add_gateway_arguments, open_gateway, open_signer
 from warmfront.errors import InputError
-from warmfront.gateway.aws import Signer
+from warmfront.gateway import certificates, environment
+from warmfront.gateway.forward import ForwardProxy
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
-from warmfront.gateway.proxy import proxy_app
-from warmfront.gateway.upstream import Target, target_of
+from warmfront.gateway.proxy import reverse_proxy
+from warmfront.gateway.relay import Relay
 from warmfront.report.terminal.text import counted, plain
 from warmfront.web import runner
 
-# Each variable gets a path of its own, so that a key goes only where that variable pointed.
-_VARIABLES = {
-    "anthropic": "ANTHROPIC_BASE_URL",
-    "openai": "OPENAI_BASE_URL",
-    "gemini": "GOOGLE_GEMINI_BASE_URL",
-    "bedrock": "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
-    "claude-code-bedrock": "ANTHROPIC_BEDROCK_BASE_URL",
-}
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_NOT_FOUND, _NOT_RUNNABLE, _SIGNALLED = 127, 126, 128
+logger = logging.getLogger(__name__)
+
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
 _SHOWN_WARNINGS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND..."
+    parser.add_argument(
+        "--intercept",
+        action="append",
+        type=_host,
+        default=[],
+        metavar="HOST",
+        help="also read HTTPS requests to this host, such as your own router (may be repeated)",
+    )
     add_gateway_arguments(parser, default_port=0)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
 
@@ -48,97 +53,84 @@ def run(arguments: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         _say(f"cannot run {command[0]}: there is no such program")
         return _NOT_FOUND
-    targets, warnings = _targets(open_signer(arguments)), _Warnings(_SHOWN_WARNINGS)
     # The terminal is the command's until it ends.
-    logging.getLogger().addHandler(warnings)
-    with runner.bind(arguments.host, arguments.port) as listener:
-        pipeline = open_gateway(arguments, targets, listener)
-        app = proxy_app(targets, pipeline, bound_host=arguments.host)
-        with runner.serving(app, listener) as url:
-            status = _run_command(command, _environment(url, targets))
-            pipeline.policy.conversations_ended(pipeline.clock())
-            pipeline.accounts.record(None)
-    for line in (*(each.getMessage() for each in warnings.buffer), *_summary(pipeline, targets)):
-        _say(line)
-    return status
-
-
-class _Warnings(BufferingHandler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if len(self.buffer) < self.capacity and record.levelno >= logging.WARNING:
-            self.buffer.append(record)
-
-
-def _targets(signer: Signer | None) -> dict[str, Target]:
-    """The base URLs that are set. Setting another could outrank the command's own settings.
-
-    Without a signer Bedrock's clients stay direct, since a signature covers the host.
-    """
-    targets = {}
-    for name, variable in _VARIABLES.items():
-        signs, given = "bedrock" in name, os.environ.get(variable)
-        if not given or (signs and signer is None):
-            continue
+    logging.getLogger().addHandler(warnings := _Warnings())
+    with ExitStack() as stack:
+        pipeline, proxy, variables = _start_gateway(arguments, stack)
         try:
-            targets[name] = target_of(given, signer if signs else None)
-        except InputError as error:
-            raise InputError(str(error).replace("UPSTREAM", variable)) from None
-    return targets
+            # The process is tuned only now, since the command would inherit its limit on files.
+            status = run_child(command, variables, tune_process)
+        except OSError as error:
+            _say(f"cannot run {command[0]}: {error.strerror}")
+            return _NOT_RUNNABLE
+        pipeline.policy.conversations_ended(pipeline.clock())
+        pipeline.accounts.record(None)
+    for line in (*warnings.lines, *_summary(pipeline, proxy)):
+        _say(line)
+    return exit_status(status)
 
 
-def _environment(url: str, targets: Mapping[str, Target]) -> dict[str, str]:
-    # Behind a base URL, Claude Code otherwise puts every MCP tool into the prefix.
-    environment = {"ENABLE_TOOL_SEARCH": "true", **os.environ}
-    environment |= {_VARIABLES[name]: f"{url}/{name}" for name in targets}
-    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
-        # A forward proxy could not reach ours, and would see the keys in the clear.
-        skipped = environment.get("no_proxy") or environment.get("NO_PROXY")
-        host = url.removeprefix("http://").rpartition(":")[0].strip("[]")
-        if skipped != "*":
-            hosts = f"{skipped},{host}" if skipped else host
-            environment |= {"no_proxy": hosts, "NO_PROXY": hosts}
-    return environment
+def _start_gateway(
+    arguments: argparse.Namespace, stack: ExitStack
+) -> tuple[Pipeline, ForwardProxy, dict[str, str]]:
+    """Also returns the command's environment."""
+    signer, password, variables = open_signer(arguments), secrets.token_hex(16), dict(os.environ)
+    hosts = environment.hosts_to_read(arguments.intercept, signer)
+    base_urls = environment.base_urls(variables, signer)
+    listener = stack.enter_context(runner.bind(arguments.host, arguments.port))
+    url, folder = runner.url_of(listener), Path(stack.enter_context(TemporaryDirectory()))
+    pipeline = open_gateway(arguments, base_urls, listener)
+    relay = Relay(pipeline, trust=certificates.client_context(variables), transparent=True)
+    wrapped, by_name = environment.wrapped(base_urls, url, password)
+    authority, context = certificates.issue(hosts)
+    app = reverse_proxy(by_name, relay, arguments.host, not_found="this is for one command only")
+    proxy = ForwardProxy(app, relay, password=password, targets=hosts, context=context)
+    stack.enter_context(runner.serving(proxy, listener))
+    if wrapped:
+        variables |= wrapped | environment.exempting(url, variables)
+    if "ANTHROPIC_BASE_URL" in wrapped:
+        # Behind a base URL, Claude Code otherwise puts every MCP tool into the prefix.
+        variables.setdefault("ENABLE_TOOL_SEARCH", "true")
+    if environment.can_chain():
+        variables |= certificates.trusting(authority, variables, folder)
+        variables |= environment.proxy_variables(url, password)
+    else:
+        logger.warning("a SOCKS proxy is set, so HTTPS requests went to it and were not read.")
+    return pipeline, proxy, variables
 
 
-def _run_command(command: list[str], environment: dict[str, str]) -> int:
+class _Warnings(logging.Handler):
+    """Keeps the first few different ones."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(self.lines) < _SHOWN_WARNINGS:
+            self.lines[record.getMessage()] = None
+
+
+def _host(text: str) -> str:
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        _say(f"cannot run {command[0]}: {error.strerror}")
-        return _NOT_RUNNABLE
-
-    def pass_on(number: int, _: object) -> None:
-        # A terminal sends its keys' signals to the command itself, and twice can mean "quit".
-        if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _in_foreground():
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        # Only now, since the command would inherit the limit on open files.
-        tune_process()
-        status = child.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return status if status >= 0 else _SIGNALLED - status
+        host = URL(text if "://" in text else f"https://{text}").raw_host
+    except ValueError:
+        host = None
+    if not host or "*" in host:
+        raise argparse.ArgumentTypeError("give one host's name, such as llm.example.com")
+    return host
 
 
-def _in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _summary(pipeline: Pipeline, targets: Mapping[str, Target]) -> Iterator[str]:
+def _summary(pipeline: Pipeline, proxy: ForwardProxy) -> Iterator[str]:
     totals, misses = pipeline.monitor.totals, pipeline.monitor.misses
     if not totals.requests:
-        variables = ", ".join(_VARIABLES[name] for name in targets) or "no base URL"
+        yield "no request to a model came through. Any that the command made went direct."
+        if proxy.tunnelled:
+            hosts = ", ".join(proxy.tunnelled)
+            yield f"it connected to {hosts}. If one serves models, add --intercept HOST."
         yield (
-            f"no request to a model came through. The command was given {variables}. "
-            "A base URL in its code or its settings file overrides these."
+            "some clients ignore HTTPS_PROXY, such as `fetch` before Node 22.21. For those, set "
+            "ANTHROPIC_BASE_URL or OPENAI_BASE_URL to the provider's own URL before `run`."
         )
         return
     share = totals.read_share or 0.0

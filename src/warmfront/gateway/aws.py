@@ -1,6 +1,7 @@
 """Bedrock, whose signature covers the body: mark before botocore signs, or sign in the proxy."""
 
 import io
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any, Unpack
@@ -12,9 +13,10 @@ from warmfront.gateway.call import Call, Send, State
 from warmfront.gateway.drivers import next_io
 from warmfront.gateway.pipeline import Options, open_pipeline
 from warmfront.gateway.reading import is_model_call
-from warmfront.gateway.wire import Headers, Request, WholeResponse
+from warmfront.gateway.wire import Headers, Request, WholeResponse, header
 
 _SERVICE = "bedrock-runtime"
+_CREDENTIAL = re.compile(r"Credential=[^/]+/\d+/([a-z0-9-]{1,32})/")
 _NO_CONNECTION = ("EndpointConnectionError", "ConnectTimeoutError", "NoCredentialsError")
 _SIGNATURE_HEADERS = {
     b"authorization",
@@ -160,11 +162,16 @@ class Signer:
         try:
             session = Session(profile=profile)
             self.region: str | None = session.get_config_variable("region")
+            self._session = session
             self._credentials = session.get_credentials()
         except BotoCoreError as error:
             raise InputError(f"AWS: {error}") from None
         if self._credentials is None:
             raise InputError(f"the AWS profile {profile} has no credentials.")
+
+    def regions(self) -> list[str]:
+        """All that botocore knows, by a service that every region has."""
+        return list(self._session.get_available_regions("sts"))
 
     def signed(self, request: Request, region: str) -> Request:
         """It may wait for credentials to be renewed."""
@@ -180,6 +187,12 @@ class Signer:
             raise SigningError(f"cannot sign with the AWS profile: {error}") from error
         proof = [field for field in _raw(aws.headers) if field[0].lower() in _SIGNATURE_HEADERS]
         return request._replace(headers=[*request.headers, *proof])
+
+
+def signed_region(headers: Headers) -> str:
+    """The region that the client signed for. Empty if it did not sign."""
+    match = _CREDENTIAL.search(header(headers, b"authorization"))
+    return match[1] if match else ""
 
 
 def unsigned(headers: Headers) -> Headers:

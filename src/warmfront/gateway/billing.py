@@ -6,8 +6,11 @@ from functools import partial
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.reader import Response, ResponseReader
 from warmfront.apis.table import model_in
+from warmfront.cache.prices import Rates
 from warmfront.diagnosis.pricing import rates_of
 from warmfront.gateway.budget import Charge
+from warmfront.gateway.gemini_caches import CacheUse
+from warmfront.gateway.gemini_markers import MarkerUse
 from warmfront.gateway.pinger import Payload
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import exchange_of, read_body
@@ -96,11 +99,8 @@ def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
         if charge:
             pipeline.accounts.amend(charge, cost.keep_warm_usd)
     saving, saved_usd = None, 0.0
+    direct_usd = cost.direct_usd + _saved_by_gemini_cache(pipeline, trip, exchange, rates)
     if usage and rates:
-        direct_usd = cost.direct_usd
-        if pipeline.gemini and rewriter.gemini_use:
-            payload = Payload(rewriter.without_gemini_cache, trip.sender, exchange.workspace)
-            direct_usd += pipeline.gemini.finished(rewriter.gemini_use, exchange, rates, payload)
         saving = Saving(
             trip.arrived_s, exchange.workspace, exchange.model, direct_usd, cost.paid_usd
         )
@@ -114,3 +114,15 @@ def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
         )
     pipeline.accounts.record(saving)
     return saved_usd
+
+
+def _saved_by_gemini_cache(
+    pipeline: Pipeline, trip: Trip, exchange: Exchange, rates: Rates | None
+) -> float:
+    use = trip.rewriter.gemini_use
+    if isinstance(use, MarkerUse) and pipeline.gemini_markers:
+        return pipeline.gemini_markers.finished(use, exchange, rates)
+    if isinstance(use, CacheUse) and pipeline.gemini and rates:
+        payload = Payload(trip.rewriter.without_gemini_cache, trip.sender, exchange.workspace)
+        return pipeline.gemini.finished(use, exchange, rates, payload)
+    return 0.0

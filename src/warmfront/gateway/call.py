@@ -14,7 +14,6 @@ client's own bytes are sent, and the response is relayed.
 Holding a request is polling, which works alike across threads, event loops and machines.
 """
 
-import logging
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,8 +32,6 @@ from warmfront.monitor.worker import log_fault
 from warmfront.policy.arrival import Arrival, Stage
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 from warmfront.prompt.model import PromptError
-
-logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT, _UPSTREAM_FAILED = 499, 502
 _POLL_S = 0.05
@@ -314,18 +311,15 @@ class Call:
         self._enter(State.READY)
 
     def _relay(self, status: int, headers: Headers) -> None:
-        trip, rewriter, gemini = self._trip, self._rewriter, self._pipeline.gemini
+        trip = self._trip
         trip.status = status
         self._enter(State.RELAYING)
         with self._guard("Reading a response"):
             trip.reader = ResponseReader(header(headers, b"content-encoding"))
             if status >= 300:
                 self._withdraw(refused=True)
-            elif self._fell_back and gemini and rewriter.refused_gemini_use:
-                gemini.refused(rewriter.refused_gemini_use)
-            elif self._fell_back and trip.decision:
-                self._policy.markers_refused(trip.decision, self._pipeline.clock())
-                logger.warning("The upstream rejected added markers, so the original was sent.")
+            elif self._fell_back:
+                self._rewriter.note_refusal(trip.decision)
 
     def _withdraw(self, *, refused: bool = False) -> None:
         """Give back all that it holds, unless the provider has taken the request."""

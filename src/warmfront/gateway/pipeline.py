@@ -15,6 +15,7 @@ from warmfront.errors import InputError
 from warmfront.gateway import gemini_caches
 from warmfront.gateway.accounts import Accounts
 from warmfront.gateway.budget import Budget, FileBudget
+from warmfront.gateway.gemini_markers import GeminiMarkers
 from warmfront.gateway.pinger import Pinger
 from warmfront.gateway.shared_policy import SharedPolicy
 from warmfront.ledger.writer import KEEP_ALL, MIN_LEDGER_BYTES, Retention
@@ -67,9 +68,11 @@ class Pipeline:
         if keep_warm_usd_per_day:
             self.pinger = Pinger(self.policy, budget, monitor, self.accounts, self._now_s)
         self.gemini: gemini_caches.GeminiCaches | None = None
+        self.gemini_markers: GeminiMarkers | None = None
         if gemini_caches_usd_per_day:
             cap = FileBudget(monitor.state_dir, gemini_caches_usd_per_day, gemini_caches.FILE_NAME)
             self.gemini = gemini_caches.GeminiCaches(cap, monitor, self.accounts, self._now_s)
+            self.gemini_markers = GeminiMarkers(cap, monitor, self.accounts, self._now_s)
         atexit.register(self.close)
 
     def close(self) -> None:
@@ -78,6 +81,8 @@ class Pipeline:
             self.pinger.close()
         if self.gemini:
             self.gemini.close()
+        if self.gemini_markers:
+            self.gemini_markers.close()
         self.accounts.close()
         self.monitor.close()
         if self.replicas:

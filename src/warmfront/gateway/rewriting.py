@@ -1,14 +1,18 @@
 """Reads one request for the policy, and writes the policy's decision into its body."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
 from warmfront.apis.anthropic.markers import pin_top_level
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.fields import object_at
+from warmfront.apis.openai_chat.routed import is_openrouter
 from warmfront.apis.table import detect_dialect, find_route
+from warmfront.cache.names import family_name
 from warmfront.gateway.credits import redeems_credit
-from warmfront.gateway.gemini_caches import Use
+from warmfront.gateway.gemini_caches import CacheUse
+from warmfront.gateway.gemini_markers import MarkerUse
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.reading import Body, exchange_of, read_body
 from warmfront.gateway.splice import splice
@@ -19,6 +23,8 @@ from warmfront.policy.staking import marked_body, read_arrival
 from warmfront.policy.volatile import put_last
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Feature, Marker, Prompt
+
+logger = logging.getLogger(__name__)
 
 _INLINE_BYTES = 2**19
 """A larger body is read on a thread, so that other streams keep flowing."""
@@ -39,8 +45,8 @@ class Rewriter:
         self.may_mark = False
         self.bill_kind: tuple[str, str, bool] | None = None
         """Requests of one kind either all get a bill or all get none."""
-        self.gemini_use: Use | None = None
-        self.refused_gemini_use: Use | None = None
+        self.gemini_use: CacheUse | MarkerUse | None = None
+        self._refused_use: CacheUse | MarkerUse | None = None
         self._pipeline = pipeline
         self._bodies: _Bodies | None = None
         self._may_change = not self.caller.sealed
@@ -94,8 +100,19 @@ class Rewriter:
     def restore(self) -> None:
         """From now on the request is as the client wrote it."""
         self.outgoing, self.added, self._may_change = self.original, (), False
-        self.refused_gemini_use, self.gemini_use = self.gemini_use, None
+        self._refused_use, self.gemini_use = self.gemini_use, None
         self.drop_bodies()
+
+    def note_refusal(self, decision: Decision | None) -> None:
+        """The upstream took the original and not the changed request."""
+        pipeline, use = self._pipeline, self._refused_use
+        if isinstance(use, CacheUse) and pipeline.gemini:
+            pipeline.gemini.refused(use)
+        elif isinstance(use, MarkerUse) and pipeline.gemini_markers:
+            pipeline.gemini_markers.refused(use)
+        elif decision:
+            pipeline.policy.markers_refused(decision, pipeline.clock())
+            logger.warning("The upstream rejected added markers, so the original was sent.")
 
     def drop_bodies(self) -> None:
         """A parsed body is twice the size of its text, and quick to parse again."""
@@ -106,7 +123,8 @@ class Rewriter:
         self.added = decision.added
         if redeems_credit(bodies.original):
             self.added = pipeline.policy.markers_of_refused(scope, bodies.original)
-        body = marked_body(bodies.stable, decision, self.added)
+        openrouter = is_openrouter(self.original.url)
+        body = marked_body(bodies.stable, decision, self.added, openrouter=openrouter)
         if bodies.volatile:
             body = put_last(pin_top_level(body, decision.prompt), dialect, bodies.volatile)
         if pipeline.gemini and dialect == Dialect.GEMINI:
@@ -114,6 +132,8 @@ class Rewriter:
             if self.gemini_use and body is not bodies.original:
                 self.without_gemini_cache = self.original.with_body([encode(body)])
             return with_cache
+        if pipeline.gemini_markers and openrouter and _is_unmarked_gemini_chat(decision.prompt):
+            self.gemini_use, body = pipeline.gemini_markers.use(body, scope)
         return body
 
     def _read(self) -> _Bodies | None:
@@ -145,3 +165,8 @@ def _asks_for_bill(body: Body, dialect: str) -> bool:
     """Only Chat Completions leaves the usage out, from a stream that does not ask for it."""
     streams_chat = dialect == Dialect.OPENAI_CHAT and body.get("stream")
     return not streams_chat or bool(object_at(body, "stream_options").get("include_usage"))
+
+
+def _is_unmarked_gemini_chat(prompt: Prompt) -> bool:
+    is_gemini = family_name(prompt.model).startswith("gemini")
+    return is_gemini and prompt.dialect == Dialect.OPENAI_CHAT and not prompt.marker_slots

@@ -1,11 +1,13 @@
-"""A host that the proxy talks to."""
+"""The hosts that the proxy talks to."""
 
 import asyncio
 import os
 import re
 import socket
+import ssl
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -14,6 +16,7 @@ from yarl import URL
 from warmfront.errors import InputError
 from warmfront.gateway.aws import Signer
 from warmfront.gateway.wire import (
+    CONNECT_TIMEOUT_S,
     PROVIDER_URLS,
     Headers,
     Request,
@@ -23,10 +26,10 @@ from warmfront.gateway.wire import (
     without,
 )
 
-CONNECT_TIMEOUT_S = 30
 SILENCE_TIMEOUT_S = 3600
 """Longer than any client waits by default, since how long to wait is the client's choice."""
 
+_REGION_IN_HOST = re.compile(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.")
 _HOP_BY_HOP = {
     b"connection",
     b"expect",
@@ -48,6 +51,22 @@ class Target(NamedTuple):
     url: URL
     signer: Signer | None = None
     region: str = ""
+    any_region: bool = False
+    """Whether the user named only the service, so that a client may choose another region."""
+    read: bool = True
+    """If not, requests are only passed on."""
+    stand_in: URL | None = None
+    """Who answers in its place."""
+
+    def in_region(self, region: str) -> "Target | None":
+        """For a client that signed for this region. None if the URL is another region's."""
+        if region in ("", self.region):
+            return self
+        host = self.url.raw_host or ""
+        if not _REGION_IN_HOST.search(host):
+            return self._replace(region=region)
+        moved = self.url.with_host(host.replace(f".{self.region}.", f".{region}."))
+        return self._replace(url=moved, region=region) if self.any_region else None
 
 
 def aws_region(signer: Signer | None = None) -> str:
@@ -59,11 +78,11 @@ def aws_region(signer: Signer | None = None) -> str:
 
 def target_of(text: str, signer: Signer | None = None) -> Target:
     url = upstream_url(text, signer)
-    named = re.search(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.", url.host or "")
+    named = _REGION_IN_HOST.search(url.host or "")
     region = named[1] if named else aws_region(signer)
     if signer and not region:
         raise InputError("signing needs a region: set AWS_REGION, or one in the profile.")
-    return Target(url, signer, region)
+    return Target(url, signer, region, any_region=text.lower() == "bedrock")
 
 
 def upstream_url(text: str, signer: Signer | None = None) -> URL:
@@ -98,49 +117,50 @@ def end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
     return without(headers, _HOP_BY_HOP | {name.lower() for name in named})
 
 
-class Upstream:
+class Upstreams:
     """Sends requests as given: no header added, no cookie kept, no redirect followed."""
 
-    def __init__(self, target: Target, *, silence_timeout_s: float = SILENCE_TIMEOUT_S) -> None:
-        url, self.signer, self._region = target
-        self.origin = str(url.origin())
-        self.base_path = url.raw_path.rstrip("/")
-        self._url = url
+    def __init__(self, trust: ssl.SSLContext, silence_timeout_s: float) -> None:
+        self._tunnel_for = lru_cache(maxsize=256)(tunnel_for)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=_open_socket),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_open_socket, ssl=trust),
             timeout=aiohttp.ClientTimeout(
                 sock_connect=CONNECT_TIMEOUT_S, sock_read=silence_timeout_s
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
-            proxy=tunnel_for(self.origin),
             max_field_size=2**16,
         )
 
     async def send(
-        self, method: str, target: str, headers: Headers, body: AsyncIterable[bytes] | None
+        self, target: Target, head: Request, body: AsyncIterable[bytes] | None
     ) -> aiohttp.ClientResponse:
         """The response, once its headers are in. The caller closes it."""
-        path, _, query = target.partition("?")
+        (path, _, query), host = head.target.partition("?"), target.stand_in or target.url
         # Built from parts, so that nothing in a target can be read as a host.
         url = URL.build(
-            scheme=self._url.scheme,
-            authority=self._url.raw_authority,
+            scheme=host.scheme,
+            authority=host.raw_authority,
             path=path,
             query_string=query,
             encoded=True,
         )
-        fields = [(name.decode(), _field_text(value)) for name, value in headers]
         return await self._session.request(
-            method, url, headers=fields, data=body, allow_redirects=False
+            head.method,
+            url,
+            headers=[(name.decode(), _field_text(value)) for name, value in head.headers],
+            data=body,
+            allow_redirects=False,
+            proxy=None if target.stand_in else self._tunnel_for(head.origin),
         )
 
-    async def call(self, request: Request, *, sign: bool = False) -> aiohttp.ClientResponse:
-        if sign and self.signer:
-            request = await asyncio.to_thread(self.signer.signed, request, self._region)
-        body = _joined(request) if request.size_bytes else None
-        return await self.send(request.method, request.target, request.headers, body)
+    async def call(
+        self, target: Target, request: Request, *, sign: bool = False
+    ) -> aiohttp.ClientResponse:
+        if sign and target.signer:
+            request = await asyncio.to_thread(target.signer.signed, request, target.region)
+        return await self.send(target, request, _joined(request) if request.size_bytes else None)
 
     async def close(self) -> None:
         await self._session.close()

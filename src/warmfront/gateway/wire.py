@@ -19,6 +19,7 @@ PROVIDER_URLS = {
     "openrouter": "https://openrouter.ai/api",
     "bedrock": "https://bedrock-runtime.{region}.amazonaws.com",
 }
+CONNECT_TIMEOUT_S = 30
 
 _KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"authorization")
 _ACCOUNT_HEADERS = (
@@ -114,7 +115,9 @@ def tunnel_for(origin: str) -> str | None:
     parts = urlsplit(origin)
     if parts.scheme != "https" or urllib.request.proxy_bypass(parts.netloc):
         return None
-    tunnel = urllib.request.getproxies().get("https")
+    proxies = urllib.request.getproxies()
+    shared = proxies.get("all", "")
+    tunnel = proxies.get("https") or (shared if shared.startswith("http") else None)
     return f"http://{tunnel}" if tunnel and "://" not in tunnel else tunnel
 
 

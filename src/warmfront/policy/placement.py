@@ -31,12 +31,14 @@ def is_managed(prompt: Prompt, rules: Rules) -> bool:
     return whole and rules.takes_markers and APIS[prompt.dialect].markers is not None
 
 
-def markers_of(prompt: Prompt, rules: Rules) -> Markers | None:
+def markers_of(prompt: Prompt, rules: Rules, *, openrouter: bool = False) -> Markers | None:
     """How to spell a marker for this model in this dialect, if that is known."""
     api = APIS[prompt.dialect]
     if rules.automatic == (api.provider is Provider.OPENAI):
         return api.markers
-    return api.routed_markers if family_name(prompt.model).startswith("claude") else None
+    if rules.automatic or family_name(prompt.model).startswith("nova"):
+        return None
+    return api.openrouter_markers if openrouter else api.routed_markers
 
 
 def markable_blocks(sent: Prompt, cached: Prompt, rules: Rules, body: Fields | None) -> range:

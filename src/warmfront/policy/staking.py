@@ -169,10 +169,12 @@ class _Risk:
         return min(tokens, self._warm_max_tokens + max(0.0, at_most(block) - at_most(self._warm)))
 
 
-def marked_body(body: Fields, decision: Decision, added: Sequence[Marker]) -> Fields:
+def marked_body(
+    body: Fields, decision: Decision, added: Sequence[Marker], *, openrouter: bool = False
+) -> Fields:
     """It shares every untouched part with `body`, and is `body` itself if nothing changes."""
     body = lengthen(body, decision.lengthened)
-    if markers := markers_of(decision.prompt, decision.arrival.rules):
+    if markers := markers_of(decision.prompt, decision.arrival.rules, openrouter=openrouter):
         # From the last to the first, since a Converse marker moves the blocks after it.
         for marker in sorted(added, reverse=True):
             body = markers.add(body, marker.path[:-1], marker.ttl_s)

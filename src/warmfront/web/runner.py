@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from warmfront.errors import InputError
+from warmfront.web.protocol import Connection
 
 _BACKLOG = 2048
 _SHUTDOWN_GRACE_S = 5
-_CONNECTION = (b"connection", b"proxy-connection")
 # The proxy leaves a response unfinished when its upstream did.
 _NOISE = "ASGI callable returned without completing"
 
@@ -83,50 +81,6 @@ def serving(app: ASGIApp, listener: socket.socket | None = None) -> Iterator[str
             thread.join()
 
 
-class _HttpProtocol(HttpToolsProtocol):
-    """httptools drops the body of a request that offers an upgrade, as Java's clients do.
-
-    So such a head is parsed a second time, without the offer. This leans on attributes of
-    uvicorn's that are not public, so its version is capped.
-    """
-
-    _declined: bytes | None = None
-
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserError:
-                self.send_400_response("Invalid HTTP request received.")
-                return
-            except httptools.HttpParserUpgrade as offer:
-                head, self._declined = self._declined, None
-                if head is None:
-                    return
-                data = head + data[offer.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-
-    def on_headers_complete(self) -> None:
-        method = self.parser.get_method()
-        if not self.parser.should_upgrade() or method == b"CONNECT":
-            super().on_headers_complete()
-            return
-        # An offer takes both headers. `Upgrade` stays, so that the application can see it.
-        fields = [
-            (name, value.lower().replace(b"upgrade", b"te") if name in _CONNECTION else value)
-            for name, value in self.headers
-        ]
-        start = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
-        self._declined = b"\r\n".join([start, *map(b": ".join, fields), b"", b""])
-
-    def on_message_complete(self) -> None:
-        if self._declined is None:
-            super().on_message_complete()
-
-
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
@@ -139,7 +93,7 @@ def _server(app: ASGIApp, grace_s: int) -> uvicorn.Server:
     return _Server(
         uvicorn.Config(
             app,
-            http=_HttpProtocol,
+            http=Connection,
             log_config=None,
             access_log=False,
             server_header=False,

@@ -139,10 +139,13 @@ def add_parts(
         if call_id is not None:
             content[id_field] = call_id
             kind = "tool_result" if kind == "text" else kind
+            # A router takes a result's marker on the whole of it.
+            markable &= isinstance(value, str) or path[-1] == len(value or ()) - 1
         part.add(tier, role, kind, path, content, markable=markable)
         if raw.get(BREAKPOINT) is not None:
             _mark(part, raw[BREAKPOINT], (*path, BREAKPOINT))
-        mark_block(part, raw.get("cache_control"), path)
+        else:
+            mark_block(part, raw.get("cache_control"), path)
 
 
 def _mark(part: Part, point: Json, path: JsonPath) -> None:

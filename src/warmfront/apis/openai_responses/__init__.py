@@ -6,6 +6,7 @@ from warmfront.apis.api import Api, Dialect, Markers, Provider, Route
 from warmfront.apis.openai_chat.blocks import BREAKPOINT
 from warmfront.apis.openai_chat.markers import add_marker
 from warmfront.apis.openai_chat.response import error_body
+from warmfront.apis.openai_chat.routed import add_to_responses
 from warmfront.apis.openai_responses import bill, request, response
 from warmfront.prompt.model import THIRTY_MINUTES_S, TWELVE_HOURS_S
 
@@ -21,7 +22,8 @@ RESPONSES = Api(
     markers=Markers(
         BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "input_text")
     ),
-    routed_markers=Markers(
+    routed_markers=Markers("cache_control", (THIRTY_MINUTES_S, THIRTY_MINUTES_S), add_to_responses),
+    openrouter_markers=Markers(
         BREAKPOINT, (THIRTY_MINUTES_S, THIRTY_MINUTES_S), partial(add_marker, "input_text")
     ),
     ping_body=request.ping_body,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
+from warmfront.apis.anthropic.markers import mark_block
 from warmfront.apis.api import Dialect
 from warmfront.apis.openai_chat.blocks import (
     add_parts,
@@ -93,4 +94,6 @@ def _read_item(item: Json, index: int) -> Part:
         role = "user" if kind.endswith("_output") else "assistant"
         kind = {"function_call": "tool_use", "reasoning": "thinking"}.get(kind, kind)
         part.add(Tier.MESSAGES, role, kind, path, content, markable=False)
+    if not part.markers:
+        mark_block(part, item.get("cache_control"), path)
     return part
