@@ -28,6 +28,7 @@ QUIET = {
     "DO_NOT_TRACK": "1",
     "GEMINI_TELEMETRY_ENABLED": "false",
     "GEMINI_CLI_TRUST_WORKSPACE": "true",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true",
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "OPENCODE_DISABLE_AUTOUPDATE": "1",
     "OPENCODE_DISABLE_MODELS_FETCH": "1",
@@ -93,7 +94,8 @@ def clients(folder):
         "LangChain, streaming": (
             python(
                 "from langchain_openai import ChatOpenAI\n"
-                "assert any(c.usage_metadata for c in list(ChatOpenAI(model='gpt-5.6').stream(chat)))"
+                "chunks = list(ChatOpenAI(model='gpt-5.6').stream(chat))\n"
+                "assert any(chunk.usage_metadata for chunk in chunks)"
             ),
             GPT,
         ),

@@ -40,6 +40,17 @@ def request(*turns, **fields):
     return {"model": MODEL, "max_tokens": 9, "messages": messages, **fields}
 
 
+def media(name, tokens, kind="document", size_bytes=0):
+    """By id, or with this many bytes of data."""
+    label = f"file_{name}_{tokens}_tokens"
+    inline = {"type": "base64", "media_type": "application/pdf", "data": label + "A" * size_bytes}
+    return {"type": kind, "source": inline if size_bytes else {"type": "file", "file_id": label}}
+
+
+def about(block, question):
+    return request([block, {"type": "text", "text": question}])
+
+
 def conversation(name, turns, first=3000, growth=500, **fields):
     said = [words(name, first)]
     for turn in range(turns):
@@ -96,6 +107,11 @@ def questions(size, tokens=20_000):
     return (Sent(20, request(words(n, 100), system=manual)) for n in range(size))
 
 
+def questions_on_a_file(size, tokens, size_bytes=0):
+    file = media("report", tokens, size_bytes=size_bytes)
+    return (Sent(20, about(file, f"{n}?")) for n in range(size))
+
+
 def mixed(size):
     for pair in zip(conversations(size), many_keys(size), strict=False):
         yield from pair
@@ -106,6 +122,9 @@ UNREPEATED = {
     "Many keys, each with 5 unrelated prompts": many_keys,
     "Unrelated prompts, a restart after every 10": restarts,
     "Unrelated prompts, a token that rotates hourly": rotating_token,
+    "Unrelated PDFs by id, 60,000 tokens each": lambda size: (
+        Sent(5, about(media(n, 60_000), "Sum it up.")) for n in range(size)
+    ),
     "Conversations with 6-minute pauses": six_minute_pauses,
 }
 REPEATING = {
@@ -115,6 +134,10 @@ REPEATING = {
     "Pairs of turns between 6-minute pauses": exactly_twice_with_pauses,
     "Questions on 20,000 tokens": questions,
     "Questions on 150,000 tokens": lambda size: questions(size, 150_000),
+    "Questions on a PDF by id, 60,000 tokens": lambda size: questions_on_a_file(size, 60_000),
+    "Questions on a 5 MB scan, 20,000 tokens": lambda size: questions_on_a_file(
+        size, 20_000, 5_000_000
+    ),
     "Conversations among unrelated prompts": mixed,
 }
 
@@ -131,12 +154,16 @@ def direct(traffic, provider=None, **fields):
 class Gateway(httpx2.BaseTransport):
     """A transport in front of the reference, on the reference's clock."""
 
+    drops_usage = False
+
     def __init__(self, state_dir, provider=None, **options):
         self.provider, self._options = provider or Provider(), {"state_dir": state_dir, **options}
         self._start()
 
     def handle_request(self, request):
         body = self.provider.answer(request.url.path, request.headers["x-api-key"], request.read())
+        if self.drops_usage:
+            del body["usage"]
         return httpx2.Response(200, stream=httpx2.ByteStream(json.dumps(body).encode()))
 
     def send(self, sent):

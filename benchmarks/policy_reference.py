@@ -1,6 +1,7 @@
 """A provider that bills wire requests by the documented rules. It imports nothing of ours.
 
-A text has four characters a token, unless `density` says more.
+A text has four characters a token, unless `density` says more. A file or an image has the tokens
+that its source names, as in `file_x_60000_tokens`.
 """
 
 import json
@@ -24,9 +25,12 @@ def blocks_of(body):
         for part in [{"text": parts}] if isinstance(parts, str) else parts:
             if "cachePoint" not in part:
                 text = part.get("text") or part.get("content") or part.get("name")
+                text = text or json.dumps(part["source"])
                 blocks.append((turn["role"], text, None))
             if marker := next(filter(None, map(part.get, ("cachePoint", *MARKERS))), None):
                 blocks[-1] = (*blocks[-1][:2], _lifetime(marker))
+        if marker := turn.get("cache_control"):
+            blocks[-1] = (*blocks[-1][:2], _lifetime(marker))
     if marker := body.get("cache_control"):
         blocks[-1] = (*blocks[-1][:2], _lifetime(marker))
     return blocks
@@ -53,7 +57,7 @@ class Provider:
         blocks, claude = blocks_of(body), "claude" in model
         lifetimes = [ttl for *_, ttl in blocks if ttl]
         assert not claude or (len(lifetimes) <= 4 and lifetimes == sorted(lifetimes))
-        sizes = [int(len(text) / 4 * self.density) for _, text, _ in blocks]
+        sizes = [self._tokens(text) for _, text, _ in blocks]
         bill = (self._claude if claude else self._gpt).send(self.now_s, key, blocks, sizes)
         price, *multiples = CLAUDE_PRICES if claude else GPT_PRICES
         self.cost_usd += price * sum(n * m for n, m in zip(bill, (1, *multiples), strict=True))
@@ -61,6 +65,10 @@ class Provider:
         self.bodies = [*self.bodies[-9:], body]
         silent = body.get("max_tokens") == 0 or "prewarm" in body.get("prompt_cache_options", {})
         return _response(path, model, *bill, output=int(not silent))
+
+    def _tokens(self, text):
+        named = re.search(r"_(\d+)_tokens", text[:200])
+        return int(named[1]) if named else int(len(text) / 4 * self.density)
 
 
 def _response(path, model, plain, read, short, long, output):

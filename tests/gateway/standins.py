@@ -90,6 +90,8 @@ class Gemini:
             answer = self.caches.pop(name) and {}
         elif visit.command == "PATCH":
             answer = self._keep(name, body["ttl"])
+        elif name == "cachedContents" and not self._ends_with_the_user(body):
+            return visit.answer(400, '{"error": {"message": "End on a user turn."}}', JSON)
         elif name == "cachedContents":
             assert body["model"] == "models/gemini-2.5-flash"
             name, tokens = f"cachedContents/c{len(self.prompts)}", self._tokens(body)
@@ -118,6 +120,11 @@ class Gemini:
         return {"modelVersion": "gemini-2.5-flash", "usageMetadata": usage}
 
     @staticmethod
+    def _ends_with_the_user(body):
+        last = body.get("contents", [{"role": "user"}])[-1]
+        return last["role"] == "user" and "functionResponse" not in json.dumps(last)
+
+    @staticmethod
     def _tokens(body):
         turns = [body.get("systemInstruction") or {"parts": []}, *body.get("contents", [])]
-        return sum(len(part["text"]) // 4 for turn in turns for part in turn["parts"])
+        return sum(len(part.get("text", "")) // 4 for turn in turns for part in turn["parts"])

@@ -9,6 +9,7 @@ import pytest
 from benchmarks import policy_costs as costs
 from benchmarks.policy_costs import RESTART, Gateway, Sent, direct, request, through_gateway, words
 from benchmarks.policy_reference import Provider
+from tests.gateway.harness import unmarked
 from warmfront.gateway import Transport
 from warmfront.ledger import read_savings
 
@@ -29,7 +30,7 @@ def moves(rng, history, serial):
     size = rng.choice([300, 2000, 2000, 9000, 40_000])
     key, turns = rng.choice(history[-3:]) if history else ("k", [[text("first", 1500)]])
     new = [text(serial, size, MARK if rng.random() < 0.1 else None)]
-    turns = [[{"type": "text", "text": block["text"]} for block in turn] for turn in turns]
+    turns = [[unmarked(block) for block in turn] for turn in turns]
     yield f"k{rng.randrange(4)}", [new]
     yield key, turns
     yield key, [*turns[-9:], [text(-serial, 20)], new]
@@ -59,6 +60,39 @@ def test_no_traffic_passes_the_bound_at_any_moment(tmp_path, seed):
     gateway.stop()
     saved_usd = plain.cost_usd - gateway.provider.cost_usd
     assert read_savings(tmp_path).saved_usd == pytest.approx(saved_usd, abs=0.005 * plain.cost_usd)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_files_lost_bills_evictions_and_processes_pass_the_bound_by_one_write_at_most(
+    tmp_path, seed
+):
+    """Only a provider that drops a prefix early can cause that write."""
+    rng, history, plain, provider = random.Random(seed), [], Provider(), Provider()
+    gateways, evicts, dropped_usd = [Gateway(tmp_path, provider) for _ in range(3)], seed % 2, 0.0
+    for serial in range(1, 70):
+        fresh, *repeats = moves(rng, history, serial)
+        key, turns = fresh if rng.random() < 0.4 else rng.choice(repeats)
+        if rng.random() < 0.4:
+            kind, tokens = rng.choice([("image", 1500), ("document", 900), ("document", 90_000)])
+            block = costs.media(serial, tokens, kind, size_bytes=rng.choice([0, 0, 400_000]))
+            turns = [*turns[:-1], [*turns[-1], block]]
+        history.append((key, turns))
+        gateway, sent = (
+            gateways[int(key[1:] or 0) % 3],
+            Sent(rng.choice([1, 20]), request(*turns), key),
+        )
+        gateway.drops_usage = rng.random() < 0.15
+        if evicted := evicts and rng.random() < 0.7:
+            provider.forget()
+            plain.forget()
+        gateway.send(sent)
+        direct([sent], plain)
+        if evicted:
+            dropped_usd = max(dropped_usd, provider.bills[-1][2] * 0.75e-6)
+
+        assert provider.cost_usd <= bound_usd(plain.cost_usd, 0) + dropped_usd
+    for gateway in gateways:
+        gateway.stop()
 
 
 def test_a_provider_that_bills_writes_and_never_reads_stays_within_the_bound(tmp_path):

@@ -2,6 +2,7 @@ import json
 import threading
 
 import httpx2
+import msgspec
 import pytest
 
 from tests.gateway.harness import (
@@ -16,6 +17,7 @@ from tests.gateway.harness import (
 )
 from warmfront.cache.prices import PriceBook
 from warmfront.gateway.budget import FileBudget
+from warmfront.policy.planner import Lessons
 from warmfront.testing import FakeProvider
 
 RATES = PriceBook().rates("anthropic", MODEL)
@@ -194,3 +196,25 @@ def test_an_entry_that_expired_while_the_machine_slept_is_not_pinged(opened, ups
         pause(door, provider, 301)
 
     assert pings(upstream) == []
+
+
+CALL = {"type": "function_call", "call_id": "c", "name": "time", "arguments": "{}"}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("item", "kind"), [(CALL, "TOOL_CALL"), ({"type": "message"}, "END_OF_TURN")]
+)
+def test_a_responses_tool_call_is_no_end_of_a_turn(upstream, tmp_path, streamed, item, kind):
+    usage = {"input_tokens": 3000, "input_tokens_details": {"cached_tokens": 2900}}
+    whole = {"model": "gpt-5.6", "status": "completed", "usage": usage, "output": [item]}
+    events = [{"type": "response.output_item.added", "item": item}]
+    events.append({"type": "response.completed", "response": whole | {"output": []}})
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    upstream.script = lambda visit: visit.answer(200, stream if streamed else json.dumps(whole))
+    with open_door("sync", upstream.url, tmp_path, keep_warm_usd_per_day=1) as door:
+        for turns in (1, 2):
+            door.post({"model": "gpt-5.6", "input": chat(turns + 40)["messages"]}, "/v1/responses")
+        lessons = msgspec.msgpack.decode(door.pipeline.policy.lessons(), type=Lessons)
+
+    assert [pause.kind.name for pause in lessons.pauses] == [kind]

@@ -2,10 +2,14 @@ import pytest
 
 from tests.policy.traffic import MARK, Wire, conversation, request, text, words
 from warmfront.apis.api import Dialect
+from warmfront.cache.rules import RuleBook
 from warmfront.cache.usage import Usage
 from warmfront.policy import pings
 from warmfront.policy.pauses import Stakes, best_pings
 from warmfront.policy.pings import can_ping, ping_body
+from warmfront.testing import Clock, FakeProvider
+
+SHORT_LIVED = {"short_ttl_s": 60, "takes_long_ttl": False}
 
 
 def started(**fields):
@@ -186,3 +190,15 @@ def test_many_conversations_that_always_pause_are_still_written_and_kept_warm():
 @pytest.mark.parametrize(("gap_s", "keep_warm"), [(400, False), (86_400, True)])
 def test_writing_stops_where_no_pause_would_be_bridged(gap_s, keep_warm):
     assert cost_of_rounds(gap_s, keep_warm=keep_warm) < 1.02
+
+
+def test_pauses_are_learned_where_the_lifetime_is_under_five_minutes(monkeypatch):
+    monkeypatch.setattr("tests.policy.traffic.RULES", short := RuleBook({"*": SHORT_LIVED}))
+    wire = Wire(provider=FakeProvider(clock=Clock(), rules=short), keep_warm=True)
+    reads = []
+    for turn in range(20):
+        reads.append(wire.send(conversation("a", turn)).read_tokens)
+        wire.wait(130)
+
+    assert len(wire.policy.lessons().pauses) == 20
+    assert all(reads[-10:])

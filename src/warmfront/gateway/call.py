@@ -287,6 +287,9 @@ class Call:
         if self.state is State.FUNDING and (usd := trip.decision.stake.keep_warm_usd):
             trip.charge = accounts.new_charge(usd)
             return Consult(partial(accounts.reserve, trip.charge))
+        markers, unmanaged = self._pipeline.gemini_markers, not trip.decision.arrival.keys
+        if self.state is State.FUNDING and markers and markers.is_prepaying and unmanaged:
+            return Consult(markers.flush)
         self.consulted(True)
         return None
 

@@ -52,6 +52,7 @@ class GeminiMarkers:
     ) -> None:
         self._budget, self._monitor, self._accounts, self._clock = budget, monitor, accounts, clock
         self._lock = threading.Lock()
+        self._prepaying = 0
         self._planner = StoragePlanner(fixed_ttl_s=FIVE_MINUTES_S)
         self._marked: TTLCache[bytes, _Marked] = TTLCache(MAX_CACHES, FIVE_MINUTES_S, clock)
         self._refused: TTLCache[str, bool] = TTLCache(1000, REFUSAL_S, clock)
@@ -87,7 +88,7 @@ class GeminiMarkers:
         with self._lock:
             new = usage and self._planner.observe(use.prefixes, usage, rates, min_tokens, now_s)
             if new and new.key not in self._marked and use.scope not in self._refused:
-                self._worker.put(partial(self._prepay, _Marked(new)), 1)
+                self._prepaying += self._worker.put(partial(self._prepay, _Marked(new)), 1)
             if marked is None:
                 return 0.0
             wrote = not usage or usage.written_tokens > 0 or not usage.read_tokens
@@ -96,15 +97,21 @@ class GeminiMarkers:
                 self._refused[use.scope] = True
             if marked.proposal.key in self._marked:
                 self._marked[marked.proposal.key] = marked
+            if wrote:
+                self._prepaying += self._worker.put(partial(self._prepay, marked), 1)
         if usage is None or wrote:
-            self._worker.put(partial(self._prepay, marked), 1)
             price_usd = marked.proposal.price_usd
             self._accounts.record(Saving(now_s, exchange.workspace, exchange.model, 0.0, price_usd))
             return 0.0
         return max(0, usage.read_tokens - marked.proposal.free_tokens) * (rates.input - rates.read)
 
-    def flush(self) -> None:
+    @property
+    def is_prepaying(self) -> bool:
+        return self._prepaying > 0
+
+    def flush(self) -> bool:
         self._worker.flush(_CLOSE_TIMEOUT_S)
+        return True
 
     def close(self) -> None:
         self._worker.close(_CLOSE_TIMEOUT_S)
@@ -115,6 +122,7 @@ class GeminiMarkers:
         with suppress(BudgetError):
             paid = self._budget.reserve(new_charge(marked.proposal.price_usd, self._clock()))
         with self._lock:
+            self._prepaying -= 1
             if paid:
                 self._marked[marked.proposal.key] = marked
             else:

@@ -4,6 +4,7 @@ A request waits for another that is writing a cold prefix, until that one starts
 waits for another's bill, where that bill can show that a prefix is safe to mark.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from warmfront.cache.lookup import Plan, find_hit
@@ -15,6 +16,8 @@ HOLD_DEADLINE_S = 10.0
 """No request waits longer, and no leader is waited for longer."""
 SETTLE_S = 0.5
 """After the leader begins to answer, since an entry can take a moment to become readable."""
+_LARGE_BURST = 32
+"""Requests on one warm prefix go together once the balance would cover this many all missing."""
 
 
 class Leaders:
@@ -44,10 +47,37 @@ class Leaders:
             if not self._unbilled.get(key, True):
                 del self._unbilled[key]
 
-    def unbilled(self, key: bytes, now_s: float) -> Decision | None:
-        """The oldest request whose bill will tell about this prefix, and is not overdue."""
-        waiting = self._unbilled.get(key, ())
-        return next((each for each in waiting if now_s < each.sent_s + HOLD_DEADLINE_S), None)
+    def wait_for_a_bill(
+        self, decision: Decision, hit: int | None, balance_usd: float, now_s: float
+    ) -> None:
+        """Give the decision a leader, if another request's bill will make its prefix safe to mark.
+
+        That bill gives the size of a file. Or it shows that the warm prefix, which ends at `hit`,
+        is still there, and so pays for the next stakes.
+        """
+        arrival, stake_usd = decision.arrival, decision.stake.worst_usd
+        if not arrival.gets_bill:
+            return
+        own, last = _last_marked(arrival.prompt), _last_marked(decision.cached)
+        keys, file = arrival.keys, arrival.sizes.first_unsized_file
+        awaited = [] if file is None or file <= last else [keys[file]]
+        decision.in_doubt = tuple(awaited)
+        if stake_usd:
+            read = [decision.plan.hit.key] if decision.plan.hit else []
+            decision.in_doubt += (*read, *(write.prefix.key for write in decision.plan.writes))
+        if self._unbilled and hit is not None and hit > own:
+            # A bill for a small part of the prefix would say little about the rest.
+            least = max(arrival.rules.min_tokens, arrival.tokens[hit] // 2)
+            most = keys[bisect_left(arrival.tokens, least) : hit + 1]
+            shared = [most[at] for at in places_in(self._unbilled, most)]
+            under_way = max((len(self._unbilled[key]) for key in shared), default=0)
+            covers_a_burst = (_LARGE_BURST - under_way) * stake_usd <= balance_usd
+            if last < hit or (stake_usd and not covers_a_burst and not arrival.waited_for):
+                awaited += shared
+        if now_s < arrival.start_s + HOLD_DEADLINE_S:
+            unbilled = (each for key in awaited for each in self._unbilled.get(key, ()))
+            in_time = (each for each in unbilled if now_s < each.sent_s + HOLD_DEADLINE_S)
+            decision.leader, decision.awaits = next(in_time, None), Stage.BILLED
 
     def writing(self, keys: list[bytes], now_s: float) -> Iterator[int]:
         """The blocks whose prefixes are being written, from the last to the first."""
@@ -77,6 +107,10 @@ def cold_keys(arrival: Arrival, plan: Plan) -> tuple[bytes, ...]:
         for write in reversed(plan.writes)
         if _worth_a_wait(arrival, write.prefix.tokens, plan)
     )
+
+
+def _last_marked(prompt: Prompt) -> int:
+    return prompt.markers[-1].block if prompt.markers else -1
 
 
 def _worth_a_wait(arrival: Arrival, tokens: int, plan: Plan) -> bool:

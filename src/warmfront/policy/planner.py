@@ -15,7 +15,7 @@ from warmfront.cache.usage import Usage
 from warmfront.diagnosis.lineage.content import opening_digest
 from warmfront.policy.allowance import Allowance, InputCost, direct_usage
 from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision, Stage
-from warmfront.policy.bursts import HOLD_DEADLINE_S, Leaders, cold_keys
+from warmfront.policy.bursts import Leaders, cold_keys
 from warmfront.policy.keepwarm import KeepWarm
 from warmfront.policy.memory import Memory, News, reach_s
 from warmfront.policy.odds import Odds, Score
@@ -28,8 +28,6 @@ MAX_WORKSPACES = 1_000
 _MAX_DIGESTS = 400_000
 _TRIM_EVERY_BLOCKS = 20_000
 _REFUSAL_S = 600
-_LARGE_BURST = 32
-"""Requests on one warm prefix go together once the balance would cover this many all missing."""
 
 
 class Lessons(NamedTuple):
@@ -121,7 +119,7 @@ class Policy:
             warm = WarmPrefix(live, memory.sizes.max_tokens(keys[live]), just_written)
         decision = self._marked(arrival, memory, warm, now_s, funded)
         if self._allowance and decision.leader is None:
-            self._wait_for_a_bill(decision, live, self._allowance, now_s)
+            self._leaders.wait_for_a_bill(decision, live, self._allowance.balance_usd, now_s)
         return decision
 
     def waited(self, decision: Decision) -> None:
@@ -270,33 +268,6 @@ class Policy:
             arrival, self._allowance, warm=warm, fork=fork, ttl_s=ttl_s, funded=funded
         )
         return self._planned(decision, memory, now_s)
-
-    def _wait_for_a_bill(
-        self, decision: Decision, hit: int | None, allowance: Allowance, now_s: float
-    ) -> None:
-        """Have it wait for a request whose bill will make its prefix safe to mark, if there is one.
-
-        That bill shows that a warm prefix is still there and pays for the next stakes, or it gives
-        the size of a file.
-        """
-        arrival, stake, plan = decision.arrival, decision.stake, decision.plan
-        if not arrival.gets_bill:
-            return
-        own = arrival.prompt.markers[-1].block if arrival.prompt.markers else -1
-        last = decision.cached.markers[-1].block if decision.cached.markers else -1
-        awaited, file = [], arrival.sizes.first_unsized_file
-        if file is not None and file > last:
-            awaited.append(arrival.keys[file])
-        decision.in_doubt = (*awaited, *(decision.cold if stake.worst_usd else ()))
-        if hit is not None and hit > own and arrival.tokens[hit] >= arrival.rules.min_tokens:
-            if plan.hit and stake.worst_usd:
-                decision.in_doubt += (plan.hit.key,)
-            in_a_burst = _LARGE_BURST * stake.worst_usd > allowance.balance_usd and stake.worst_usd
-            if last < hit or (in_a_burst and arrival.waited_for is None):
-                awaited.append(arrival.keys[hit])
-        if now_s < arrival.start_s + HOLD_DEADLINE_S:
-            leaders = (self._leaders.unbilled(key, now_s) for key in awaited)
-            decision.leader, decision.awaits = next(filter(None, leaders), None), Stage.BILLED
 
     def _planned(self, decision: Decision, memory: Memory, now_s: float) -> Decision:
         arrival, cached = decision.arrival, decision.cached
