@@ -60,6 +60,17 @@ def add_gateway_arguments(parser: argparse.ArgumentParser, default_port: int) ->
         help="move a changing timestamp or id from the top of the system text to the request's end",
     )
     parser.add_argument(
+        "--split",
+        action="store_true",
+        help="cut a text in two where requests part, so that its fixed start can be cached",
+    )
+    parser.add_argument(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="append each request and response to this log, prompts included and keys left out",
+    )
+    parser.add_argument(
         "--keep-warm",
         type=float,
         default=0.0,
@@ -124,7 +135,10 @@ def open_signer(arguments: argparse.Namespace) -> Signer | None:
 
 
 def open_gateway(
-    arguments: argparse.Namespace, targets: Mapping[str, Target], listener: socket.socket
+    arguments: argparse.Namespace,
+    targets: Mapping[str, Target],
+    listener: socket.socket,
+    accounts_dir: Path | None = None,
 ) -> Pipeline:
     for target in targets.values():
         if is_loopback(target.url.host or "") and target.url.port == listener.getsockname()[1]:
@@ -137,6 +151,9 @@ def open_gateway(
         observe=arguments.observe,
         stabilize=arguments.stabilize,
         move_volatile=arguments.move_volatile,
+        split=arguments.split,
+        record=arguments.record,
+        accounts_dir=accounts_dir,
         keep_warm_usd_per_day=arguments.keep_warm,
         gemini_caches_usd_per_day=arguments.gemini_caches,
         valkey_url=arguments.valkey,

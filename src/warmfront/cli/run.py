@@ -76,7 +76,7 @@ def _start_gateway(
     """Also returns the command's environment."""
     signer, password, variables = open_signer(arguments), secrets.token_hex(16), dict(os.environ)
     hosts = environment.hosts_to_read(arguments.intercept, signer)
-    base_urls = environment.base_urls(variables, signer)
+    base_urls = environment.base_urls(variables, signer, bedrock=signer is not None)
     listener = stack.enter_context(runner.bind(arguments.host, arguments.port))
     url, folder = runner.url_of(listener), Path(stack.enter_context(TemporaryDirectory()))
     pipeline = open_gateway(arguments, base_urls, listener)

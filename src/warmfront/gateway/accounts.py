@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -37,11 +38,17 @@ _STORAGE_ERRORS = (OSError, sqlite3.Error, InputError)
 
 class Accounts:
     def __init__(
-        self, monitor: Monitor, policy: SharedPolicy, budget: Budget, clock: Callable[[], float]
+        self,
+        folder: Path,
+        monitor: Monitor,
+        policy: SharedPolicy,
+        budget: Budget,
+        clock: Callable[[], float],
     ) -> None:
         self.total = Savings()
         """Of this process, up to the last `flush`."""
         self._monitor, self._policy, self._budget, self._clock = monitor, policy, budget, clock
+        self._folder = folder
         self._unwritten: list[Saving] = []
         self._warned: set[str] = set()
         self._writing = threading.Lock()
@@ -86,7 +93,7 @@ class Accounts:
 
     def _recall(self) -> None:
         try:
-            with savings.transaction(self._monitor.state_dir) as db:
+            with savings.transaction(self._folder) as db:
                 kept = dict(db.execute("SELECT name, value FROM kept"))
             stored = _stored(kept)
             with self._policy.allowance() as allowance:
@@ -128,7 +135,7 @@ class Accounts:
                 in_hand_usd = allowance.unsaved_usd
                 expected_usd = allowance.balance_usd - in_hand_usd
             try:
-                with savings.transaction(self._monitor.state_dir) as db:
+                with savings.transaction(self._folder) as db:
                     if rows is not None:
                         savings.add(db, rows)
                         savings.drop_before(db, time.time() - self._monitor.retention.days * _DAY_S)

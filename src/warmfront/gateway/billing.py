@@ -1,6 +1,6 @@
 """The end of a request: its bill moves the allowance and the savings, and it is recorded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from warmfront.apis.exchange import Exchange
@@ -38,6 +38,9 @@ class Trip:
     status: int | None = None
     first_token_s: float | None = None
     reader: ResponseReader | None = None
+    coding: str = ""
+    chunks: list[bytes] = field(default_factory=list)
+    """The response as it came, if it is to be recorded."""
 
     def bill_early(self, pipeline: Pipeline) -> None:
         """A stream can last minutes, while other requests wait for its stake to come back."""
@@ -71,6 +74,8 @@ def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) 
             saved_usd = _account(pipeline, trip, exchange)
         except Exception as error:
             log_fault("Accounting for a request", error)
+    if pipeline.recording and trip.sent_s is not None:
+        pipeline.recording.add(exchange, sent, trip.coding, trip.chunks)
     pipeline.monitor.observe(
         exchange,
         ping_saved_usd=saved_usd,

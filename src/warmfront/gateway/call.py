@@ -163,6 +163,8 @@ class Call:
         reader = self._trip.reader
         if reader is None or not chunk:
             return
+        if self._pipeline.recording:
+            self._trip.chunks.append(chunk)
         # No `_guard`, which would take longer than reading most chunks does.
         try:
             reader.feed(chunk)
@@ -318,7 +320,8 @@ class Call:
         trip.status = status
         self._enter(State.RELAYING)
         with self._guard("Reading a response"):
-            trip.reader = ResponseReader(header(headers, b"content-encoding"))
+            trip.coding = header(headers, b"content-encoding")
+            trip.reader = ResponseReader(trip.coding)
             if status >= 300:
                 self._withdraw(refused=True)
             elif self._fell_back:

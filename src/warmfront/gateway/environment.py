@@ -1,9 +1,10 @@
 """What `run` puts in a command's environment, so that its requests come through the gateway.
 
-It never sets a base URL that was unset. Clients read those variables in ways that we cannot know,
-and one that outranked a `.env` file would send a private key to a public host.
+Unless it is offline, it never sets a base URL that was unset. Clients read those variables in ways
+that we cannot know, and one that outranked a `.env` file would send a private key to a public host.
 """
 
+import re
 import urllib.request
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +20,12 @@ from warmfront.gateway.wire import PROVIDER_URLS
 
 _BASE_URLS = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "GOOGLE_GEMINI_BASE_URL")
 _BEDROCK_URLS = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "ANTHROPIC_BEDROCK_BASE_URL")
+_DUMMY_KEY = "offline-dummy-key"
+_USUAL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY")
+_OTHER_KEYS = re.compile(
+    r"(ANTHROPIC|CLAUDE|OPENAI|CODEX|AZURE|GEMINI|GOOGLE|OPENROUTER)_(\w+_)?(API_KEY|AUTH_TOKEN)"
+    r"|CLAUDE_CODE_OAUTH_TOKEN|AWS_BEARER_TOKEN_BEDROCK"
+)
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _MODEL_HOSTS = (
     *(urlsplit(url).netloc for name, url in PROVIDER_URLS.items() if name != "bedrock"),
@@ -37,10 +44,12 @@ def hosts_to_read(named: Iterable[str], signer: Signer | None) -> dict[str, Targ
     return targets
 
 
-def base_urls(environment: Mapping[str, str], signer: Signer | None) -> dict[str, Target]:
+def base_urls(
+    environment: Mapping[str, str], signer: Signer | None, *, bedrock: bool
+) -> dict[str, Target]:
     """By variable, the base URLs that are set. One that cannot be relayed is left as it is."""
     targets = {}
-    for variable in (*_BASE_URLS, *(_BEDROCK_URLS if signer else ())):
+    for variable in (*_BASE_URLS, *(_BEDROCK_URLS if bedrock else ())):
         given = environment.get(variable, "")
         if variable == _BEDROCK_URLS[0]:
             given = given or environment.get("AWS_ENDPOINT_URL", "")
@@ -48,6 +57,15 @@ def base_urls(environment: Mapping[str, str], signer: Signer | None) -> dict[str
             if "://" in given:
                 targets[variable] = target_of(given, signer if variable in _BEDROCK_URLS else None)
     return targets
+
+
+def offline_defaults(environment: Mapping[str, str]) -> dict[str, str]:
+    """Dummy keys, and base URLs for the clients that ignore a forward proxy."""
+    keys = (*_USUAL_KEYS, *filter(_OTHER_KEYS.fullmatch, environment))
+    hosts = (PROVIDER_URLS["anthropic"], f"{PROVIDER_URLS['openai']}/v1", PROVIDER_URLS["gemini"])
+    urls = dict(zip(_BASE_URLS, hosts, strict=True))
+    urls |= dict.fromkeys(_BEDROCK_URLS, PROVIDER_URLS["bedrock"].format(region="us-east-1"))
+    return urls | dict.fromkeys(keys, _DUMMY_KEY)
 
 
 def wrapped(

@@ -17,6 +17,7 @@ from warmfront.gateway.accounts import Accounts
 from warmfront.gateway.budget import Budget, FileBudget
 from warmfront.gateway.gemini_markers import GeminiMarkers
 from warmfront.gateway.pinger import Pinger
+from warmfront.gateway.recording import Recording
 from warmfront.gateway.shared_policy import SharedPolicy
 from warmfront.ledger.writer import KEEP_ALL, MIN_LEDGER_BYTES, Retention
 from warmfront.logs.models_file import load_models
@@ -37,16 +38,22 @@ class Pipeline:
         stabilize: bool = False,
         keep_warm_usd_per_day: float = 0.0,
         move_volatile: bool = False,
+        split: bool = False,
         gemini_caches_usd_per_day: float = 0.0,
         valkey_url: str | None = None,
+        record: Path | str | None = None,
+        accounts_dir: Path | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """It takes the monitor over, and closes it."""
+        """It takes the monitor over, and closes it.
+
+        The allowance and the savings are kept in the monitor's folder, or in `accounts_dir`.
+        """
         caps_usd = {"keep-warm": keep_warm_usd_per_day, "Gemini": gemini_caches_usd_per_day}
         for name, usd in caps_usd.items():
             if not 0 <= usd < math.inf:
                 raise InputError(f"the {name} cap must be a number of dollars a day, such as 2.50.")
-        if observe and (stabilize or move_volatile or any(caps_usd.values())):
+        if observe and (stabilize or move_volatile or split or any(caps_usd.values())):
             raise InputError(
                 "observing changes nothing: leave out stabilize, keep-warm and the like."
             )
@@ -54,23 +61,26 @@ class Pipeline:
         self.observes_only = observe
         self.stabilizes = stabilize
         self.moves_volatile = move_volatile
+        self.splits = split
+        self.recording = Recording(Path(record)) if record else None
         self.catalog = monitor.catalog
         self.clock = clock
         # The first look-up loads the price list, which no request should wait for.
         self.catalog.rates(Provider.ANTHROPIC, "claude")
 
         self.policy = SharedPolicy(keep_warm=keep_warm_usd_per_day > 0)
-        own = FileBudget(monitor.state_dir, keep_warm_usd_per_day)
+        folder = accounts_dir or monitor.state_dir
+        own = FileBudget(folder, keep_warm_usd_per_day)
         self.replicas = self._join(valkey_url, own) if valkey_url else None
         budget: Budget = self.replicas.budget if self.replicas else own
-        self.accounts = Accounts(monitor, self.policy, budget, self._now_s)
+        self.accounts = Accounts(folder, monitor, self.policy, budget, self._now_s)
         self.pinger: Pinger | None = None
         if keep_warm_usd_per_day:
             self.pinger = Pinger(self.policy, budget, monitor, self.accounts, self._now_s)
         self.gemini: gemini_caches.GeminiCaches | None = None
         self.gemini_markers: GeminiMarkers | None = None
         if gemini_caches_usd_per_day:
-            cap = FileBudget(monitor.state_dir, gemini_caches_usd_per_day, gemini_caches.FILE_NAME)
+            cap = FileBudget(folder, gemini_caches_usd_per_day, gemini_caches.FILE_NAME)
             self.gemini = gemini_caches.GeminiCaches(cap, monitor, self.accounts, self._now_s)
             self.gemini_markers = GeminiMarkers(cap, monitor, self.accounts, self._now_s)
         atexit.register(self.close)
@@ -83,6 +93,8 @@ class Pipeline:
             self.gemini.close()
         if self.gemini_markers:
             self.gemini_markers.close()
+        if self.recording:
+            self.recording.close()
         self.accounts.close()
         self.monitor.close()
         if self.replicas:
@@ -111,6 +123,8 @@ class Options(TypedDict, total=False):
     observe: bool
     stabilize: bool
     move_volatile: bool
+    split: bool
+    record: Path | str | None
     keep_warm_usd_per_day: float
     gemini_caches_usd_per_day: float
     store_excerpts: bool

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from warmfront.apis.anthropic.markers import pin_top_level
@@ -33,7 +34,7 @@ _INLINE_BYTES = 2**19
 class _Bodies(NamedTuple):
     original: Body
     stable: Body
-    """With its tools in their earlier order, and without its volatile lines."""
+    """With its tools in their earlier order, without its volatile lines, and split."""
     volatile: str = ""
 
 
@@ -66,15 +67,11 @@ class Rewriter:
         pipeline, body = self._pipeline, bodies.stable
         about = exchange_of(self.original, body)
         dialect, now_s = detect_dialect(body, about.url), pipeline.clock()
-        # Nova's own format looks like Converse, but puts its markers elsewhere.
-        lookalike = dialect == Dialect.CONVERSE and self.route.any_dialect
-        self.may_mark = self._may_change and not lookalike and not redeems_credit(body)
+        self.may_mark = self._can_mark(body, dialect)
         asks_for_bill = _asks_for_bill(body, dialect)
         self.bill_kind = self.original.origin, about.model[:256], asks_for_bill
-        prompt = self._parse(body, dialect)
-        return read_arrival(
-            # Bedrock and Google name the model in the URL.
-            prompt if prompt.model else replace(prompt, model=about.model),
+        read = partial(
+            read_arrival,
             workspace=self.caller.scope,
             rules=pipeline.catalog.rules(about.provider, about.model),
             rates=pipeline.catalog.rates(about.provider, about.model, now_s),
@@ -87,8 +84,11 @@ class Rewriter:
             ),
             gets_bill=pipeline.policy.gets_bill(self.bill_kind, asks_for_bill),
             one_account=self.original.origin == PROVIDER_URLS["anthropic"],
-            body=body,
         )
+        arrival = read(self._named(body, dialect, about.model), body=body)
+        if body is not bodies.original:
+            arrival.original = read(self._named(bodies.original, dialect, about.model))
+        return arrival
 
     def apply(self, decision: Decision) -> None:
         if self._may_change and (bodies := self._read()):
@@ -141,20 +141,31 @@ class Rewriter:
             self._bodies = self._stabilized(body) if self._may_change else _Bodies(body, body)
         return self._bodies
 
-    def _stabilized(self, body: Body) -> _Bodies:
-        pipeline, scope = self._pipeline, self.caller.scope
-        if not (pipeline.stabilizes or pipeline.moves_volatile):
-            return _Bodies(body, body)
-        stable, dialect = body, detect_dialect(body, self.original.url)
+    def _stabilized(self, original: Body) -> _Bodies:
+        pipeline, scope, body, volatile = self._pipeline, self.caller.scope, original, ""
+        dialect = detect_dialect(body, self.original.url)
         if pipeline.stabilizes:
-            stable = pipeline.policy.restore_tools(body, dialect, scope)
-        if not pipeline.moves_volatile:
-            return _Bodies(body, stable)
-        prompt = self._parse(stable, dialect)
-        if prompt.faults or Feature.HELD_HISTORY in prompt.features:
+            body = pipeline.policy.restore_tools(body, dialect, scope)
+        if pipeline.moves_volatile:
+            prompt = self._parse(body, dialect)
             # What is appended to a history that the provider holds would stay there.
-            return _Bodies(body, stable)
-        return _Bodies(body, *pipeline.policy.lift_volatile(stable, prompt, scope))
+            if not prompt.faults and Feature.HELD_HISTORY not in prompt.features:
+                body, volatile = pipeline.policy.lift_volatile(body, prompt, scope)
+        if pipeline.splits and self._can_mark(body, dialect):
+            about = exchange_of(self.original, body)
+            rules = pipeline.catalog.rules(about.provider, about.model)
+            body = pipeline.policy.split(body, self._parse(body, dialect), rules, scope)
+        return _Bodies(original, body, volatile)
+
+    def _can_mark(self, body: Body, dialect: str) -> bool:
+        # Nova's own format looks like Converse, but puts its markers elsewhere.
+        lookalike = dialect == Dialect.CONVERSE and self.route and self.route.any_dialect
+        return self._may_change and not lookalike and not redeems_credit(body)
+
+    def _named(self, body: Body, dialect: str, model: str) -> Prompt:
+        """Bedrock and Google name the model in the URL."""
+        prompt = self._parse(body, dialect)
+        return prompt if prompt.model else replace(prompt, model=model)
 
     def _parse(self, body: Body, dialect: str) -> Prompt:
         policy = self._pipeline.policy

@@ -16,6 +16,7 @@ from warmfront.gateway.credits import Refusals
 from warmfront.policy.allowance import Allowance
 from warmfront.policy.arrival import Arrival, Decision
 from warmfront.policy.planner import Lessons, Policy
+from warmfront.policy.split import Splitter
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.policy.volatile import VolatileLines
 
@@ -42,6 +43,7 @@ class SharedPolicy:
         refusals, locked = Refusals(), self._locked
         self.restore_tools = _locked(threading.Lock(), Stabilizer().restore)
         self.lift_volatile = _locked(threading.Lock(), VolatileLines().lift)
+        self.split = _locked(threading.Lock(), Splitter().split)
         self.note_refused = locked(refusals.note)
         self.markers_of_refused = locked(refusals.markers_for)
         self.markers_refused = locked(policy.markers_refused)

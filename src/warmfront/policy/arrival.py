@@ -78,6 +78,8 @@ class Arrival:
     """The same of the prefix that it shares with a recent request."""
     markable: range = range(0)
     """The blocks that may gain a marker."""
+    original: "Arrival | None" = None
+    """The client's own request, if this one is a rewritten form of it. `Policy` lets go of it."""
     direct: Plan = NO_PLAN
     """What it would read and write with no gateway."""
     pinged: Ping | None = None

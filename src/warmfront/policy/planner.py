@@ -83,7 +83,9 @@ class Policy:
         _weigh_bets(arrival, bridges)
         if arrival.tokens[-1] >= rules.min_tokens:
             self._open_bets(arrival)
-        arrival.direct = memory.direct_cache.look_up(arrival.query(arrival.prompt), now_s)
+        own, arrival.original = arrival.original or arrival, None
+        own.sizes = memory.sizes.corrected(own.sizes)
+        arrival.direct = memory.direct_cache.look_up(own.query(own.prompt), now_s)
         if self._allowance:
             self._allowance.grant(now_s)
         return arrival
