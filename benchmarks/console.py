@@ -33,7 +33,7 @@ from warmfront.apis.api import Provider
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.pricing import cost_of
-from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Stretch
+from warmfront.diagnosis.results import Cause, Diagnosis, Estimate, Miss, Stretch
 from warmfront.ledger.rows import Row, to_row
 from warmfront.ledger.schema import FILE_NAME
 from warmfront.ledger.writer import LedgerWriter, Retention
@@ -89,7 +89,8 @@ def template(model: str, cause: Cause | None, place: int, prices: PriceBook) -> 
         conversation="0" * 24,
         markers=2,
         billed=usage,
-        predicted=usage,
+        predicted=Estimate(usage),
+        unjudged=None,
         estimated=False,
         cost=cost_of(usage, rates),
         miss=miss,

@@ -30,7 +30,10 @@ def run(tmp_path, capsys):
             printed.append(json.loads(capsys.readouterr().out))
         report, costs = printed[0], printed[1]["policies"]
         costs = {name: policy["input_cost_usd"] for name, policy in costs.items()}
-        assert costs["as_sent"] == pytest.approx(report["totals"]["input_cost_usd"])
+        totals = report["totals"]
+        assert costs["as_sent"] == pytest.approx(
+            totals["input_cost_usd"] + totals["unbilled_input_estimate_usd"]
+        )
         return report["requests"], costs
 
     return run

@@ -90,7 +90,7 @@ def test_all_four_agree_with_the_reference(target, seed):
 
         found = {
             "server": server.send(now_s, workspace, prompt),
-            "mirror": diagnosis.predicted,
+            "mirror": diagnosis.predicted.usage,
             "simulator": simulated.charge(request, request.prompt, request.start_s),
             "testing": fake.calls[-1].usage,
         }

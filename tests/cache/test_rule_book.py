@@ -44,7 +44,7 @@ def test_the_docs_give_each_models_rules_and_leave_out_no_fact():
             covered |= {
                 at
                 for at, fact in enumerate(FACTS)
-                if fact.provider in ("*", *code(provider))
+                if fact.provider in ("self-hosted" if rules["evicts"] else "*", *code(provider))
                 and re.fullmatch(fact.models, family_name(model))
             }
 

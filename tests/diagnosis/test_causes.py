@@ -345,7 +345,8 @@ def test_a_failed_request_writes_nothing_and_costs_nothing():
 
     failed, retry = log.send(chat, status=529), log.send(chat)
 
-    assert (failed.cost.input_usd, retry.predicted.read_tokens, retry.miss) == (0, 0, None)
+    assert (failed.cost, any(failed.usage), failed.verdict) == (None, False, "failed")
+    assert (retry.predicted.read_tokens, retry.miss) == (0, None)
 
 
 def test_a_prediction_never_uses_its_own_bill():
@@ -356,7 +357,7 @@ def test_a_prediction_never_uses_its_own_bill():
 
     with_bill, without = billed.send(chat, cold=True), unbilled.send(chat, response=None)
 
-    assert with_bill.predicted == without.predicted
+    assert with_bill.predicted.usage == without.predicted.usage
     assert not without.estimated
 
 

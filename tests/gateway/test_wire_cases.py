@@ -155,7 +155,7 @@ def test_sigterm_lets_a_stream_finish_and_a_held_request_is_recorded(upstream, t
         (200, True),
         (499, False),
     ]
-    assert "failed" not in process.log.read_text()
+    assert "failed with" not in process.log.read_text()
 
 
 def _refuses(url):

@@ -149,7 +149,7 @@ def test_sorting_holds_no_bodies(tmp_path):
         (b'{"time": "2026-06-01T10:00:00Z"}', "neither `request` nor `response`"),
         (b'{"messages": []}', "a bare request"),
         (b'{"request": 3}', "not a JSON object"),
-        (b'{"response": {"model": "m"}}', "no usage"),
+        (b'{"response": {"text": "m"}}', "no usage"),
         (b'{"response": {"usage": {"input_tokens": -1}}}', "no count of tokens"),
         (b'{"time": "01/02/2026", "request": {}}', "not ISO 8601"),
         (b'{"request": {"system": "caf\xe9"}}', "not UTF-8"),
@@ -209,9 +209,9 @@ def test_a_useless_file_is_refused_if_named_and_skipped_in_a_folder(tmp_path, da
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(scanning, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(scanning, "MAX_LINE_BYTES", 1000)
 
-    with pytest.raises(InputError, match="line 1 is longer than"):
+    with pytest.raises(InputError, match="log:1: the line is longer than"):
         read_caches(write(tmp_path / "log", RECORDS))
 
 

@@ -38,7 +38,7 @@ def test_a_timestamp_raises_one_alert_however_long_it_lasts():
     )
     assert alert.message == (
         "Reads stay at zero on a repeated prefix of 2,000 tokens: system_changed at "
-        "system.0.text (timestamp). Move it below the last marker."
+        "system.0.text (timestamp). Move it below the last marker. It has cost $0.0207 so far."
     )
 
 
@@ -87,7 +87,11 @@ def test_hits_after_a_restart_resolve_what_the_last_process_left_open(steps, res
 
     changes = [alert for step in steps for alert in alerts.observe(row(start_s=60.0, **step))]
 
-    assert changes == [left._replace(resolved_s=60.0)] * resolved
+    if STAMPED in steps:
+        # The fault showed again, so it is still the same incident.
+        assert {(each.id, each.time_s, each.misses) for each in changes} == {(left.id, 30.0, 4)}
+    else:
+        assert changes == [left._replace(resolved_s=60.0)] * resolved
 
 
 def test_each_workspace_has_its_own_incident():

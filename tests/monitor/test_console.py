@@ -55,8 +55,15 @@ def test_totals_findings_and_keep_warm(monitor):
     client = client_of(routes(monitor))
     overview = client.get(OVERVIEW).json()
 
+    verdicts = overview["totals"].pop("verdicts")
+    assert verdicts == {"hit": 2, "miss": 1, "new": 1, "failed": 0, "unjudged": 0}
     assert overview["totals"] == pytest.approx(
         {
+            "clear": False,
+            "predicted_requests": 0,
+            "lost_seconds": None,
+            "input_cost_usd": 2 * 0.00753 + 2 * 0.00063 + 0.00213,
+            "uncached_input_cost_usd": 4 * 0.00603,
             "requests": 4,
             "unpriced_requests": 0,
             "failed_requests": 0,

@@ -1,19 +1,23 @@
 import dataclasses
+import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
 from tests.monitor.traffic import diagnosis, miss, row
+from warmfront.apis.errors import Failure
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import Diagnosis, Miss, Stretch, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import find_ledger, read_ledger, reader, schema
 from warmfront.ledger.rows import to_row
+from warmfront.ledger.schema import MIGRATIONS
 from warmfront.ledger.writer import LedgerWriter, Retention
 
 NOW_S = 1_800_000_000.0
@@ -56,7 +60,10 @@ def full_diagnosis():
         written=2000,
         file="f",
         line=1,
-        miss=miss(before="at 10:15", after="at 10:16 ✓"),
+        miss=miss(before="at 10:15", after="at 10:16 ✓", lost_s=1.5),
+        failure=Failure.CUT,
+        server="vllm",
+        response_key=7,
         estimated=True,
         rejection="Found 5.",
         ping=True,
@@ -69,7 +76,15 @@ def full_diagnosis():
 def test_every_field_of_a_diagnosis_survives(file):
     full = full_diagnosis()
     # Only a report on a log's own files shows these, or only the server's log and metrics.
-    unstored = ("project", "client", "requests", "reused_tokens")
+    unstored = (
+        "project",
+        "client",
+        "requests",
+        "reused_tokens",
+        "by_prediction",
+        "unpriced_tier",
+        "omits_writes",
+    )
     for kind, value in ((Diagnosis, full), (Miss, full.miss)):
         for field in dataclasses.fields(kind):
             is_set = getattr(value, field.name) != field.default
@@ -99,21 +114,24 @@ def test_a_ledger_of_the_first_version_stays_readable(file):
     assert len(list(read_ledger(file))) == 2
 
 
+def downgrade(file, version):
+    for statement in chain.from_iterable(MIGRATIONS[version:]):
+        if added := re.match(r"ALTER TABLE (\w+) ADD (\w+)", statement):
+            sql(file, f"ALTER TABLE {added[1]} DROP {added[2]}")
+    sql(file, f"PRAGMA user_version = {version}")
+
+
 def test_the_second_version_counts_the_failures_that_the_first_had_recorded(file):
     failed = {"billed": None, "predicted": None, "cost": None, "status": 529}
     old = [row(start_s=NOW_S + n * 61, **(failed if n % 3 else {})) for n in range(40)]
     write(file, old)
     sql(file, "DELETE FROM totals WHERE step_s = 60 AND bucket % 2")
     expected = sql(file, "SELECT * FROM totals")
-    for column in ("unjudged", "dropped_system"):
-        sql(file, f"ALTER TABLE exchanges DROP {column}")
-    for column in ("failed_requests", "unjudged_requests", "dropped_systems"):
-        sql(file, f"ALTER TABLE totals DROP {column}")
-    sql(file, "PRAGMA user_version = 1")
+    downgrade(file, 1)
 
     write(file, [])
 
-    assert sql(file, "SELECT * FROM totals") == expected
+    assert sql(file, "SELECT * FROM totals") == list(map(pytest.approx, expected))
     assert sql(file, "SELECT sum(failed_requests) FROM totals WHERE step_s = 1800") == [(26,)]
 
 

@@ -46,7 +46,11 @@ def shown(file):
 
 
 def without_later_fields(fields):
-    later = ("failed", "failed_requests", "unjudged", "dropped_systems", "gateway")
+    later = {"failed_requests", "unjudged", "dropped_systems", "gateway", "failing", "waiting"}
+    later |= {"verdict", "verdicts", "clear", "failure", "by_prediction", "predicted_requests"}
+    later |= {"input_cost_usd", "uncached_input_cost_usd", "lost_seconds"}
+    if "symptom" in fields:
+        later |= {"finding", "misses", "lost_tokens", "lost_usd"}
     return {name: value for name, value in fields.items() if name not in later}
 
 

@@ -6,7 +6,7 @@ from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern, Stretch
+from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Estimate, Miss, Pattern, Stretch
 from warmfront.ledger.rows import to_row
 
 MODEL = "claude-sonnet-4-5"
@@ -33,7 +33,8 @@ def diagnosis(*, read=0, written=0, uncached=10, wait_s=0.5, **fields):
         "conversation": "c1",
         "markers": 1,
         "billed": usage,
-        "predicted": usage._replace(output_tokens=0),
+        "predicted": Estimate(usage._replace(output_tokens=0)),
+        "unjudged": None,
         "estimated": False,
         "cost": Cost(input_usd, 0.0015, usage.prompt_tokens * 3 / 1e6, break_even_tokens),
         "miss": None,

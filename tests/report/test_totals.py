@@ -8,6 +8,7 @@ import pytest
 
 from tests.monitor.traffic import diagnosis, miss
 from warmfront.console.sources import ConsoleQuery, LedgerConsole, LogConsole
+from warmfront.diagnosis.results import Unjudged
 from warmfront.diagnosis.totals import Totals, totals_by
 from warmfront.monitor import Monitor
 from warmfront.report.analysis import analyze
@@ -19,24 +20,23 @@ from warmfront.report.terminal.report import print_report
 EXPECTED = {
     "requests": 7,
     "misses": 2,
-    "input_tokens": 50,
-    "cache_read_input_tokens": 4000,
+    "input_tokens": 40,
+    "cache_read_input_tokens": 2000,
     "cache_creation_input_tokens": 4500,
     "output_tokens": 400,
     "lost_tokens": 2300,
-    "cost_usd": 3 * 0.00903 + 2 * 0.00213 + 0.00063,
-    "uncached_cost_usd": 3 * 0.00753 + 0.00603,
+    "cost_usd": 3 * 0.00903 + 2 * 0.00213,
+    "uncached_cost_usd": 3 * 0.00753,
     "lost_usd": 0.0069,
-    "read_ratio": 4000 / 4050,
-    "write_amortization": 4000 / 4500,
+    "read_ratio": 2000 / 2040,
+    "write_amortization": 2000 / 4500,
     "break_even": 0.25 / 0.9,
 }
 
 
 def traffic():
     nothing = {"billed": None, "predicted": None, "cost": None}
-    unbilled = diagnosis(read=2000, billed=None)
-    unbilled.cost = unbilled.cost._replace(output_usd=0.0)
+    unbilled = diagnosis(read=2000, billed=None, cost=None, unjudged=Unjudged.NO_USAGE)
     return [
         diagnosis(written=2000),
         diagnosis(written=2000, miss=miss()),
@@ -122,11 +122,11 @@ def test_the_terminal_has_them_too(monitor, capsys):
     text = " ".join(capsys.readouterr().out.split())
     for words in (
         "7 requests in",
-        "Input $0.0275",
+        "Input $0.0268",
         "$0.0069 lost to misses",
-        "No cache $0.0241",
-        "4,000 read, 4,500 written, 50 uncached, 400 output ($0.0045)",
-        "46.8% of prompt tokens read, write amortisation 0.89 (break-even 0.28)",
+        "No cache $0.0181",
+        "2,000 read, 4,500 written, 40 uncached, 400 output ($0.0045)",
+        "30.6% of prompt tokens read, write amortisation 0.44 (break-even 0.28)",
         "2 pings cost $0.0112 and saved $0.0069",
         "leave out 1 request to unpriced models: local",
         "2 requests failed",

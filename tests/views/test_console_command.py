@@ -282,12 +282,12 @@ def test_failures_are_never_shown_as_health(page, record):
     record(*(failure() for _ in range(4)))
 
     expect(page.locator("h1")).to_have_text("Every request failed: 4 of 4")
-    expect(page.locator("#recent .verdict.bad")).to_contain_text(["Failed with 529"] * 4)
+    expect(page.locator("#recent .verdict.bad")).to_contain_text(["Failed with status 529"] * 4)
     expect(page.locator("main .good")).to_have_count(0)
     assert_tidy(page)
 
     record(*(diagnosis(read=2000) for _ in range(20)))
-    expect(page.locator("h1")).to_have_text("No cache misses in 20 requests, and 4 failed")
+    expect(page.locator("h1")).to_have_text("4 of 24 requests failed")
     expect(page.locator(".failing")).to_have_count(0)
     record(*(failure() for _ in range(3)))
     expect(page.locator(".failing")).to_contain_text("The latest 3 requests failed with status 529")
@@ -410,7 +410,7 @@ def test_with_keep_warm_every_view_has_the_same_totals(page, record, tmp_path, c
     total = "$0.88"
 
     expect(page.locator("h1")).to_have_text("$0.0069 lost to 1 cache miss")
-    expect(tile(page, "Cost").locator(".figure")).to_have_text(total)
+    expect(tile(page, "Input cost").locator(".figure")).to_have_text(total)
     tiles = page.locator(".tile").all_inner_texts()
     html = tmp_path / "report.html"
     assert main(["report", str(tmp_path / "state"), "--html", str(html)]) == 0

@@ -92,7 +92,7 @@ def break_the_cache(page, server, key, system):
     expect_requests(page, 6)
     expect(page.locator("h1")).to_have_text("No cache misses in 6 requests")
     expect(page.locator(".alert, .finding")).to_have_count(0)
-    expect(page.locator("#recent .verdict")).to_contain_text(["Hit"] * 5 + ["First write"])
+    expect(page.locator("#recent .verdict")).to_contain_text(["Hit"] * 5 + ["New, first write"])
     expect(page.locator("#entries").get_by_role("cell", name="5", exact=True)).to_be_visible()
     expect(tile(page, "First token on a hit")).to_contain_text("on a miss")
 

@@ -1,4 +1,6 @@
-"""An HTTP error, before a wire format gives it a body."""
+"""An HTTP error, before a wire format gives it a body, and the ways in which a 200 can fail."""
+
+from enum import StrEnum
 
 _TYPES = {
     401: "authentication_error",
@@ -9,6 +11,17 @@ _TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+
+
+class Failure(StrEnum):
+    """What is wrong with a response, whatever its status was."""
+
+    ERROR = "error"
+    """It holds an error object or event."""
+    CUT = "cut"
+    """It stops before its end."""
+    WEB_PAGE = "web_page"
+    """Something other than the model answered, such as a login page."""
 
 
 class ApiError(Exception):

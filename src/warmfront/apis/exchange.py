@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmfront.apis.api import Provider
+from warmfront.apis.errors import Failure
 from warmfront.apis.fields import text_at
 from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import Response
+from warmfront.apis.self_hosted import server_of
 from warmfront.apis.table import APIS, detect_dialect, find_route, model_in
 from warmfront.cache.bill import Bill
+from warmfront.cache.servers import SELF_HOSTED, SERVERS
 from warmfront.cache.usage import Usage
 from warmfront.prompt.jsontext import Fields
 from warmfront.prompt.model import Prompt
@@ -25,6 +28,9 @@ _PROVIDER_NAMES = {
 }
 _BEDROCK_MODEL = re.compile(r"(?:^|[./])(?:anthropic|amazon)\.")
 _FAILED = 500
+UNKNOWN_MODEL = "unknown"
+UNIQUE_ID_CHARS = 16
+"""Providers' ids are longer. A shorter one is a gateway's constant, or a counter."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,7 +40,7 @@ class Exchange:
     provider: Provider
     model: str
     platform: str = ""
-    """Who serves the model in the provider's format, if another does: `vertex`, `openrouter`."""
+    """Who serves the model in the provider's format, if another does: `openrouter`, `vllm`."""
     file: str = ""
     line: int = 0
     start_s: float | None = None
@@ -57,6 +63,9 @@ class Exchange:
     response_id: str = ""
     bill: Bill | None = None
     stop_reason: str | None = None
+    failure: Failure | None = None
+    effort: str | None = None
+    """The reasoning effort, where a log without bodies records it. Empty for the default."""
     prompt: Prompt | None = None
     """The request, where whoever saw it has parsed it already."""
     evicted: bool = False
@@ -67,6 +76,10 @@ class Exchange:
     """What its log's format knows it by, in every file that holds a copy."""
     requests: int | None = 1
     """How many it sums, if it is a row of a usage export. None if that does not say."""
+    may_be_superseded: bool = False
+    """Of a sum: another with its `record_id` is a later download of it, whatever the counts."""
+    rewritten: bool = False
+    """Its body is a tracer's view of the prompt, which leaves out the markers."""
     unjudged: str | None = None
     """Why it can show no miss, where its reader knows: a value of `Unjudged`."""
 
@@ -77,7 +90,12 @@ class Exchange:
     @property
     def scope(self) -> tuple[str, str]:
         """Who holds its cache, and for which workspace. No two scopes share anything."""
-        return self.platform or self.provider, self.workspace
+        return SELF_HOSTED if self.server else self.platform or self.provider, self.workspace
+
+    @property
+    def server(self) -> str:
+        """The self-hosted server that answered, if one did."""
+        return self.platform if self.platform in SERVERS else ""
 
 
 def make_exchange(
@@ -98,19 +116,20 @@ def make_exchange(
     if url and changed_cache(method, url):
         provider = Provider.GEMINI
     provider = provider or (route.provider if route else _body_provider(request, response))
-    platform = _PLATFORMS.search(url) if url else None
+    model, url = _model(provider, request, response, url), url and url.partition("?")[0]
     return Exchange(
         provider=provider,
-        platform=(platform.lastgroup or "") if platform else "",
-        model=_model(provider, request, response, url),
+        platform=_platform(url or "", model, response) if url or response.server else "",
+        model=model,
         method=method,
-        url=url and url.partition("?")[0],
+        url=url,
         betas=tuple(sorted({name.strip() for name in betas.split(",")} - {""})) if betas else (),
         status=_FAILED if status is None and response.failed else status,
         request=request,
         response_id=response.id,
         bill=response.bill,
         stop_reason=response.stop_reason,
+        failure=response.failure,
     )
 
 
@@ -126,6 +145,13 @@ def provider_of(model: str) -> Provider:
     if "claude" in name:
         return Provider.ANTHROPIC
     return Provider.GEMINI if "gemini" in name else Provider.OPENAI
+
+
+def _platform(url: str, model: str, response: Response) -> str:
+    if cloud := _PLATFORMS.search(url):
+        return cloud.lastgroup or ""
+    counts_writes = response.bill is not None and response.bill.counts_writes
+    return server_of(response.server, url, model, counts_writes=counts_writes)
 
 
 def _body_provider(request: Fields | None, response: Response) -> Provider:
@@ -145,4 +171,4 @@ def _model(provider: Provider, request: Fields | None, response: Response, url: 
     # Bedrock's id tells regional from global prices, unless it is a profile that names no model.
     if "." in asked and provider is Provider.BEDROCK:
         return asked
-    return (response.model or asked).removeprefix("models/") or "unknown"
+    return (response.model or asked).removeprefix("models/") or UNKNOWN_MODEL

@@ -5,10 +5,12 @@ from base64 import b64decode
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from warmfront.apis import self_hosted
 from warmfront.apis.anthropic import MESSAGES
 from warmfront.apis.anthropic.bill import as_charged, merge_message_delta
 from warmfront.apis.api import Api, Provider
 from warmfront.apis.codings import Decoder
+from warmfront.apis.errors import Failure
 from warmfront.apis.fields import RecordError, object_at, text_at, token_count
 from warmfront.apis.frames import Framing, WholeBody, framing_for
 from warmfront.apis.parts import first_object
@@ -29,16 +31,28 @@ _EVENT_FIELDS = {
     "stopReason",
     "error",
     "amazon-bedrock-invocationMetrics",
+    *(self_hosted.SIGNS - {"choices"}),
 }
 _WRAPPERS = ("message", "response", "interaction", "metadata", "messageStop")
 _CLAUDES_FIRST = (MESSAGES, *APIS.values())
 _TIERS = ("service_tier", "serviceTier")
 _TERMS = frozenset((*_TIERS, "trafficType", "traffic_type", "speed", "inference_geo"))
+_USUAL_TERMS = {
+    "speed": ("standard", "fast"),
+    "inference_geo": ("global", "not_available", "us"),
+    "completion_window": ("24h",),
+}
 _ABOUT_THE_BILL = frozenset(
     (*_TIERS, "usage_at_message_start", "diagnostics", "prompt_cache_diagnostics")
 )
 _STANDARD_TIERS = ("standard", "default", "auto", "on_demand", "traffic_type_unspecified")
 
+_FAILURE = "warmfront.failure"
+"""Among a stream's merged fields: `CUT` from its first event on, and None after its last."""
+_FAILURES = tuple(Failure)
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.done")
+_LAST_FIELDS = frozenset(("stopReason", "messageStop", "amazon-bedrock-invocationMetrics"))
+_FAILED_REASONS = ("failed", "error", "abort", "server_interrupted")
 _DELTAS = re.compile(rb"event: (?:content_block_delta|response\.\w+\.delta)\ndata: .*\n\n")
 """Nearly all of a stream, and nothing in them is kept."""
 
@@ -55,6 +69,10 @@ class Response(NamedTuple):
     """It holds an error and no bill, whatever its status was."""
     provider: Provider | None = None
     """Whose format the bill is in, where its field names tell."""
+    failure: Failure | None = None
+    """None if it ended as it should. A stream that fails may have given its bill already."""
+    server: str = ""
+    """The self-hosted server whose own fields it has."""
 
     @property
     def usage(self) -> Usage | None:
@@ -104,11 +122,15 @@ class ResponseReader:
                 return
             self._framing = framing_for(chunk[0])
             self.is_answering = isinstance(self._framing, WholeBody)
+            if chunk.startswith(b"<"):
+                self._fields[_FAILURE] = Failure.WEB_PAGE
+            elif chunk.startswith((b"data:", b"event:", b":", b"\0")):
+                self._fields[_FAILURE] = Failure.CUT
         chunk, deltas = _DELTAS.subn(b"", chunk)
         for event in map(_parse, self._framing.feed(chunk)):
             _merge_event(self._fields, event)
             opened = self.is_answering or self.opens_with_error
-            if not opened and event and isinstance(event, dict):
+            if not opened and event and isinstance(event, dict) and "done" not in event:
                 self._note_opening(event)
         self.is_answering |= deltas > 0 and not self.opens_with_error
 
@@ -120,17 +142,22 @@ class ResponseReader:
 
     def finish(self) -> Response:
         """What the body said. A stream that was cut off gives the usage seen so far."""
+        fields = self.merged_fields()
         try:
-            return _response(self.merged_fields())
+            return _response(fields)
         except RecordError:
-            return Response()
+            return Response(failure=fields.get(_FAILURE))
 
     def merged_fields(self) -> Fields:
         """End the body and give its top-level fields, a stream's merged into one."""
         framing, self._framing = self._framing, None
         for payload in framing.finish() if framing else ():
             value = _parse(payload)
-            if isinstance(value, dict) and not self._fields and not _is_event(value):
+            if isinstance(framing, WholeBody) and value is None:
+                # Ollama streams a JSON object a line. Any other such body was cut.
+                self._fields[_FAILURE] = Failure.CUT
+                value = _parse(payload.rstrip().rpartition(b"\n")[2])
+            elif isinstance(value, dict) and not self._fields and not _is_event(value):
                 return _with_stop_reason(value)
             # Without `alt=sse`, Gemini streams one JSON array.
             for event in value if isinstance(value, list) else [value]:
@@ -149,7 +176,7 @@ def _parse(payload: bytes) -> Any:
     try:
         return decode(payload)
     except (ValueError, RecursionError):
-        return None
+        return {"done": True} if payload.strip() == b"[DONE]" else None
 
 
 def _is_event(value: Fields) -> bool:
@@ -168,6 +195,7 @@ def _merge_event(fields: Fields, event: Any) -> None:
             return
         if not isinstance(event, dict):
             return
+    fields.setdefault(_FAILURE, Failure.CUT)
     if event.get("type") == "message_delta":
         merge_message_delta(fields, event)
         return
@@ -182,11 +210,26 @@ def _merge_event(fields: Fields, event: Any) -> None:
     for name in _EVENT_FIELDS.intersection(event):
         if event[name]:
             fields[name] = event[name]
+    if _is_last(event):
+        fields[_FAILURE] = None
     if reason := _listed_stop_reason(event):
-        fields["stop_reason"] = reason
+        fields["stop_reason"], fields[_FAILURE] = reason, None
+        fields["choices"] = event.get("choices")
         # Moonshot streams the usage inside the choice that ends.
         if not event.get("usage") and (usage := first_object(event.get("choices")).get("usage")):
             fields["usage"] = usage
+
+
+def _is_last(event: Fields) -> bool:
+    """Whether an event shows that the answer is whole, other than by a choice's stop reason."""
+    if event.get("type") in _LAST_EVENTS or event.get("done") is True:
+        return True
+    if "interaction" in event:
+        return object_at(event, "interaction").get("status") not in (None, "in_progress")
+    # Usage with no choice beside it comes after the answer, or for a prompt that was blocked.
+    billed = event.get("usage") or event.get("usageMetadata")
+    alone = billed and not (event.get("choices") or event.get("candidates"))
+    return bool(alone or event.get("stop_reason")) or not _LAST_FIELDS.isdisjoint(event)
 
 
 def _with_stop_reason(body: Fields) -> Fields:
@@ -211,6 +254,12 @@ def _response(fields: Fields) -> Response:
     bill, provider = _bill(usage, fields) if isinstance(usage, dict) else (None, None)
     model = get("model") or get("modelVersion") or get("model_version")
     reason = get("stop_reason") or get("stopReason") or get("status")
+    server = "" if self_hosted.SIGNS.isdisjoint(fields) else self_hosted.signed_by(fields)
+    if server:
+        bill, provider = self_hosted.with_own_counts(bill, fields), provider or Provider.OPENAI
+    failure = get(_FAILURE)
+    if get("error") or reason in _FAILED_REASONS:
+        failure = Failure.ERROR
     if reason == "completed" and _ends_in_a_call(fields):
         reason = "tool_calls"
     return Response(
@@ -220,6 +269,8 @@ def _response(fields: Fields) -> Response:
         reason if isinstance(reason, str) else None,
         bill is None and bool(get("error")),
         provider,
+        Failure(failure) if failure in _FAILURES else None,
+        server,
     )
 
 
@@ -266,6 +317,10 @@ def read_terms(usage: Fields, fields: Fields) -> Terms:
     tier = tier.get("type") if isinstance(tier, dict) else tier
     tier = tier.lower().removeprefix("on_demand_") if isinstance(tier, str) else ""
     tier = "" if tier in _STANDARD_TIERS else tier
+    # A term that is not known here counts as a tier, so that it gets no price.
+    for name, usual in _USUAL_TERMS.items():
+        if (value := get(name)) and str(value).lower() not in usual:
+            tier = f"{name} {value}"[:40]
     fast, us_only = get("speed") == "fast", get("inference_geo") == "us"
     return Terms(tier, fast, us_only) if tier or fast or us_only else STANDARD
 

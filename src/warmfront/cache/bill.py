@@ -49,3 +49,7 @@ class Bill(NamedTuple):
     free: bool = False
     """Its usage is reported and not charged, as for some refusals."""
     stated_miss: StatedMiss | None = None
+    counts_writes: bool = True
+    """Whether it has a count of writes, be that zero."""
+    prefill_s: float | None = None
+    """How long the unread part of the prompt took to compute, where a server says."""

@@ -4,9 +4,19 @@ from dataclasses import replace
 from itertools import accumulate, compress
 
 from warmfront.cache.rules import Rules
-from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S, Feature, Marker, Prompt, Tier
+from warmfront.prompt.model import (
+    FIVE_MINUTES_S,
+    ONE_DAY_S,
+    ONE_HOUR_S,
+    Feature,
+    Marker,
+    Prompt,
+    Tier,
+)
 
 _THINKING_KINDS = ("thinking", "redacted_thinking")
+_SERVERS_SETTINGS = ("reasoning_effort", "reasoning.effort", "cache_salt")
+"""A self-hosted server matches tokens, so only what its template renders counts, and a salt."""
 
 
 def as_cached(prompt: Prompt, rules: Rules) -> Prompt:
@@ -18,6 +28,9 @@ def as_cached(prompt: Prompt, rules: Rules) -> Prompt:
     if rules.settings_lose_all and prompt.settings:
         settings = tuple(setting._replace(tier=Tier.TOOLS) for setting in prompt.settings)
         prompt = replace(prompt, settings=settings)
+    if rules.evicts and prompt.settings:
+        rendered = tuple(each for each in prompt.settings if each.name in _SERVERS_SETTINGS)
+        prompt = replace(prompt, settings=rendered)
     if rules.marks_text_only:
         blocks = (b if b.kind == "text" else b._replace(markable=False) for b in prompt.blocks)
         prompt = replace(prompt, blocks=tuple(blocks))
@@ -73,7 +86,9 @@ def _with_automatic_marker(prompt: Prompt, rules: Rules) -> Prompt:
         markers.append(Marker(last, rules.short_ttl_s, ()))
     if Feature.LONG_RETENTION in prompt.features:
         markers = [marker._replace(ttl_s=rules.long_ttl_s) for marker in markers]
-    elif Feature.IN_MEMORY in prompt.features and rules.step_tokens:
+    elif Feature.IN_MEMORY in prompt.features and rules.step_tokens and not rules.evicts:
         markers = [marker._replace(ttl_s=FIVE_MINUTES_S) for marker in markers]
+    elif Feature.DAY_RETENTION in prompt.features and rules.step_tokens and not rules.evicts:
+        markers = [marker._replace(ttl_s=ONE_DAY_S) for marker in markers]
     markers = markers[max(0, len(markers) - rules.max_markers) :]
     return replace(prompt, markers=tuple(markers), marker_slots=len(markers))

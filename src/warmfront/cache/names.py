@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from urllib.parse import unquote
 
-_DATE = re.compile(r"[-@](?:20\d{6}|20\d\d-\d\d-\d\d|latest)(?!\d)")
+_DATE = re.compile(r"[-@](?:20\d{6}|20\d\d-\d\d-\d\d|latest|(?<=@)default)(?!\d)")
 _MAKERS_NAME = re.compile(r"claude|nova|gemini|gpt-")
 _VERSION_FIRST = (re.compile(r"claude-([4-9](?:[.-]\d\d?)?)-([a-z]+)"), r"claude-\2-\1")
 """Routers put a Claude's version before its family, as Anthropic did up to 3.7."""

@@ -23,6 +23,8 @@ _CHECKED_S = datetime(2026, 12, 31, tzinfo=UTC).timestamp()
 """When the figures below, which genai-prices lacks, were last compared with the providers'."""
 _TIER_MULTIPLES = {"batch": 0.5, "flex": 0.5}
 """For a model with no listed price of that tier."""
+_CLAUDE_TIER_MULTIPLES = {"batch": 0.5, "priority": 1.0}
+"""Its priority tier draws on capacity that was bought ahead, at the standard rates."""
 _BEDROCK_PRIORITY_MULTIPLE = 1.75
 _CLAUDE_REGIONAL_MULTIPLE = 1.1
 _LONG_WRITE_MULTIPLES = {"claude": 2.0, "gpt-6.2": 2.0, "gpt-6.3": 2.0, "gpt": 2.5}
@@ -122,6 +124,8 @@ class PriceBook:
         # The middle, since a period's end may or may not belong to it.
         when = datetime.fromtimestamp((slot + 0.5) * _SLOT_S, UTC)
         prices, multiple = _on_terms(listed, when, terms, provider)
+        if multiple is None:
+            return [], [None]
         regional = _VERTEX_REGION.search(url) and not _BEFORE_REGIONAL_PRICES.match(listed.id)
         multiple *= _CLAUDE_REGIONAL_MULTIPLE if terms.us_only or regional else 1
         starts = sorted(
@@ -137,15 +141,18 @@ class PriceBook:
 
 def _on_terms(
     listed: "ModelInfo", when: datetime, terms: Terms, provider: str
-) -> tuple["ModelPrice", float]:
-    """The prices that genai-prices holds for the terms, and a multiple for a tier that it lacks."""
+) -> tuple["ModelPrice", float | None]:
+    """The prices that genai-prices holds for the terms, and a multiple for a tier that it lacks.
+
+    The multiple is None for a tier whose price is not known.
+    """
     tier, context = terms.service_tier, {"speed": "fast"} if terms.fast else {}
     prices = listed.get_prices(when, context)
     if not tier:
         return prices, 1.0
     if "claude" in listed.id:
         # Its batch discount stacks with the others, and it has no other tier with a list price.
-        return prices, _TIER_MULTIPLES[tier] if tier == "batch" else 1.0
+        return prices, _CLAUDE_TIER_MULTIPLES.get(tier)
     tiered = context | {"processing" if tier == "batch" else "service_tier": tier}
     if vars(of_tier := listed.get_prices(when, tiered)) != vars(prices):
         return of_tier, 1.0
@@ -156,7 +163,7 @@ def _on_terms(
         return prices, special.input / usual.input
     if tier == "priority" and provider == "bedrock":
         return prices, _BEDROCK_PRIORITY_MULTIPLE
-    return prices, _TIER_MULTIPLES.get(tier, 1.0)
+    return prices, _TIER_MULTIPLES.get(tier)
 
 
 def _rates(

@@ -9,6 +9,7 @@ from typing import Any
 
 from warmfront.cache.facts import FACTS
 from warmfront.cache.names import family_name
+from warmfront.cache.servers import SELF_HOSTED, SERVERS
 from warmfront.errors import InputError
 from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S
 
@@ -44,6 +45,8 @@ class Rules:
     """Whether only text may carry a marker."""
     settings_lose_all: bool = False
     """Whether a setting that elsewhere loses only the messages loses the whole prompt."""
+    evicts: bool = False
+    """Whether entries have no lifetime, and go when the server needs their room."""
 
 
 class RuleBook:
@@ -63,8 +66,10 @@ class RuleBook:
 
     def _look_up(self, provider: str, model: str) -> Rules:
         rules, name = Rules(), family_name(model)
+        # A server's rules hold for every model on it, whatever that is called.
+        providers = (SELF_HOSTED, provider) if provider in SERVERS else (provider, "*")
         for fact in FACTS:
-            if fact.provider in (provider, "*") and re.fullmatch(fact.models, name):
+            if fact.provider in providers and re.fullmatch(fact.models, name):
                 rules = replace(rules, **fact.values)
         for pattern, values in self._overrides:
             if any(fnmatchcase(each, pattern) or each == pattern for each in (model.lower(), name)):

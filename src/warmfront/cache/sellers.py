@@ -6,21 +6,12 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from warmfront.cache.names import listed_name
+from warmfront.cache.servers import SERVERS
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
-_SAME_PRICE_AS = {"claude-mythos-5": "claude-fable-5"}
-LOCAL_PLATFORMS = (
-    "ollama",
-    "ollama_chat",
-    "lmstudio",
-    "lm_studio",
-    "llama.cpp",
-    "vllm",
-    "hosted_vllm",
-)
-"""A model that runs on its user's machine has no list price."""
+_SAME_PRICE_AS = {"claude-mythos-5": "claude-fable-5", "claude-mythos-5-1": "claude-fable-5-1"}
 _MAKERS_OWN = ("anthropic", "google", "openai")
 """Each maker's own list is the fullest for its models, whichever of these serves them."""
 _VERSION = re.compile(r"(?<!\d)(\d{1,2})(?:[.-](\d{1,2}))?(?!\d)")
@@ -30,9 +21,9 @@ _BEDROCK_ID = re.compile(r"(?:^|\.)(?:anthropic|amazon)\.")
 @lru_cache(maxsize=1024)
 def find_listing(provider: str, model: str, platform: str, url: str) -> "ModelInfo | None":
     """The host's own price if it lists the model, and else the maker's."""
-    if platform in LOCAL_PLATFORMS:
+    if platform in SERVERS:
         return None
-    name = listed_name(model).replace("@", "-")
+    name = listed_name(model).removesuffix("@default").replace("@", "-")
     name = _SAME_PRICE_AS.get(name, name)
     for seller in _sellers(provider, name, platform, url):
         # A reseller's names have the maker before a slash, and a client may put the reseller first.
@@ -46,6 +37,13 @@ def find_listing(provider: str, model: str, platform: str, url: str) -> "ModelIn
             ):
                 return listed
     return None
+
+
+@lru_cache(maxsize=1024)
+def is_sellers_url(url: str) -> bool:
+    from genai_prices.data import providers
+
+    return any(re.match(each.api_pattern, url) for each in providers)
 
 
 def _sellers(provider: str, name: str, platform: str, url: str) -> Iterator["Provider"]:

@@ -3,11 +3,14 @@
 from itertools import pairwise
 
 from warmfront.cache.rules import Rules
-from warmfront.prompt.model import Prompt, dotted
+from warmfront.prompt.model import Prompt, Tier, dotted
 
 
 def rejections(prompt: Prompt, rules: Rules) -> list[str]:
     """Every reason to refuse the prompt's markers, in the provider's words and checking order."""
+    if rules.evicts:
+        # A self-hosted server ignores markers.
+        return []
     if rules.automatic:
         return [*_unknown_markers(prompt, rules), *prompt.faults]
     found = []
@@ -23,6 +26,12 @@ def rejections(prompt: Prompt, rules: Rules) -> list[str]:
         for earlier, later in pairwise(prompt.markers)
         if later.ttl_s > earlier.ttl_s
     ]
+    if rules.marks_text_only:
+        found += [
+            f"{dotted(marker.path)}: this model takes no cache point among its tools"
+            for marker in prompt.markers
+            if prompt.blocks[marker.block].tier is Tier.TOOLS
+        ]
     return [*found, *prompt.faults]
 
 

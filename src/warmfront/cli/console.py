@@ -62,7 +62,8 @@ def _open(arguments: argparse.Namespace) -> Console:
     if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():
         return followed
     report = analyze_logs(arguments)
-    return LogConsole(report.diagnoses, report.savings)
+    catalog, complete = load_models(arguments.models), all(p.skipped_file for p in report.problems)
+    return LogConsole(report.diagnoses, report.savings, catalog, complete=complete)
 
 
 def _awaits_ledger(path: Path) -> bool:

@@ -18,6 +18,7 @@ from warmfront.logs.values import parse_duration_s, parse_time_s
 from warmfront.report.groups import GROUPINGS
 from warmfront.report.result import Report
 from warmfront.report.spreadsheet import write_csv
+from warmfront.report.terminal.brief import gate
 from warmfront.report.terminal.text import json_text
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
@@ -86,16 +87,13 @@ def run(arguments: argparse.Namespace) -> int:
         from warmfront.report.terminal.report import print_report
 
         print_report(report, everything=arguments.all)
-    if arguments.max_lost is not None and report.summary.unjudged:
-        print("warmfront: --max-lost covers only the requests that can be judged", file=sys.stderr)
-    if arguments.max_lost is None or report.lost_percent <= arguments.max_lost:
+    if arguments.max_lost is None:
         return 0
-    print(
-        f"warmfront: misses are {report.lost_percent:.3g}% of the input, "
-        f"over the limit of {arguments.max_lost:g}%",
-        file=sys.stderr,
-    )
-    return 1
+    if report.summary.unjudged:
+        print("warmfront: --max-lost covers only the requests that can be judged", file=sys.stderr)
+    if fault := gate(report.summary, arguments.max_lost):
+        print(f"warmfront: {fault}", file=sys.stderr)
+    return 1 if fault else 0
 
 
 def _percent(text: str) -> float:

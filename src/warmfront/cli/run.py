@@ -23,6 +23,7 @@ from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import reverse_proxy
 from warmfront.gateway.relay import Relay
+from warmfront.report.terminal.brief import brief_lines
 from warmfront.report.terminal.text import counted, plain
 from warmfront.web import runner
 
@@ -122,7 +123,7 @@ def _host(text: str) -> str:
 
 
 def _summary(pipeline: Pipeline, proxy: ForwardProxy) -> Iterator[str]:
-    totals, misses = pipeline.monitor.totals, pipeline.monitor.misses
+    totals = pipeline.monitor.totals
     if not totals.requests:
         yield "no request to a model came through. Any that the command made went direct."
         if proxy.tunnelled:
@@ -143,8 +144,7 @@ def _summary(pipeline: Pipeline, proxy: ForwardProxy) -> Iterator[str]:
         )
     if totals.unpriced_requests:
         yield f"no price is known for {counted(totals.unpriced_requests, 'request')}."
-    causes = ", ".join(f"{count} {cause}" for cause, count in misses.most_common(3))
-    yield f"misses: {causes}." if misses else "no misses."
+    yield from brief_lines(pipeline.monitor.summary())
     yield f"for details: warmfront report {shlex.quote(str(pipeline.monitor.state_dir))}"
 
 

@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from warmfront.cli.reading import add_logs
+from warmfront.diagnosis.totals import Totals
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
-from warmfront.report.terminal.text import counted, json_text, plain
+from warmfront.report.terminal.text import counted, json_text, plain, seconds
 from warmfront.simulation.compare import PolicyCosts, simulate
 
 _POLICIES = {
@@ -24,6 +25,11 @@ _POLICIES = {
     "ttl_1h": "a 1-hour marker on the newest block",
     "warmfront": "the gateway with keep-warm on",
     "hindsight": "lifetimes and pings, knowing the future",
+}
+_SELF_HOSTED = {
+    "as_sent": _POLICIES["as_sent"],
+    "no_cache": "prefix caching off",
+    "nothing_lost": "every miss fixed",
 }
 _LEVERS = {
     "markers": "markers learned from traffic",
@@ -48,6 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         on_problem=lambda problem: print(f"warmfront: {plain(str(problem))}", file=sys.stderr),
     )
     result = simulate(caches, catalog)
+    if not result.requests and result.self_hosted.requests:
+        _show_self_hosted(result.self_hosted, as_json=arguments.json)
+        return 0
     if not result.requests and result.unpriced:
         raise InputError(
             f"no price is known for {_names(result)}. Give one in a file named with --models."
@@ -96,6 +105,7 @@ def _notes(result: PolicyCosts) -> list[str]:
         "no_cache": result.without_markers,
         "went to Bedrock, where the proxy can mark a signed request only if it signs it again. "
         "Use --aws-profile, or the botocore hook": result.to_bedrock,
+        "left out, since a self-hosted server has no price": result.self_hosted.requests,
         f"left out, since no price is known for {_names(result)}": result.unpriced.total(),
     }
     return [f"{counted(count, 'request')} {text}." for text, count in notes.items() if count]
@@ -145,6 +155,36 @@ def _show(result: PolicyCosts, console: Console) -> None:
     for note in _notes(result):
         console.print(Text(note, style="dim"))
     console.print(Text.assemble("Run: ", (_advice(result), "bold")))
+
+
+def _show_self_hosted(totals: Totals, *, as_json: bool) -> None:
+    """Such a server takes no markers, so every policy but `no_cache` is the log as it is."""
+    as_sent = totals.prompt_tokens - totals.read_tokens
+    computed = dict.fromkeys(_POLICIES, as_sent) | {"no_cache": totals.prompt_tokens}
+    computed["nothing_lost"] = max(0, as_sent - totals.lost_tokens)
+    notes = ["A self-hosted server caches by itself, and has no lifetime or marker to choose."]
+    if totals.lost_tokens:
+        took = f", about {seconds(totals.lost_s)} of prefill" if totals.lost_s else ""
+        notes.append(
+            f"Misses cost {totals.lost_tokens:,} tokens{took}. `warmfront report` says why."
+        )
+    if unknown := totals.unjudged_requests + totals.failed_requests:
+        notes.append(f"{counted(unknown, 'request')} failed or could not be judged.")
+    if as_json:
+        policies = {k: {"input_cost_usd": None, "computed_tokens": n} for k, n in computed.items()}
+        print(
+            json_text(
+                {"policies": policies, "requests": totals.requests, "notes": notes}, indent=True
+            )
+        )
+        return
+    table = _table("Policy", "Tokens computed", "Of as_sent", "")
+    for name, meaning in _SELF_HOSTED.items():
+        table.add_row(
+            name, f"{computed[name]:,}", f"{computed[name] / (as_sent or 1):.1%}", meaning
+        )
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(f"Requests replayed: {totals.requests:,}", "", table, "", *notes, sep="\n")
 
 
 def _table(*headings: str) -> Table:

@@ -1,8 +1,11 @@
 """The console's figures, from rollups, in a time that does not grow with the number of rows."""
 
 import sqlite3
+from itertools import takewhile
 from typing import NamedTuple
 
+from warmfront.apis.exchange import UNKNOWN_MODEL
+from warmfront.diagnosis.results import Verdict
 from warmfront.diagnosis.totals import Totals
 from warmfront.errors import InputError
 from warmfront.ledger.rollups import Window, totals_by_bucket
@@ -24,6 +27,8 @@ _ORDERS = {
     "lost_usd": "lost_usd DESC",
     "lost_tokens": "lost_tokens DESC",
     "cost_usd": "cost_usd DESC",
+    "input_cost_usd": "input_cost_usd DESC",
+    "unjudged_requests": "unjudged_requests DESC",
     "read_share": "read_share NULLS LAST",
     "misses": "misses DESC",
     "failed_requests": "failed_requests DESC",
@@ -31,9 +36,10 @@ _ORDERS = {
 }
 # An exchange as a row of `totals`, counted as `Totals.add` counts it.
 _AS_TOTALS = """workspace, conversation, start_s, NOT ping AS requests,
-    NOT (ping OR billed) AND (status >= 400 OR rejection IS NOT NULL) AS failed_requests,
-    NOT ping AND input_usd IS NULL AND (billed OR predicted IS NOT NULL) AS unpriced_requests,
-    NOT ping AND cause IS NOT NULL AS misses, input_usd + output_usd AS cost_usd,
+    NOT ping AND verdict = 'failed' AS failed_requests,
+    NOT ping AND verdict = 'unjudged' AS unjudged_requests, 0 AS uncounted_rows,
+    NOT ping AND input_usd IS NULL AND uncached_tokens + read_tokens > 0 AS unpriced_requests,
+    NOT ping AND verdict = 'miss' AS misses, input_usd + output_usd AS cost_usd, input_usd,
     iif(ping, 0, lost_usd) AS lost_usd, iif(ping, 0, lost_tokens) AS lost_tokens,
     iif(ping, 0, uncached_tokens) AS uncached_tokens, iif(ping, 0, read_tokens) AS read_tokens,
     iif(ping, 0, short_write_tokens + long_write_tokens) AS written_tokens"""
@@ -144,6 +150,8 @@ def breakdown(db: sqlite3.Connection, selection: Selection, by: str, sort: str) 
     found = db.execute(
         f"""SELECT {by} AS key, {names}, total(requests) AS requests,
             total(failed_requests) AS failed_requests, total(misses) AS misses,
+            total(unjudged_requests + uncounted_rows) AS unjudged_requests,
+            iif({priced}, total(input_usd), NULL) AS input_cost_usd,
             total(read_tokens) / total(uncached_tokens + read_tokens + written_tokens)
                 AS read_share,
             iif({priced}, total(cost_usd), NULL) AS cost_usd,
@@ -179,7 +187,7 @@ def choices(db: sqlite3.Connection, selection: Selection) -> Fields:
     """The busiest models and workspaces, to filter by."""
     pairs = db.execute(
         f"""SELECT workspace, model FROM totals WHERE {selection.in_rollup}
-        AND uncached_tokens + read_tokens + written_tokens > 0
+        AND uncached_tokens + read_tokens + written_tokens + unbilled_requests > 0
         GROUP BY workspace, model ORDER BY total(requests) DESC LIMIT {MAX_CHOICES}""",
         selection.parameters,
     ).fetchall()
@@ -201,7 +209,7 @@ def alerts(db: sqlite3.Connection, selection: Selection) -> list[Fields]:
     )
     listed, faults = [], set()
     for alert in map(AlertRow._make, found):
-        # A restarted process raises a lasting fault anew.
+        # Each process that shares the ledger raises a fault for itself.
         fault = (alert.workspace, alert.model, alert.kind, alert.cause, alert.path)
         fresh = selection.now_s - alert.last_s < STREAK_GAP_S and fault not in faults
         listed.append(alert._asdict() | {"active": fresh and alert.resolved_s is None})
@@ -211,6 +219,18 @@ def alerts(db: sqlite3.Connection, selection: Selection) -> list[Fields]:
 
 def recent(db: sqlite3.Connection, selection: Selection) -> list[tuple[int, Row]]:
     return _newest(db, selection, selection.row_index, "", {}, MAX_RECENT)
+
+
+def outage(db: sqlite3.Connection, selection: Selection) -> list[Row]:
+    """The latest requests, if they all failed. A filter by model does not hide them.
+
+    A name is stored only once a provider has accepted it, so after a restart that is no model's.
+    """
+    rows = recent(db, selection)
+    if selection.model is not None:
+        rows += recent(db, selection._replace(model=UNKNOWN_MODEL))
+    latest = sorted({row for _, row in rows if not row.ping}, key=lambda row: -row.start_s)
+    return list(takewhile(lambda row: row.verdict == Verdict.FAILED, latest))
 
 
 def misses(db: sqlite3.Connection, selection: Selection, finding: str) -> list[tuple[int, Row]]:

@@ -9,9 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from warmfront.cache.catalog import Catalog
 from warmfront.cache.names import undated
 from warmfront.console import queries
 from warmfront.console.queries import Selection
@@ -26,8 +28,10 @@ from warmfront.ledger.schema import MIGRATIONS, checked_version, migrate
 from warmfront.monitor.recorder import Monitor
 from warmfront.prompt.jsontext import Fields, encode
 from warmfront.report.html.conversations import pack_conversations
-from warmfront.report.html.figures import step_s_for
-from warmfront.report.result import miss_json, savings_json, usage_json
+from warmfront.report.html.figures import page_savings, step_s_for
+from warmfront.report.result import failure_of, miss_json, usage_json
+from warmfront.report.summary import Finding, summarize, why_unjudged
+from warmfront.report.terminal.text import caution
 
 MAX_ENTRIES = 200
 _ROWS_AT_ONCE = 10_000
@@ -70,7 +74,8 @@ class Console(ABC):
                     _exchange_json(row, self._original(row_id, row))
                     for row_id, row in queries.recent(db, selection)
                 ],
-                "gateway": savings_json(self._savings(selection)),
+                "failing": [failure_of(to_diagnosis(row)) for row in queries.outage(db, selection)],
+                "gateway": page_savings(self._savings(selection)),
                 **self._state(db, selection),
             }
 
@@ -97,7 +102,7 @@ class Console(ABC):
 
     def _state(self, db: sqlite3.Connection, selection: Selection) -> Fields:
         """The fields that only a running server knows."""
-        return {"problem": None, "cache": None}
+        return {"problem": None, "cache": None, "waiting": None}
 
     @abstractmethod
     def _savings(self, selection: Selection) -> Savings | None: ...
@@ -173,7 +178,13 @@ class LiveConsole(LedgerConsole):
         started_s = self._monitor.started_s
         forgot = queries.cached_before(db, selection, started_s)
         cache = self._cache(selection) | {"restarted_s": started_s if forgot else None}
-        return {"problem": self._monitor.problem, "cache": cache}
+        waits_s = [
+            selection.now_s - each.since_s
+            for each in self._monitor.waiting.requests()
+            if selection.workspace in (None, each.workspace)
+        ]
+        waiting = {"count": len(waits_s), "longest_s": max(waits_s)} if waits_s else None
+        return {"problem": self._monitor.problem, "cache": cache, "waiting": waiting}
 
     def _cache(self, selection: Selection) -> Fields:
         view = self._monitor.cache()
@@ -218,7 +229,16 @@ class LogConsole(Console):
 
     source = "logs"
 
-    def __init__(self, diagnoses: Iterable[Diagnosis], savings: Savings | None = None) -> None:
+    def __init__(
+        self,
+        diagnoses: Iterable[Diagnosis],
+        savings: Savings | None = None,
+        catalog: Catalog | None = None,
+        *,
+        complete: bool = True,
+    ) -> None:
+        """`complete` is whether every line of the logs could be read."""
+        self._catalog, self._complete = catalog, complete
         self._diagnoses, self._whole_savings = list(diagnoses), savings
         self._packed: bytes | None = None
         times_s = [each.start_s for each in self._diagnoses if each.start_s is not None]
@@ -237,9 +257,21 @@ class LogConsole(Console):
             ]
             insert(self._db, rows, self.windows.values())
 
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return summarize(self._diagnoses, self._catalog).findings
+
+    def overview(self, query: ConsoleQuery) -> Fields:
+        found = super().overview(query)
+        cautions = {each.fix: caution(each) for each in self._findings}
+        for finding in found["findings"]:
+            finding["fix"] += cautions.get(finding["fix"], "")
+        found["totals"]["clear"] &= self._complete
+        return found
+
     def conversations(self) -> bytes | None:
         if self._packed is None and self._diagnoses:
-            self._packed = encode(pack_conversations(self._diagnoses))
+            self._packed = encode(pack_conversations(self._diagnoses, self._findings))
         return self._packed
 
     @contextmanager
@@ -276,7 +308,10 @@ def _exchange_json(row: Row, diagnosis: Diagnosis) -> Fields:
         "model": diagnosis.model,
         "workspace": diagnosis.workspace,
         "status": diagnosis.status,
-        "failed": diagnosis.failed,
+        "verdict": diagnosis.verdict,
+        "failure": failure_of(diagnosis),
+        "unjudged": diagnosis.unjudged and why_unjudged(diagnosis.unjudged),
+        "by_prediction": diagnosis.by_prediction,
         "ping": diagnosis.ping,
         "usage": usage_json(diagnosis.usage),
         "first_token_s": first_token_wait_s(diagnosis),

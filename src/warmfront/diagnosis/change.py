@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 from warmfront.diagnosis.request import changed_setting, common_length
 from warmfront.diagnosis.results import Cause, Pattern
-from warmfront.diagnosis.texts import common_chars, excerpt, is_dated_line, text_of, text_pattern
+from warmfront.diagnosis.texts import (
+    FORGOTTEN,
+    common_chars,
+    excerpt,
+    is_dated_line,
+    spot_in_blank,
+    text_of,
+    text_pattern,
+)
 from warmfront.prompt.jsontext import Json, encode
 from warmfront.prompt.model import Block, JsonPath, Prompt, Tier, dotted
 
@@ -66,7 +74,9 @@ def _block_change(
     before: Prompt, after: Prompt, at: int, tier: Tier, body: Mapping[str, Any] | None
 ) -> Change:
     old, new, cause = before.blocks[at], after.blocks[at], _CAUSES[tier]
-    if old.tier != new.tier or old.kind != new.kind:
+    # Of a block from before a restart, only a text's content can be compared.
+    blank = old.kind != "text" and old.content.get("text") == FORGOTTEN
+    if old.tier != new.tier or old.kind != new.kind or blank:
         spot = _Spot((), *(text_of(b) if b.tier == tier else "" for b in (old, new)))
         path = dotted(new.path if new.tier == tier else old.path)
         change = Change(cause, at, path, None, None, _shown(spot.before), _shown(spot.after))
@@ -91,6 +101,9 @@ def _describe(cause: Cause, at: int, path: str, spot: _Spot) -> Change:
     before, after = spot.before, spot.after
     if isinstance(before, str) and isinstance(after, str):
         offset = common_chars(before, after)
+        if before.startswith(FORGOTTEN, offset):
+            pattern, start = spot_in_blank(before, after, offset) or (None, None)
+            return Change(cause, at, path, start, pattern, "", excerpt(after, start or offset))
         pattern = text_pattern(before, after, offset)
         shown = excerpt(before, offset), excerpt(after, offset)
         return Change(cause, at, path, offset, pattern, *shown)

@@ -9,11 +9,11 @@ from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis import fixes
-from warmfront.diagnosis.evidence import Moment, drops_system, prompt_of, prompt_usage, track
+from warmfront.diagnosis.facts import Moment, prompt_of, read_facts, track
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.texts import excerpt, text_of, volatile_spot
-from warmfront.prompt.model import Feature, PromptError, Tier, dotted
+from warmfront.prompt.model import PromptError, Tier, dotted
 
 
 class FlawKind(StrEnum):
@@ -56,14 +56,14 @@ class Checkup:
 
 def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
     """A body that is no prompt raises `PromptError`."""
-    rules = (catalog or Catalog()).rules(exchange.provider, exchange.model)
     if (prompt := prompt_of(exchange)) is None:
         raise PromptError("there is no request body to check")
-    request, replay = track(exchange, prompt, Moment(0.0, 0.0), rules), Replay()
-    replay.open(request, exchange.request, rules)
-    whole = Feature.HELD_HISTORY not in prompt.features
-    if whole and (billed := prompt_usage(exchange, prompt, exchange.usage)):
-        replay.mirror.settle(request, billed, rules)
+    facts, record = read_facts(exchange, Moment(0.0, 0.0), catalog or Catalog())
+    rules, whole = facts.rules, facts.request is not None
+    request, replay = facts.request or track(facts, prompt, {}), Replay()
+    replay.open(request, facts.body, rules)
+    if whole and facts.usage:
+        replay.mirror.settle(request, facts.usage, rules)
     through, markers = request.sizes.through, request.prompt.markers
     ttls_s = {marker.block: marker.ttl_s for marker in markers}
     blocks = [
@@ -82,7 +82,7 @@ def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
     notes = [
         f"The marker on {each.path} is under the minimum, and caches nothing." for each in short
     ]
-    if drops_system(exchange, prompt):
+    if record.dropped_system:
         faults.append(
             Flaw(FlawKind.SYSTEM_PROMPT_DROPPED, f"Here {fixes.DROPPED_SYSTEM}", "system")
         )

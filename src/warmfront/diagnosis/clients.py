@@ -59,7 +59,7 @@ def tailored(client: str, cause: Cause, fix: str, *, in_attribution: bool = Fals
         return own
     if fix.endswith(fixes.OR_PINGS) and client in LONGER_LIFETIME:
         return LONGER_LIFETIME[client]
-    if client not in _AGENTS:
+    if client not in _AGENTS or cause is Cause.EVICTED:
         return _LITELLM.get(fix, fix) if client == "litellm" else fix
     if cause is Cause.EXPIRED:
         return _PAUSE

@@ -7,10 +7,10 @@ from warmfront.cache.catalog import Catalog
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis.change import Change
-from warmfront.diagnosis.evidence import Moment, prompt_of, prompt_usage, track
 from warmfront.diagnosis.explain import Case
+from warmfront.diagnosis.facts import Facts, Moment, prompt_of, read_facts, track
 from warmfront.diagnosis.outline import outline
-from warmfront.diagnosis.pricing import priced_miss, rates_of
+from warmfront.diagnosis.pricing import priced_miss
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.results import Miss, Stretch
 from warmfront.prompt.model import PromptError
@@ -37,18 +37,17 @@ class Comparison:
 def compare(first: Exchange, second: Exchange, catalog: Catalog | None = None) -> Comparison:
     """Take `second` as the sequel to `first`. A body that is no prompt raises `PromptError`."""
     replay, catalog = Replay(), catalog or Catalog()
-    earlier, first_rejections = _open(replay, first, catalog, 0.0)
-    if earlier_bill := prompt_usage(first, earlier.request.prompt, first.usage):
+    earlier, facts, first_rejections = _open(replay, first, catalog, 0.0)
+    if earlier_bill := facts.usage:
         earlier.outcome = replay.mirror.settle(earlier.request, earlier_bill, earlier.rules)
     replay.commit(earlier)
-    later, second_rejections = _open(replay, second, catalog, 1.0)
+    later, facts, second_rejections = _open(replay, second, catalog, 1.0)
     usage = later.outcome.usage
     loss = later.explain() or later.loss_as_sequel_to(earlier.request)
     change = loss.change if loss and loss.change else later.difference(earlier.request)
     stretches, miss = outline(later, loss.readable_tokens if loss else 0, change), None
     if loss is not None:
-        rates = rates_of(second, usage, catalog)
-        miss = priced_miss(loss, usage, later.rules, rates)
+        miss = priced_miss(loss, usage, later.rules, facts.tariff.rates(usage))
         miss.outline = stretches
     return Comparison(
         change=change,
@@ -63,11 +62,11 @@ def compare(first: Exchange, second: Exchange, catalog: Catalog | None = None) -
 
 def _open(
     replay: Replay, exchange: Exchange, catalog: Catalog, at_s: float
-) -> tuple[Case, tuple[str, ...]]:
-    prompt, rules = prompt_of(exchange), catalog.rules(exchange.provider, exchange.model)
-    if prompt is None:
+) -> tuple[Case, Facts, tuple[str, ...]]:
+    if (prompt := prompt_of(exchange)) is None:
         raise PromptError("there is no request body to compare")
-    request = track(exchange, prompt, Moment(at_s, at_s), rules)
+    facts, _ = read_facts(exchange, Moment(at_s, at_s), catalog)
+    request, rules = facts.request or track(facts, prompt, {}), facts.rules
     # The two are compared as one client's, whatever logs they came from.
     request.scope, request.given_conversation = ("", ""), None
-    return replay.open(request, exchange.request, rules), tuple(rejections(prompt, rules))
+    return replay.open(request, facts.body, rules), facts, tuple(rejections(prompt, rules))

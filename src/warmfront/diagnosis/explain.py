@@ -24,6 +24,10 @@ from warmfront.prompt.model import Tier, dotted
 _WORTH_A_MARKER_TOKENS = 1024
 """Between unrelated requests, less than this is not worth one of four markers."""
 _WORTH_A_FIX_TOKENS = 200
+_WORTH_A_PREFILL_TOKENS = 64
+_TEMPLATE_TOKENS = 24
+"""A chat template ends a prompt with the start of a reply, which the next turn may spell anew."""
+_ESTIMATE_ERROR = 0.25
 _SLOW_FIRST_TOKEN_S = 5
 """Where a log does not say when a writer began to answer, it may have taken this long."""
 
@@ -60,7 +64,19 @@ def slack_tokens(rules: Rules) -> int:
     """How far a bill may fall short of an entry's size and still be a hit on it."""
     if not rules.ttl_known:
         return _WORTH_A_MARKER_TOKENS
-    return 2 * rules.step_tokens or 4
+    return (2 * rules.step_tokens or 4) + _TEMPLATE_TOKENS * rules.evicts
+
+
+def floor_tokens(rules: Rules) -> int:
+    """The least repeated text whose loss is worth a finding."""
+    return max(
+        min(rules.min_tokens, _WORTH_A_MARKER_TOKENS), _WORTH_A_PREFILL_TOKENS * rules.evicts
+    )
+
+
+def entry_tokens(rules: Rules) -> int:
+    """The least that is both cached and worth a finding."""
+    return max(rules.min_tokens, floor_tokens(rules))
 
 
 @dataclass(slots=True)
@@ -78,6 +94,14 @@ class Case:
     mirror: Mirror
     rules: Rules
     evicted: bool = False
+
+    @property
+    def is_next_turn(self) -> bool:
+        """Whether it adds one turn at most to its parent, so that none can have come between."""
+        parent = self.parent
+        return bool(
+            parent and parent.is_extended and self.request.turns_after(parent.shared - 1) < 2
+        )
 
     def explain(self) -> Loss | None:
         block = self.mirror.last_entry(self.request)
@@ -111,7 +135,7 @@ class Case:
 
     @property
     def _floor_tokens(self) -> int:
-        return min(self.rules.min_tokens, _WORTH_A_MARKER_TOKENS)
+        return floor_tokens(self.rules)
 
     def _at(self, block: int, cause: Cause, tokens: int, fix: str) -> Loss:
         return Loss(cause, tokens, fix, path=dotted(self.request.prompt.blocks[block].path))
@@ -121,7 +145,13 @@ class Case:
         if entry is None or block <= self.outcome.reached:
             return None
         tokens = self.request.sizes.through(block)
-        if not self._exceeds_read(tokens) or (found := self._obstacle(block, entry)) is None:
+        # A server reads to the token, so a size that no bill gave would pass for a small loss.
+        rough = self.rules.evicts and not self.mirror.is_measured(self.request.keys[block])
+        margin = round(_ESTIMATE_ERROR * tokens) if rough else 0
+        if (
+            not self._exceeds_read(tokens, margin)
+            or (found := self._obstacle(block, entry)) is None
+        ):
             return None
         if found[0] is Cause.UNEXPLAINED and (change := self._suspect()):
             return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
@@ -149,6 +179,8 @@ class Case:
             return Cause.EVICTED, fixes.EVICTED
         if not self.outcome.billed:
             return (Cause.UNEXPLAINED, fixes.BEST_EFFORT) if expired else None
+        if rules.evicts:
+            return Cause.EVICTED, fixes.EVICTED_OR_ROUTED
         if rules.automatic:
             return Cause.UNEXPLAINED, fixes.BEST_EFFORT
         maybe_early = written_s == entry.visible_s > request.start_s - _SLOW_FIRST_TOKEN_S

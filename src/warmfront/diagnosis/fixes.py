@@ -1,6 +1,7 @@
 """What to do about a miss, in one sentence that quotes nothing from the request."""
 
 from warmfront.cache.rules import Rules
+from warmfront.cache.servers import SERVERS
 from warmfront.diagnosis.change import Change
 from warmfront.diagnosis.results import Cause, Pattern
 
@@ -25,6 +26,9 @@ BY_CAUSE = {
 
 CONCURRENT = "Send one request first, and the rest once its response has begun."
 EVICTED = "Give the server more room with --cache-memory or --cache-disk."
+EVICTED_OR_ROUTED = (
+    "The prefix was unchanged, so the server evicted it or the request went to another replica."
+)
 UNMARKED = "Put a marker on the last block that repeats, before anything that varies."
 UNSPLIT = "Split the block where it starts to vary, and put a marker on the part that repeats."
 RULES_SAY_HIT = "The rules say hit: look for a gateway that rewrites requests or switches accounts."
@@ -48,6 +52,8 @@ def for_change(change: Change, rules: Rules) -> str:
         return "Send earlier thinking blocks back as they came."
     if change.cause is Cause.SETTINGS_CHANGED and change.path == "images":
         return "The first image loses all cached messages: send it early, and do not remove it."
+    if change.cause is Cause.SYSTEM_CHANGED and not (change.pattern or rules.takes_markers):
+        return "Keep the system prompt fixed, and put what varies in the newest message."
     return BY_PATTERN[change.pattern] if change.pattern else BY_CAUSE[change.cause]
 
 
@@ -57,6 +63,11 @@ def for_expiry(idle_s: float, ttl_s: int, rules: Rules) -> str:
         return f"Use the {longer} lifetime, {OR_PINGS}"
     lifetime = lifetime_words(ttl_s)
     return f"The pause outlasted the {lifetime} lifetime: group such requests closer in time."
+
+
+def for_eviction(server: str) -> str:
+    room = SERVERS[server].room_advice
+    return f"{EVICTED_OR_ROUTED} Route by prefix if you have several, or {room}."
 
 
 def for_lookback(rules: Rules) -> str:

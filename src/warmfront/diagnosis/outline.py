@@ -19,6 +19,8 @@ def outline(case: Case, readable_tokens: int, change: Change | None) -> tuple[St
     changed = change.block if change else None
     blocks, sizes = request.prompt.blocks, request.sizes
     ttls_s = {marker.block: marker.ttl_s for marker in request.prompt.markers[-_MOST_MARKERS:]}
+    if rules.evicts:
+        ttls_s = {}
     windows = [window(blocks, block, rules) for block in ttls_s]
     lost_end = sizes.nearest(readable_tokens) if readable_tokens else -1
     cuts = {0, len(blocks), request.tier_start(Tier.SYSTEM), request.first_message}

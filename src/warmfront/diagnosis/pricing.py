@@ -1,9 +1,10 @@
 """What an exchange cost, and what its miss did."""
 
-from dataclasses import replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from warmfront.apis.exchange import Exchange
-from warmfront.cache.bill import STANDARD, Bill
+from warmfront.cache.bill import STANDARD, Bill, Terms
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.lookup import in_steps
 from warmfront.cache.prices import Rates
@@ -13,35 +14,55 @@ from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.results import Cost, Miss, Unjudged
 
 
-def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None:
-    terms = exchange.bill.terms if exchange.bill else STANDARD
-    return catalog.rates(
+class Tariff(Struct, gc=False):
+    """All that decides a request's prices, but for its size."""
+
+    catalog: Catalog
+    provider: str
+    model: str
+    at_s: float | None
+    terms: Terms
+    platform: str
+    url: str
+    is_sum: bool
+    """A sum's size says nothing of its requests' sizes."""
+
+    def rates(self, usage: Usage) -> Rates | None:
+        tokens = 0 if self.is_sum else usage.prompt_tokens
+        return self.catalog.rates(
+            self.provider, self.model, self.at_s, tokens, self.terms, self.platform, self.url
+        )
+
+
+def tariff_of(exchange: Exchange, catalog: Catalog) -> Tariff:
+    return Tariff(
+        catalog,
         exchange.provider,
         exchange.model,
         exchange.start_s,
-        # A sum's size says nothing of its requests' sizes.
-        0 if exchange.unjudged and exchange.unjudged == Unjudged.SUM else usage.prompt_tokens,
-        terms,
+        exchange.bill.terms if exchange.bill else STANDARD,
         exchange.platform,
         exchange.url or "",
+        exchange.unjudged is not None and exchange.unjudged == Unjudged.SUM,
     )
 
 
-def billed_cost(exchange: Exchange, usage: Usage, catalog: Catalog) -> Cost | None:
+def rates_of(exchange: Exchange, usage: Usage, catalog: Catalog) -> Rates | None:
+    return tariff_of(exchange, catalog).rates(usage)
+
+
+def billed_cost(bill: Bill, usage: Usage, tariff: Tariff) -> Cost | None:
     """Each share of a bill is at its own model's or modality's prices, where those are known."""
-    bill = exchange.bill
-    if bill and bill.free:
+    if bill.free:
         return Cost(0.0, 0.0, 0.0)
-    rates = rates_of(exchange, usage, catalog)
+    rates = tariff.rates(usage)
     if rates is None:
         return None
     cost = cost_of(usage, rates)
-    if bill is None or not bill.shares:
-        return cost
     for share in bill.shares:
         terms = bill.terms._replace(modality=share.modality)
-        apart = replace(exchange, model=share.model or exchange.model, bill=Bill(usage, terms))
-        if own := rates_of(apart, share.usage if share.model else usage, catalog):
+        apart = replace(tariff, model=share.model or tariff.model, terms=terms)
+        if own := apart.rates(share.usage if share.model else usage):
             counted, due = cost_of(share.usage, rates), cost_of(share.usage, own)
             input_usd, output_usd, no_cache_usd = (
                 usd - old + new
@@ -60,7 +81,9 @@ def cost_of(usage: Usage, rates: Rates) -> Cost:
     )
 
 
-def priced_miss(loss: Loss, usage: Usage, rules: Rules, rates: Rates | None) -> Miss:
+def priced_miss(
+    loss: Loss, usage: Usage, rules: Rules, rates: Rates | None, prefill_s: float | None = None
+) -> Miss:
     readable_tokens = in_steps(min(loss.readable_tokens, usage.prompt_tokens), rules)
     lost_tokens = readable_tokens - usage.read_tokens
     miss = Miss(
@@ -70,6 +93,8 @@ def priced_miss(loss: Loss, usage: Usage, rules: Rules, rates: Rates | None) -> 
         fix=loss.fix,
         path=loss.path,
     )
+    if rates is None and prefill_s is not None and lost_tokens > 0:
+        miss.lost_s = prefill_s * lost_tokens / (usage.prompt_tokens - usage.read_tokens)
     if change := loss.change:
         miss.path, miss.offset, miss.pattern = change.path, change.offset, change.pattern
         miss.before, miss.after = change.before, change.after

@@ -6,7 +6,18 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from warmfront.apis.api import Provider
+from warmfront.apis.errors import Failure
 from warmfront.cache.usage import Usage
+
+
+class Verdict(StrEnum):
+    HIT = "hit"
+    """It read all that it could have."""
+    MISS = "miss"
+    NEW = "new"
+    """There was nothing for it to reuse."""
+    FAILED = "failed"
+    UNJUDGED = "unjudged"
 
 
 class Cause(StrEnum):
@@ -20,6 +31,7 @@ class Cause(StrEnum):
     CONCURRENT_WRITE = "concurrent_write"
     BELOW_MINIMUM = "below_minimum"
     NO_MARKER = "no_marker"
+    FIXED_TEXT_LAST = "fixed_text_last"
     EVICTED = "evicted"
     UNEXPLAINED = "unexplained"
 
@@ -37,10 +49,16 @@ class Pattern(StrEnum):
 class Unjudged(StrEnum):
     """Why a log cannot tell whether a request missed."""
 
+    NOT_DIAGNOSED = "not_diagnosed"
+    NO_RESPONSE = "no_response"
     NO_USAGE = "no_usage"
     NO_CACHE_COUNTS = "no_cache_counts"
     NO_CONVERSATION = "no_conversation"
     NO_REQUEST = "no_request"
+    NO_EARLIER_REQUEST = "no_earlier_request"
+    NO_MARKERS = "no_markers"
+    MAY_BE_NEW = "may_be_new"
+    NO_ENDING = "no_ending"
     SEVERAL_CALLS = "several_calls"
     BATCH = "batch"
     SUM = "sum"
@@ -82,6 +100,8 @@ class Miss:
     """Short excerpts around the point of change: the only prompt text in a diagnosis."""
     outline: tuple[Stretch, ...] = ()
     """The whole prompt, in a bounded number of stretches."""
+    lost_s: float | None = None
+    """For a model with no price: about how long the lost tokens took to compute."""
 
 
 class Cost(NamedTuple):
@@ -92,6 +112,21 @@ class Cost(NamedTuple):
     """What the same prompt would cost with no caching."""
     break_even_tokens: float | None = None
     """How many tokens must be read to repay the premium on its writes. None if none could."""
+
+
+class Estimate(NamedTuple):
+    """What the rules say of a request. It is no bill, and its type keeps it from passing as one."""
+
+    usage: Usage
+    cost: Cost | None = None
+    """Worked out only where there is no bill, and the model has a price."""
+
+    @property
+    def read_tokens(self) -> int:
+        return self.usage.read_tokens
+
+
+_NOTHING = Usage()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -112,12 +147,12 @@ class Diagnosis:
     markers: int | None
     """How many the request carried. None without a request."""
     billed: Usage | None
-    predicted: Usage | None
+    predicted: Estimate | None
     """From the rules and earlier exchanges only."""
     estimated: bool
     """Whether the predicted read rests on an estimate rather than on an earlier bill."""
     cost: Cost | None
-    """Of `usage`. None for a model with no known price."""
+    """Of the bill. None without one, and for a model with no known price."""
     miss: Miss | None
     rejection: str | None = None
     """Why the provider refuses the request's markers, if it does."""
@@ -129,20 +164,57 @@ class Diagnosis:
     client: str = ""
     requests: int | None = 1
     """A row of a usage export sums many, and may not say how many."""
-    unjudged: Unjudged | None = None
+    unjudged: Unjudged | None = Unjudged.NOT_DIAGNOSED
+    """What is missing. Only a comparison of the read with what was readable makes it None."""
+    failure: Failure | None = None
+    by_prediction: bool = False
+    """Its log holds requests alone, so the prediction is judged and counted in place of a bill."""
+    server: str = ""
+    """The self-hosted server that answered, if one did."""
+    response_key: int | None = None
+    """A digest of the response's id, the same in each log that holds this exchange."""
+    unpriced_tier: str = ""
+    """The terms that it was served on, if it has no price and they are not the standard ones."""
+    omits_writes: bool = False
+    """Its read shows that an earlier request wrote tokens which the log does not count."""
     dropped_system: bool = False
     """Its system prompt shared a block with a billing header, and the provider dropped both."""
     reused_tokens: int | None = None
     """What `serve` did not have to compute. It is logged and counted, but not stored."""
 
     @property
-    def usage(self) -> Usage:
-        """The bill, or without one the prediction."""
-        return self.billed or self.predicted or Usage()
+    def verdict(self) -> Verdict:
+        """The one judgement of a request. Every view shows this, and derives none of its own."""
+        if self.failed:
+            return Verdict.FAILED
+        if self.miss:
+            return Verdict.MISS
+        if self.unjudged or not (self.billed or self.by_prediction):
+            return Verdict.UNJUDGED
+        return Verdict.HIT if self.usage.read_tokens else Verdict.NEW
 
     @property
     def failed(self) -> bool:
-        return (self.status or 0) >= 400 or (self.billed is None and self.rejection is not None)
+        if self.failure or (self.status or 0) >= 400:
+            return True
+        return self.billed is None and self.rejection is not None
+
+    @property
+    def usage(self) -> Usage:
+        """What counts: the bill, or in a log of requests alone the prediction."""
+        if self.billed:
+            return self.billed
+        return self.predicted.usage if self.by_prediction and self.predicted else _NOTHING
+
+    @property
+    def counted_cost(self) -> Cost | None:
+        """Of `usage`."""
+        return self.predicted.cost if self.by_prediction and self.predicted else self.cost
+
+    @property
+    def rules_name(self) -> str:
+        """Whose rules apply, as the catalog knows them."""
+        return self.server or self.provider
 
 
 _TURN = re.compile(r"(messages|input|contents)\.\d")

@@ -6,6 +6,8 @@ from warmfront.diagnosis.results import Pattern
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Block
 
+FORGOTTEN = "\uffff"
+"""Stands for each character of a text of which only a digest was kept. It is no character."""
 _SAMPLES = 24
 _SAMPLE_CHARS = 32
 _NEARBY_CHARS = 48
@@ -75,12 +77,23 @@ def likeness(before: str, after: str) -> float:
 
 def text_pattern(before: str, after: str, offset: int) -> Pattern | None:
     """What kind of thing stands at the first difference, in both texts."""
+    if before.startswith(FORGOTTEN, offset):
+        spot = spot_in_blank(before, after, offset)
+        return spot[0] if spot else None
     if _differ_in_whitespace(before, after, offset):
         return Pattern.WHITESPACE
     for pattern, expression in ((Pattern.TIMESTAMP, _TIMESTAMP), (Pattern.ID, _ID)):
         if _covers(expression, before, offset) and _covers(expression, after, offset):
             return pattern
     return None
+
+
+def spot_in_blank(before: str, after: str, offset: int) -> tuple[Pattern, int] | None:
+    """What looks as if it varies, in the stretch of `after` that `before` has a blank for."""
+    blank_chars = len(before) - offset - len(before[offset:].lstrip(FORGOTTEN))
+    start = max(0, offset - _EXCERPT_BEFORE_CHARS)
+    spot = volatile_spot(after[start : offset + blank_chars + _EXCERPT_BEFORE_CHARS])
+    return spot and (spot[0], start + spot[1])
 
 
 def is_dated_line(text: str) -> bool:
@@ -108,6 +121,8 @@ def volatile_spot(text: str) -> tuple[Pattern, int] | None:
 def excerpt(text: str, offset: int) -> str:
     start, end = max(0, offset - _EXCERPT_BEFORE_CHARS), offset + _EXCERPT_AFTER_CHARS
     shown = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    if FORGOTTEN in shown:
+        return ""
     # Half a surrogate pair is legal in JSON, and no terminal or database takes it.
     return shown.encode(errors="replace").decode()
 

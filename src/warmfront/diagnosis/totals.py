@@ -5,9 +5,16 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Diagnosis, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
+_COUNTS = {
+    Verdict.HIT: "hits",
+    Verdict.MISS: "misses",
+    Verdict.NEW: "new_requests",
+    Verdict.FAILED: "failed_requests",
+    Verdict.UNJUDGED: "unjudged_requests",
+}
 
 
 @dataclass(slots=True)
@@ -19,10 +26,19 @@ class Totals:
     """
 
     requests: int = 0
-    failed_requests: int = 0
-    unbilled_requests: int = 0
-    """They have no usage, so their predictions stand in."""
+    hits: int = 0
     misses: int = 0
+    new_requests: int = 0
+    failed_requests: int = 0
+    unjudged_requests: int = 0
+    """These five count the verdicts, and add up to `requests`."""
+    unbilled_requests: int = 0
+    """They did not fail, and have no usage."""
+    predicted_requests: int = 0
+    """Those of them that are from logs of requests alone. Their estimates are in the sums."""
+    unbilled_input_usd: float = 0.0
+    unbilled_prompt_tokens: int = 0
+    """Estimates for the others, which are in no other sum. The tokens are of unpriced models."""
     uncached_tokens: int = 0
     read_tokens: int = 0
     written_tokens: int = 0
@@ -36,6 +52,8 @@ class Totals:
     input_usd: float = 0.0
     no_cache_input_usd: float = 0.0
     lost_usd: float = 0.0
+    lost_s: float = 0.0
+    """Of prefill, on models with no price."""
     unpriced_requests: int = 0
     unpriced_prompt_tokens: int = 0
     unpriced_lost_tokens: int = 0
@@ -50,7 +68,6 @@ class Totals:
     missed_pings: int = 0
     ping_cost_usd: float = 0.0
     ping_saved_usd: float = 0.0
-    unjudged_requests: int = 0
     dropped_systems: int = 0
     uncounted_rows: int = 0
     """Sums that do not say how many requests they cover."""
@@ -66,7 +83,7 @@ class Totals:
         return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     def add(self, diagnosis: Diagnosis) -> None:
-        usage, cost, miss = diagnosis.usage, diagnosis.cost, diagnosis.miss
+        usage, cost, miss = diagnosis.usage, diagnosis.counted_cost, diagnosis.miss
         read, written = usage.read_tokens, usage.written_tokens
         cost_usd = cost.input_usd + cost.output_usd if cost else 0.0
         self.cost_usd += cost_usd
@@ -77,45 +94,65 @@ class Totals:
             self.ping_cost_usd += cost_usd
             self.input_usd += cost_usd
             return
-        requests = diagnosis.requests
+        requests, verdict = diagnosis.requests, diagnosis.verdict
         if requests is None:
             self.uncounted_rows += 1
         else:
             self.requests += requests
-            self.unjudged_requests += requests if diagnosis.unjudged else 0
+            count = _COUNTS[verdict]
+            setattr(self, count, getattr(self, count) + requests)
         self.dropped_systems += diagnosis.dropped_system
         if diagnosis.billed is None:
-            self.failed_requests += diagnosis.failed
-            self.unbilled_requests += not diagnosis.failed
+            self._add_unbilled(diagnosis)
         self.uncached_tokens += usage.uncached_tokens
         self.read_tokens += read
         self.written_tokens += written
         self.long_write_tokens += usage.long_write_tokens
         self.output_tokens += usage.output_tokens
         if miss:
-            self.misses += 1
             self.lost_tokens += miss.lost_tokens
             self.lost_usd += miss.lost_usd or 0.0
+            self.lost_s += miss.lost_s or 0.0
+            self.unpriced_lost_tokens += miss.lost_tokens if miss.lost_usd is None else 0
         if cost:
+            # An answer that failed was paid for, and saved nobody anything.
+            no_cache_usd = cost.input_usd if verdict is Verdict.FAILED else cost.no_cache_input_usd
             self.input_usd += cost.input_usd
-            self.no_cache_input_usd += cost.no_cache_input_usd
-            self.uncached_cost_usd += cost.no_cache_input_usd + cost.output_usd
+            self.no_cache_input_usd += no_cache_usd
+            self.uncached_cost_usd += no_cache_usd + cost.output_usd
             if cost.break_even_tokens is not None:
                 self.priced_written_tokens += written
                 self.break_even_tokens += cost.break_even_tokens
         elif any(usage):
             self.unpriced_requests += requests or 1
             self.unpriced_prompt_tokens += usage.prompt_tokens
-            self.unpriced_lost_tokens += miss.lost_tokens if miss else 0
         if (wait_s := first_token_wait_s(diagnosis)) is None:
             return
         # A first write waits as long as a miss does. A prompt that was never cached is neither.
-        if read and not miss:
+        if verdict is Verdict.HIT:
             self.timed_hits += 1
             self.hit_wait_s += wait_s
-        elif miss or written:
+        elif verdict is Verdict.MISS or (written and verdict is Verdict.NEW):
             self.timed_misses += 1
             self.miss_wait_s += wait_s
+
+    def _add_unbilled(self, diagnosis: Diagnosis) -> None:
+        self.unbilled_requests += not diagnosis.failed
+        if diagnosis.by_prediction:
+            self.predicted_requests += 1
+        elif (predicted := diagnosis.predicted) and predicted.cost:
+            self.unbilled_input_usd += predicted.cost.input_usd
+        elif predicted:
+            self.unbilled_prompt_tokens += predicted.usage.prompt_tokens
+
+    @property
+    def verdicts(self) -> dict[Verdict, int]:
+        return {verdict: getattr(self, count) for verdict, count in _COUNTS.items()}
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether there are requests, and each was a hit or new. Only then may a view be green."""
+        return 0 < self.requests == self.hits + self.new_requests and not self.uncounted_rows
 
     @property
     def prompt_tokens(self) -> int:
@@ -132,7 +169,7 @@ class Totals:
     @property
     def priced(self) -> bool:
         """Whether the dollars mean anything. To have no price is not to be free."""
-        return self.cost_usd > 0 or not self.unpriced_requests
+        return self.cost_usd > 0 or not (self.unpriced_requests or self.unbilled_prompt_tokens)
 
     @property
     def input_saving(self) -> float | None:
@@ -145,8 +182,9 @@ class Totals:
 
         Unpriced models must not slip through a gate, so their share of tokens counts if larger.
         """
-        of_tokens = _ratio(self.unpriced_lost_tokens, self.unpriced_prompt_tokens)
-        return 100 * max(_ratio(self.lost_usd, self.input_usd) or 0.0, of_tokens or 0.0)
+        tokens = self.unpriced_prompt_tokens + self.unbilled_prompt_tokens
+        of_cost = _ratio(self.lost_usd, self.input_usd + self.unbilled_input_usd)
+        return 100 * max(of_cost or 0.0, _ratio(self.unpriced_lost_tokens, tokens) or 0.0)
 
     @property
     def read_share(self) -> float | None:

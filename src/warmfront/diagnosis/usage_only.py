@@ -1,5 +1,7 @@
 """What usage and timing can tell of a miss, where a log has no request bodies."""
 
+from typing import NamedTuple
+
 from warmfront.cache.bill import StatedMiss
 from warmfront.cache.lookup import in_steps
 from warmfront.cache.names import identity, undated
@@ -8,8 +10,8 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.change import value_change
-from warmfront.diagnosis.evidence import Moment
-from warmfront.diagnosis.explain import Loss, slack_tokens
+from warmfront.diagnosis.explain import Loss, entry_tokens, slack_tokens
+from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.lineage.usage import (
     BilledRequest,
     cached_tokens,
@@ -19,6 +21,8 @@ from warmfront.diagnosis.lineage.usage import (
 )
 from warmfront.diagnosis.results import Cause
 
+_TAIL_TOKENS = 128
+"""Up to this many at the end of a prompt may rightly stay unwritten."""
 _STATED_SETTINGS = {
     "prompt_cache_key_changed": "prompt_cache_key",
     "text_format_changed": "text.format",
@@ -31,6 +35,18 @@ _STATED_CAUSES: dict[str, Cause] = {
     **dict.fromkeys(("messages_changed", "input_changed"), Cause.MESSAGES_CHANGED),
     **{cause: cause for cause in (Cause.MODEL_CHANGED, Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)},
 }
+
+
+class Reading(NamedTuple):
+    """What a bill shows beside the earlier ones of its conversation."""
+
+    loss: Loss | None = None
+    in_doubt: bool = False
+    """It read less than they left, and may or may not have started with that."""
+    omits_writes: bool = False
+
+
+_CLEAR, _IN_DOUBT = Reading(), Reading(in_doubt=True)
 
 
 def as_stated(loss: Loss | None, stated: StatedMiss, usage: Usage, rules: Rules) -> Loss | None:
@@ -61,10 +77,9 @@ def expected_read(recent: list[BilledRequest], model: str, start_s: float, rules
     return 0
 
 
-def record(
-    recent: list[BilledRequest], name: str, moment: Moment, usage: Usage, rules: Rules
-) -> Loss | None:
-    """Add a bill to its conversation, and say what it lost. `name` is the model's."""
+def record(recent: list[BilledRequest], facts: Facts, usage: Usage) -> Reading:
+    """Add a bill to its conversation, and say what it lost."""
+    name, moment, rules = facts.model, facts.moment, facts.rules
     model = identity(name)
     parent = parent_among(recent, model, usage)
     ttl_s = lifetime_s(usage, parent.entry.ttl_s if parent else None, rules)
@@ -73,20 +88,63 @@ def record(
     long_tokens = min(parent.long_tokens, usage.read_tokens) if parent and parent.long_tokens else 0
     if usage.long_write_tokens:
         long_tokens = usage.read_tokens + usage.long_write_tokens
-    new = BilledRequest(model, usage, entry, cached_tokens(usage, rules), long_tokens, name)
+    cached = cached_tokens(usage, rules)
+    if facts.prompt is None and _may_omit_writes(usage, rules):
+        cached = usage.prompt_tokens
+    new = BilledRequest(model, usage, entry, cached, long_tokens, name, facts.effort)
     hit = parent and usage.read_tokens >= parent.cached_tokens
-    loss = _loss(parent, new, rules) if parent and not hit else None
+    if parent is None:
+        left = max((each.cached_tokens for each in recent), default=0)
+        reading = _IN_DOUBT if _falls_short(left, usage, rules) else _CLEAR
+    else:
+        reading = _CLEAR if hit else _compared(parent, new, rules)
+        if not rules.step_tokens and usage.read_tokens - parent.usage.cached_tokens > 0:
+            reading = reading._replace(omits_writes=_may_omit_writes(parent.usage, rules))
+    loss = reading.loss
     if loss and loss.fix is fixes.FROZEN_READ:
         new.frozen = True
     succeeds = hit or (loss and not loss.tentative)
     remember(recent, new, parent if succeeds else None)
-    return loss
+    return reading
+
+
+def _may_omit_writes(usage: Usage, rules: Rules) -> bool:
+    """From GPT-5.6 on a prompt is written unasked and at a price, and some clients log a 0."""
+    unwritten = not usage.written_tokens and usage.prompt_tokens >= rules.min_tokens
+    return (
+        rules.automatic
+        and not rules.step_tokens
+        and unwritten
+        and usage.uncached_tokens > _TAIL_TOKENS
+    )
+
+
+def _falls_short(left_tokens: int, usage: Usage, rules: Rules) -> bool:
+    """Whether enough of what was left went unread to be an entry of its own."""
+    unread = min(left_tokens, usage.prompt_tokens) - usage.read_tokens
+    return unread >= max(entry_tokens(rules), slack_tokens(rules))
+
+
+def _compared(parent: BilledRequest, new: BilledRequest, rules: Rules) -> Reading:
+    usage, loss = new.usage, _loss(parent, new, rules)
+    if loss is None:
+        return _CLEAR
+    if usage.prompt_tokens >= parent.usage.prompt_tokens:
+        return Reading(loss, in_doubt=loss.tentative)
+    # Something was taken out of a shorter prompt, so its end cannot be known to have repeated.
+    if 2 * usage.read_tokens < loss.readable_tokens:
+        return Reading(loss)
+    return _IN_DOUBT if _falls_short(parent.cached_tokens, usage, rules) else _CLEAR
 
 
 def _loss(parent: BilledRequest, new: BilledRequest, rules: Rules) -> Loss | None:
     read, start_s, entry = new.usage.read_tokens, new.entry.used_s, parent.entry
-    tokens = min(parent.cached_tokens, new.usage.prompt_tokens)
-    if tokens - read <= slack_tokens(rules):
+    tokens = min(parent.cached_tokens, new.cached_tokens or new.usage.prompt_tokens)
+    if new.usage.prompt_tokens >= parent.usage.prompt_tokens:
+        tokens = parent.cached_tokens
+    # Where the log has no count of the writes, they may have stopped well short of the end.
+    guessed = not rules.step_tokens and tokens > parent.usage.cached_tokens
+    if tokens - read <= (rules.min_tokens + _TAIL_TOKENS if guessed else slack_tokens(rules)):
         return None
     names = parent.name, new.name
     # An alias shares with its snapshot, but two snapshots are two models.
@@ -94,6 +152,10 @@ def _loss(parent: BilledRequest, new: BilledRequest, rules: Rules) -> Loss | Non
     if parent.model != new.model or two_snapshots:
         names = names if parent.model == new.model else (parent.model, new.model)
         change = value_change(Cause.MODEL_CHANGED, 0, "model", *names)
+        return Loss(change.cause, tokens, fixes.for_change(change, rules), change)
+    if None not in (parent.effort, new.effort) and parent.effort != new.effort:
+        efforts = parent.effort, new.effort
+        change = value_change(Cause.SETTINGS_CHANGED, 0, "reasoning.effort", *efforts)
         return Loss(change.cause, tokens, fixes.for_change(change, rules), change)
     if start_s >= entry.expires_s and rules.ttl_known:
         fix = fixes.for_expiry(start_s - entry.used_s, entry.ttl_s, rules)

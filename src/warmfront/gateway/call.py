@@ -90,6 +90,7 @@ class Call:
         self._pipeline, self._policy = pipeline, pipeline.policy
         self._rewriter = Rewriter(pipeline, request)
         self._trip = Trip(self._rewriter, sender, pipeline.clock())
+        self._ticket: int | None = None
         self._arrival: Arrival | None = None
         self._pause_s = 0.0
         self._funded, self._stakes = True, 0
@@ -182,6 +183,7 @@ class Call:
         trip, replicas = self._trip, self._pipeline.replicas
         if trip.first_token_s is None and (trip.status or 0) < 300:
             trip.first_token_s = self._pipeline.clock()
+            self._pipeline.monitor.waiting.remove(self._ticket)
             with self._guard("Ending a hold"):
                 if trip.decision and trip.decision.stage is Stage.SENT:
                     news = self._policy.answering(trip.decision, trip.first_token_s)
@@ -194,6 +196,7 @@ class Call:
         if self.state is State.CLOSED:
             return
         self.state, trip = State.CLOSED, self._trip
+        self._pipeline.monitor.waiting.remove(self._ticket)
         with self._guard("Recording an exchange"):
             reply = trip.reader.finish() if trip.reader else None
             if reply and reply.usage:
@@ -297,6 +300,9 @@ class Call:
 
     def _send(self) -> Send:
         self._trip.sent_s = self._pipeline.clock()
+        if self._ticket is None:
+            monitor = self._pipeline.monitor
+            self._ticket = monitor.waiting.add(monitor.workspace_id(self._rewriter.caller.key))
         self._rewriter.drop_bodies()
         if self._trip.decision:
             self._trip.decision.drop_blocks()

@@ -34,6 +34,8 @@ _SUMS = (
     "timed_hits", "hit_wait_s", "timed_misses", "miss_wait_s",
     "pings", "missed_pings", "ping_cost_usd", "ping_saved_usd",
     "failed_requests", "unjudged_requests", "dropped_systems",
+    "hits", "new_requests", "input_usd", "no_cache_input_usd", "lost_s", "uncounted_rows",
+    "unbilled_requests", "predicted_requests",
 )  # fmt: skip
 _sums_of = attrgetter(*_SUMS)
 

@@ -5,11 +5,13 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from warmfront.apis.api import Provider
+from warmfront.apis.errors import Failure
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.results import (
     Cause,
     Cost,
     Diagnosis,
+    Estimate,
     Miss,
     Pattern,
     Stretch,
@@ -40,7 +42,7 @@ class Row(NamedTuple):
     ping: bool
     ping_saved_usd: float
     billed: bool
-    """Whether the five counts that follow are the bill, and not the prediction."""
+    """Whether the five counts that follow are a bill. A live exchange without one has zeros."""
     uncached_tokens: int
     read_tokens: int
     short_write_tokens: int
@@ -68,6 +70,14 @@ class Row(NamedTuple):
     outline: str | None = None
     unjudged: str | None = None
     dropped_system: bool = False
+    verdict: str | None = None
+    """None only in a row that a replica of an older release shares."""
+    failure: str | None = None
+    server: str = ""
+    response_key: int | None = None
+    lost_s: float | None = None
+    estimated_input_usd: float | None = None
+    """Of the prediction, where there is no bill."""
 
     @property
     def usage(self) -> Usage:
@@ -94,6 +104,11 @@ class AlertRow(NamedTuple):
     pattern: str | None
     symptom: str
     fix: str
+    finding: str | None = None
+    misses: int = 0
+    lost_tokens: int = 0
+    lost_usd: float | None = None
+    """What the fault has cost so far. None for a model with no price."""
 
     @property
     def message(self) -> str:
@@ -101,11 +116,12 @@ class AlertRow(NamedTuple):
         text += f": {self.cause}" if self.cause else ""
         text += f" at {self.path}" if self.path else ""
         text += f" ({self.pattern})" if self.pattern else ""
-        return f"{text}. {self.fix}".strip()
+        lost = f" It has cost ${self.lost_usd:,.4f} so far." if self.lost_usd else ""
+        return f"{text}. {self.fix}".strip() + lost
 
 
 def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
-    cost = diagnosis.cost
+    cost, predicted = diagnosis.counted_cost, diagnosis.predicted
     row = Row(
         secrets.randbits(63),
         source,
@@ -123,7 +139,7 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
         diagnosis.ping_saved_usd,
         diagnosis.billed is not None,
         *_storable_usage(diagnosis.usage),
-        encode(_storable_usage(diagnosis.predicted)).decode() if diagnosis.predicted else None,
+        encode(_storable_usage(predicted.usage)).decode() if predicted else None,
         diagnosis.estimated,
         cost.input_usd if cost else None,
         cost.output_usd if cost else None,
@@ -131,6 +147,11 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
         cost.break_even_tokens if cost else None,
         unjudged=diagnosis.unjudged.value if diagnosis.unjudged else None,
         dropped_system=diagnosis.dropped_system,
+        verdict=diagnosis.verdict.value,
+        failure=diagnosis.failure.value if diagnosis.failure else None,
+        server=diagnosis.server,
+        response_key=diagnosis.response_key,
+        estimated_input_usd=predicted.cost.input_usd if predicted and predicted.cost else None,
     )
     if (miss := diagnosis.miss) is None:
         return row
@@ -145,6 +166,7 @@ def to_row(diagnosis: Diagnosis, source: str, start_s: float) -> Row:
         pattern=miss.pattern.value if miss.pattern else None,
         lost_tokens=min(miss.lost_tokens, _MAX_TOKENS),
         lost_usd=miss.lost_usd,
+        lost_s=miss.lost_s,
         fix=miss.fix,
         text_before=miss.before and _storable(miss.before),
         text_after=miss.after and _storable(miss.after),
@@ -159,6 +181,13 @@ def to_diagnosis(
     if row.input_usd is not None:
         usd = row.input_usd, row.output_usd or 0.0, row.no_cache_input_usd or 0.0
         cost = Cost(*usd, row.break_even_tokens)
+    # Only the console's own copy of a log of requests alone holds a prediction in the counts.
+    by_prediction = not row.billed and any(row.usage)
+    predicted = None
+    if row.predicted:
+        input_usd = row.estimated_input_usd
+        rough_cost = None if input_usd is None else Cost(input_usd, 0.0, input_usd)
+        predicted = Estimate(Usage(*decode(row.predicted)), cost if by_prediction else rough_cost)
     return Diagnosis(
         file=file,
         line=line,
@@ -173,14 +202,18 @@ def to_diagnosis(
         markers=row.markers,
         rejection=row.rejection,
         billed=row.usage if row.billed else None,
-        predicted=Usage(*decode(row.predicted)) if row.predicted else None,
+        predicted=predicted,
         estimated=bool(row.estimated),
-        cost=cost,
+        cost=cost if row.billed else None,
         miss=_to_miss(row, with_outline),
         ping=bool(row.ping),
         ping_saved_usd=row.ping_saved_usd,
         unjudged=Unjudged(row.unjudged) if row.unjudged else None,
         dropped_system=bool(row.dropped_system),
+        failure=Failure(row.failure) if row.failure else None,
+        by_prediction=by_prediction,
+        server=row.server,
+        response_key=row.response_key,
     )
 
 
@@ -192,6 +225,7 @@ def _to_miss(row: Row, with_outline: bool) -> Miss | None:
         cause=Cause(row.cause),
         lost_tokens=row.lost_tokens or 0,
         lost_usd=row.lost_usd,
+        lost_s=row.lost_s,
         fix=row.fix or "",
         path=row.path,
         offset=row.char_offset,

@@ -71,6 +71,79 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         ON CONFLICT (step_s, bucket, workspace, model)
         DO UPDATE SET failed_requests = excluded.failed_requests""",
     ),
+    (
+        "ALTER TABLE exchanges ADD verdict TEXT",
+        "ALTER TABLE exchanges ADD failure TEXT",
+        "ALTER TABLE exchanges ADD server TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE exchanges ADD response_key INTEGER",
+        "ALTER TABLE exchanges ADD lost_s REAL",
+        "ALTER TABLE exchanges ADD estimated_input_usd REAL",
+        "ALTER TABLE alerts ADD finding TEXT",
+        "ALTER TABLE alerts ADD misses INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE alerts ADD lost_tokens INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE alerts ADD lost_usd REAL",
+        "ALTER TABLE totals ADD hits NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD new_requests NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD input_usd NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD no_cache_input_usd NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD lost_s NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD uncounted_rows NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD unbilled_requests NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD predicted_requests NOT NULL DEFAULT 0",
+        # A reply that was cut was stored as any other, but for its stop reason.
+        """UPDATE exchanges SET unjudged = CASE
+            WHEN NOT billed THEN 'no_usage'
+            WHEN stop_reason IS NULL AND output_tokens + read_tokens > 0 THEN 'no_ending' END
+        WHERE unjudged IS NULL AND cause IS NULL""",
+        """UPDATE exchanges SET verdict = CASE
+            WHEN status >= 400 OR (NOT billed AND rejection IS NOT NULL) THEN 'failed'
+            WHEN cause IS NOT NULL THEN 'miss'
+            WHEN unjudged IS NOT NULL THEN 'unjudged'
+            WHEN read_tokens THEN 'hit' ELSE 'new' END""",
+        # Predictions stood in for missing bills. They stay in `predicted`, and leave the sums.
+        """UPDATE totals SET
+            hits = rows.hits, new_requests = rows.new, failed_requests = rows.failed,
+            misses = totals.misses - rows.failed_misses,
+            unjudged_requests = totals.requests - rows.hits - rows.new - rows.failed
+                - totals.misses + rows.failed_misses,
+            unbilled_requests = rows.unbilled,
+            uncached_tokens = totals.uncached_tokens - rows.uncached,
+            read_tokens = totals.read_tokens - rows.read,
+            written_tokens = totals.written_tokens - rows.written,
+            unpriced_requests = totals.unpriced_requests - rows.unpriced,
+            priced_written_tokens = totals.priced_written_tokens - rows.priced_written,
+            break_even_tokens = totals.break_even_tokens - rows.break_even,
+            cost_usd = totals.cost_usd - rows.usd,
+            uncached_cost_usd = totals.uncached_cost_usd - rows.no_cache_usd,
+            input_usd = totals.cost_usd - rows.usd - rows.output_usd,
+            no_cache_input_usd = totals.uncached_cost_usd - rows.no_cache_usd - rows.output_usd
+        FROM (
+            SELECT step_s, CAST(start_s / step_s AS INTEGER) AS bucket, workspace, model,
+                sum(verdict = 'hit') AS hits, sum(verdict = 'new') AS new,
+                sum(verdict = 'failed') AS failed,
+                sum(verdict = 'failed' AND cause IS NOT NULL) AS failed_misses,
+                sum(NOT billed AND verdict != 'failed') AS unbilled,
+                sum(iif(billed, 0, uncached_tokens)) AS uncached,
+                sum(iif(billed, 0, read_tokens)) AS read,
+                sum(iif(billed, 0, short_write_tokens + long_write_tokens)) AS written,
+                sum(NOT billed AND input_usd IS NULL AND predicted IS NOT NULL) AS unpriced,
+                sum(iif(billed OR break_even_tokens IS NULL, 0,
+                    short_write_tokens + long_write_tokens)) AS priced_written,
+                total(iif(billed, 0, break_even_tokens)) AS break_even,
+                total(iif(billed, 0, input_usd)) AS usd,
+                total(iif(billed, 0, no_cache_input_usd)) AS no_cache_usd,
+                total(output_usd) AS output_usd
+            FROM exchanges NOT INDEXED CROSS JOIN (SELECT DISTINCT step_s FROM totals)
+            WHERE NOT ping GROUP BY 1, 2, 3, 4
+        ) AS rows
+        WHERE (totals.step_s, totals.bucket, totals.workspace, totals.model)
+            = (rows.step_s, rows.bucket, rows.workspace, rows.model)""",
+        "UPDATE totals SET input_usd = cost_usd WHERE NOT requests",
+        """UPDATE exchanges SET estimated_input_usd = iif(predicted IS NULL, NULL, input_usd),
+            uncached_tokens = 0, read_tokens = 0, short_write_tokens = 0, long_write_tokens = 0,
+            input_usd = NULL, output_usd = NULL, no_cache_input_usd = NULL, break_even_tokens = NULL
+        WHERE NOT billed""",
+    ),
 )
 
 

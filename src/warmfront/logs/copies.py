@@ -4,11 +4,8 @@ from collections.abc import Hashable
 
 from xxhash import xxh3_64_intdigest
 
-from warmfront.apis.exchange import Exchange
+from warmfront.apis.exchange import UNIQUE_ID_CHARS, Exchange
 from warmfront.prompt.jsontext import encode
-
-_UNIQUE_ID_CHARS = 16
-"""Providers' ids are longer. A shorter one is a gateway's constant, or a counter."""
 
 Rank = tuple[bool, int, int]
 
@@ -49,10 +46,42 @@ class CopyKeys:
 
 
 def is_named(exchange: Exchange) -> bool:
-    return bool(exchange.record_id) or len(exchange.response_id) >= _UNIQUE_ID_CHARS
+    return bool(exchange.record_id) or len(exchange.response_id) >= UNIQUE_ID_CHARS
 
 
 def rank(exchange: Exchange) -> Rank:
     """Of several copies, the fullest counts."""
     usage, has_body = exchange.usage, exchange.request is not None
     return (has_body, usage.output_tokens, usage.prompt_tokens) if usage else (has_body, -1, 0)
+
+
+class Organisations:
+    """Tells overlapping downloads of one organisation's usage from the downloads of two.
+
+    An export does not name its organisation, so two files can hold the same day and model.
+    """
+
+    def __init__(self) -> None:
+        self._rows: list[dict[str, Exchange]] = []
+
+    def claim(self, sums: list[Exchange]) -> None:
+        """Put the organisation of a file's rows into their ids."""
+        rows = {each.record_id: each for each in sums}
+        fitting = (at for at, known in enumerate(self._rows) if _are_of_one(known, rows))
+        if (number := next(fitting, len(self._rows))) == len(self._rows):
+            self._rows.append({})
+        self._rows[number] |= rows
+        for each in sums:
+            each.record_id = f"{number} {each.record_id}"
+
+
+def _are_of_one(known: dict[str, Exchange], rows: dict[str, Exchange]) -> bool:
+    pairs = [(known[key], rows[key]) for key in known.keys() & rows.keys()]
+    for one, other in pairs:
+        if one.usage == other.usage or one.may_be_superseded or other.may_be_superseded:
+            return True
+    # One download may end in the middle of the day with which the next begins.
+    earlier, later = sorted(
+        sorted({e.start_s or 0 for e in each.values()}) for each in (known, rows)
+    )
+    return not pairs or (len(earlier) > 1 and len(later) > 1 and earlier[-1] == later[0])

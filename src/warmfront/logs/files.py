@@ -16,7 +16,7 @@ from warmfront.apis.fields import RecordError
 from warmfront.errors import InputError
 from warmfront.ledger import find_ledger
 from warmfront.ledger.schema import APPLICATION_ID, FILE_NAME
-from warmfront.logs.values import MAX_RECORD_BYTES
+from warmfront.logs.values import MAX_DOCUMENT_OBJECTS, MAX_RECORD_BYTES, check_objects
 
 PathName = str | os.PathLike[str]
 
@@ -157,7 +157,9 @@ def read_whole(stream: BufferedReader) -> bytes:
         chunks.append(chunk)
         if (size := size + len(chunk)) > MAX_RECORD_BYTES:
             raise RecordError(f"one document of more than {MAX_RECORD_BYTES >> 20} MiB; split it")
-    return b"".join(chunks)
+    data = b"".join(chunks)
+    check_objects(data, MAX_DOCUMENT_OBJECTS)
+    return data
 
 
 def describe_read_error(error: Exception) -> str:

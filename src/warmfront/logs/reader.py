@@ -18,7 +18,7 @@ from warmfront.apis.fields import RecordError
 from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger
-from warmfront.logs.copies import CopyKeys, Rank, is_named, rank
+from warmfront.logs.copies import CopyKeys, Organisations, Rank, is_named, rank
 from warmfront.logs.files import (
     Found,
     PathName,
@@ -73,7 +73,7 @@ def read_exchanges(
     caches = [merged]
     for scan in scan_files(found, workers):
         entries, timed = reader.index(scan)
-        if not sums and any(e.held and e.held.unjudged == Unjudged.SUM for e in entries):
+        if not sums and entries and all(_is_sum(each.held) for each in entries):
             raise InputError(f"{scan.file.name} holds sums, not requests. Use `warmfront report`.")
         if timed and not separate:
             merged += entries
@@ -117,12 +117,17 @@ class _Reader:
         self._scanned = self._replayed = 0
         self._best: dict[int, Rank | None] = {}
         """By key, the fullest copy that the first pass saw. None once one has counted."""
+        self._organisations = Organisations()
         self._loose_uses: Counter[str | None] = Counter()
 
     def index(self, scan: Scan) -> tuple[list[_Position], bool]:
         """The file's entries, and whether any has a time."""
         source = _Source(scan)
         entries = [self._keep(item, source) for item in scan.items]
+        if sums := [(e, e.held) for e in entries if e.held and _is_exported(e.held)]:
+            self._organisations.claim([held for _, held in sums])
+            for entry, held in sums:
+                entry.key = self._rank(held, source)
         scan.items, source.repeats = (), CopyKeys()
         source.unread, source.usable = len(entries), scan.is_companion
         if not entries:
@@ -171,7 +176,7 @@ class _Reader:
                 item.start_s, source, item.line, None, None, path, offset, item.size_bytes
             )
         try:
-            key = self._rank(item, source)
+            key = None if _is_exported(item) else self._rank(item, source)
             if item.request is None:
                 return _Position(item.start_s, source, item.line, item, key)
             data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
@@ -229,6 +234,14 @@ class _Reader:
             *names, last = sorted((each.name for each in FORMATS), key=str.lower)
             raise InputError(f"nothing usable in {cause}. A log is {', '.join(names)} or {last}.")
         self._on_problem(cause._replace(skipped_file=True))
+
+
+def _is_sum(exchange: Exchange | None) -> bool:
+    return exchange is not None and exchange.unjudged == Unjudged.SUM
+
+
+def _is_exported(exchange: Exchange) -> bool:
+    return exchange.unjudged is not None and exchange.record_id.startswith("sum ")
 
 
 def _with_order(entries: list[_Position]) -> tuple[list[_Position], bool]:

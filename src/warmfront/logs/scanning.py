@@ -22,7 +22,16 @@ from warmfront.logs.formats.base import LogFormat, Origin
 from warmfront.logs.formats.native import Native
 from warmfront.logs.formats.opencode import database_messages
 from warmfront.logs.tables import is_table, read_rows
-from warmfront.logs.values import MAX_RECORD_BYTES, describe_json_error, parse_json, parse_time_s
+from warmfront.logs.values import (
+    MAX_DOCUMENT_OBJECTS,
+    MAX_LINE_BYTES,
+    MAX_LINE_OBJECTS,
+    MAX_RECORD_BYTES,
+    check_objects,
+    describe_json_error,
+    parse_json,
+    parse_time_s,
+)
 from warmfront.prompt.jsontext import Fields
 
 _LEADING_TIME = re.compile(rb'\{"time": ?"([0-9T:.Z+ -]+)"')
@@ -30,6 +39,10 @@ _EXPORT_PREFIX = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+Z\s+(?=\{)")
 """CloudWatch puts a time before each line that it exports."""
 _CASSETTE = re.compile(rb"(?:^|\r)(?:http_)?interactions:", re.MULTILINE)
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n]|\{[^\n]*[,{\[]\s*\n[ \t]+["{])')
+_WHOLE_EXPORT = re.compile(
+    rb'(?:\xef\xbb\xbf)?\{\s*"(?:log|resourceSpans|batches|data|trace|info|sessionId|events)"'
+)
+"""A line that is a whole HAR file or the like, and so may be larger than any one exchange."""
 _SEPARATORS = re.compile(r"[\s,\[\]]*")
 _NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
 
@@ -84,7 +97,7 @@ class Scanner:
             elif b"interactions:" in head and _CASSETTE.search(head):
                 yield from self._cassettes(read_whole(stream))
             elif is_table(head):
-                yield from self._numbered(read_rows(stream))
+                yield from self._numbered(read_rows(stream, self._on_problem))
             elif b"{" in head and (b"\0" not in head or b'{"' in head[:64]):
                 yield from self._lines(stream, in_place)
             else:
@@ -100,11 +113,19 @@ class Scanner:
 
     def _lines(self, stream: BufferedReader, in_place: bool) -> Iterator[RawLine | Exchange]:
         line = end = 0
-        while data := stream.readline(MAX_RECORD_BYTES + 1):
+        while data := stream.readline(MAX_LINE_BYTES + 1):
             line, offset, end = line + 1, end, end + len(data)
-            if len(data) > MAX_RECORD_BYTES:
-                raise RecordError(f"line {line} is longer than {MAX_RECORD_BYTES >> 20} MiB")
+            is_document = len(data) > MAX_LINE_OBJECTS and _WHOLE_EXPORT.match(data)
+            if len(data) > MAX_LINE_BYTES and not data.endswith(b"\n"):
+                rest = _rest_of_line(stream, line)
+                if not is_document:
+                    end += sum(map(len, rest))
+                    self._on_problem(line, f"the line is longer than {MAX_LINE_BYTES >> 20} MiB")
+                    continue
+                data = b"".join([data, *rest])
+                end = offset + len(data)
             try:
+                check_objects(data, MAX_DOCUMENT_OBJECTS if is_document else MAX_LINE_OBJECTS)
                 kept = None if in_place else data
                 if match := _LEADING_TIME.match(data):
                     yield RawLine(line, parse_time_s(match[1].decode()), offset, len(data), kept)
@@ -169,6 +190,16 @@ class Scanner:
             name = "request" if holds_prompt(record) else "response"
             raise RecordError(f'a bare {name}; log it as {{"{name}": ...}}')
         raise RecordError("the line has neither `request` nor `response`")
+
+
+def _rest_of_line(stream: BufferedReader, line: int) -> Iterator[bytes]:
+    size_bytes = MAX_LINE_BYTES
+    while piece := stream.readline(2**20):
+        if (size_bytes := size_bytes + len(piece)) > MAX_RECORD_BYTES:
+            raise RecordError(f"line {line} is longer than {MAX_RECORD_BYTES >> 20} MiB")
+        yield piece
+        if piece.endswith(b"\n"):
+            return
 
 
 def _skimmed(data: bytes, form: LogFormat) -> Fields | None:

@@ -10,7 +10,11 @@ from warmfront.apis.fields import RecordError
 from warmfront.prompt.jsontext import decode
 
 MAX_RECORD_BYTES = 512 * 2**20
-"""Of one line, one body, or one file that is a single document."""
+"""Of one body, or one file that is a single document."""
+MAX_LINE_BYTES = 64 * 2**20
+"""Of one line of JSON Lines or one row of CSV: twice the largest request that an API takes."""
+MAX_LINE_OBJECTS = 500_000
+MAX_DOCUMENT_OBJECTS = 4_000_000
 
 _LAST_TIME_S = 4_102_444_800
 """The year 2100. A larger number counts milliseconds."""
@@ -24,6 +28,17 @@ def parse_json(data: bytes | str) -> Any:
         return decode(data)
     except (ValueError, RecursionError) as error:
         raise RecordError(describe_json_error(error)) from None
+
+
+def check_objects(data: bytes, most: int) -> None:
+    """Refuse JSON of so many small values that it would take many times its size to hold."""
+    if len(data) < 2 * most:
+        return
+    count = data.count
+    # What an escaped quote or a space follows is mostly within a string.
+    objects = count(b"{") - count(b'{\\"') + count(b"[") // 3
+    if objects + (count(b",") - count(b',\\"') - count(b", ")) // 5 > most:
+        raise RecordError(f"JSON with more than about {most:,} objects; split it")
 
 
 def describe_json_error(error: ValueError | RecursionError) -> str:

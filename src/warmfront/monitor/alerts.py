@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from warmfront.diagnosis.results import Cause, Pattern
+from warmfront.diagnosis.paths import public_path
+from warmfront.diagnosis.results import Cause, Pattern, Verdict
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger.rows import AlertRow, Row, to_diagnosis
-from warmfront.monitor.privacy import public_path
 from warmfront.monitor.streaks import STREAK_GAP_S, STREAK_MISSES, Streak
 
 RECOVERY_HITS = 5
@@ -36,6 +36,9 @@ _ALWAYS_SERIOUS = (Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED)
 _RECURRING = frozenset(Pattern) - {Pattern.TRIMMED_HISTORY}
 
 
+_RECURRING_TEXT = "A repeated prefix keeps being lost between hits"
+
+
 class AlertKind(StrEnum):
     READS_AT_ZERO = "reads_at_zero"
     MARKERS_DO_NOTHING = "markers_do_nothing"
@@ -47,33 +50,33 @@ class AlertKind(StrEnum):
 class Alerts:
     def __init__(self, left_open: Iterable[AlertRow] = ()) -> None:
         """`left_open` are an earlier process's. A fix often comes with a restart."""
-        # A recurring miss has hits between, so a few of them show nothing.
-        self._left_open = {
-            alert: 0 for alert in left_open if alert.kind != AlertKind.RECURRING_MISS
-        }
+        self._left_open = dict.fromkeys(left_open, 0)
         """With their hits so far."""
         self._scopes: LRUCache[tuple[str, str], _Detectors] = LRUCache(_MAX_SCOPES)
         self._last_lost: LRUCache[str, int] = LRUCache(_MAX_CONVERSATIONS)
 
     def observe(self, row: Row) -> list[AlertRow]:
         """The alerts that this exchange raises, prolongs or resolves."""
-        if row.ping or not row.billed or not row.usage.prompt_tokens:
+        unanswered = not row.billed and (row.verdict == Verdict.FAILED or not row.cause)
+        if row.ping or unanswered or (row.billed and not row.usage.prompt_tokens):
             return []
         key = (row.workspace, row.model)
         scope = self._scopes[key] = self._scopes.get(key) or _Detectors()
         growing = self._is_growing(row)
         serious = _is_serious(row) and not growing
-        return [*self._close_left_open(row), *scope.observe(row, serious)]
+        return [*self._settle_left_open(row, scope), *scope.observe(row, serious)]
 
-    def _close_left_open(self, row: Row) -> Iterator[AlertRow]:
+    def _settle_left_open(self, row: Row, scope: "_Detectors") -> Iterator[AlertRow]:
         for alert, hits in list(self._left_open.items()):
             if row.start_s - alert.last_s > STREAK_GAP_S:
                 del self._left_open[alert]
             elif (alert.workspace, alert.model) != (row.workspace, row.model):
                 continue
-            elif row.cause and row.cause == alert.cause:
+            elif row.cause and row.cause == alert.cause and alert.finding in (None, row.finding):
                 del self._left_open[alert]
-            elif _is_hit(row):
+                scope.take_over(alert, row)
+            # A recurring miss has hits between, so a few of them show nothing.
+            elif _is_hit(row) and alert.kind != AlertKind.RECURRING_MISS:
                 self._left_open[alert] = hits + 1
                 if hits + 1 == RECOVERY_HITS:
                     del self._left_open[alert]
@@ -96,6 +99,7 @@ class _Suspect(NamedTuple):
     place: str | None = None
     pattern: str | None = None
     fix: str = ""
+    finding: str | None = None
 
 
 @dataclass
@@ -123,9 +127,21 @@ class _Detectors:
         self._usual_ratio = 0.0
         self._payback = _RequestSpan()
 
+    def take_over(self, alert: AlertRow, row: Row) -> None:
+        """Go on with an earlier process's alert, whose fault this row shows again."""
+        alert = alert._replace(finding=row.finding)
+        if alert.kind in (AlertKind.READ_RATIO_DROPPED, AlertKind.WRITES_NOT_PAYING_OFF):
+            self._symptom = alert
+        else:
+            streak = Streak(last_s=alert.last_s, alert=alert)
+            # Hits came between its misses, and will again.
+            streak.relapsed = alert.kind == AlertKind.RECURRING_MISS
+            streak.rhythm_s = (row.start_s - alert.last_s) * streak.relapsed
+            self._streaks[row.cause, _suspect(row).place] = streak
+
     def observe(self, row: Row, serious: bool) -> Iterator[AlertRow]:
         if self._symptom and (row.cause or (row.usage.written_tokens and not row.read_tokens)):
-            self._symptom = self._symptom._replace(last_s=row.start_s)
+            self._symptom = _prolonged(self._symptom, row)
             yield self._symptom
         for streak in self._streaks.values():
             if streak.traffic and not streak.alert:
@@ -134,8 +150,9 @@ class _Detectors:
             yield from self._note_hit(row)
         elif serious:
             yield from self._note_miss(row)
-        yield from self._watch_ratio(row)
-        yield from self._watch_payback(row)
+        if row.billed and row.usage.prompt_tokens:
+            yield from self._watch_ratio(row)
+            yield from self._watch_payback(row)
 
     def _note_hit(self, row: Row) -> Iterator[AlertRow]:
         for key, streak in list(self._streaks.items()):
@@ -161,14 +178,14 @@ class _Detectors:
         streak.add_miss(row)
         known = self._symptom is not None and self._symptom.cause == row.cause
         if streak.alert:
-            streak.alert = streak.alert._replace(last_s=row.start_s)
+            streak.alert = _prolonged(streak.alert, row)
             yield streak.alert
         elif streak.misses >= STREAK_MISSES and not known:
-            streak.alert = _streak_alert(row, streak)
+            streak.alert = _with_losses(_streak_alert(row, streak), streak.own)
             yield streak.alert
         elif streak.is_material and not known:
-            text = _recurring_text(streak)
-            streak.alert = _alert(row, AlertKind.RECURRING_MISS, text, _suspect(row))
+            alert = _alert(row, AlertKind.RECURRING_MISS, _RECURRING_TEXT, _suspect(row))
+            streak.alert = _with_losses(alert, streak.own)
             yield streak.alert
 
     def _streak_of(self, row: Row) -> Streak | None:
@@ -200,7 +217,7 @@ class _Detectors:
                 f"The share of prompt tokens read fell from {usual:.0%} to {ratio:.0%} "
                 f"over the last {span.totals.requests} requests"
             )
-            yield from self._raise_symptom(row, AlertKind.READ_RATIO_DROPPED, text, lost)
+            yield from self._raise_symptom(row, AlertKind.READ_RATIO_DROPPED, text, lost, span)
         elif lost_share < 0.1:
             self._usual_ratio = (usual + ratio) / 2 if usual else ratio
             yield from self._resolve_symptom(row, AlertKind.READ_RATIO_DROPPED)
@@ -220,16 +237,18 @@ class _Detectors:
                 f"Writes are not paying off: {sums.written_tokens:,} tokens were written and "
                 f"{sums.read_tokens:,} read, where {sums.break_even_tokens:,.0f} would break even"
             )
-            yield from self._raise_symptom(row, AlertKind.WRITES_NOT_PAYING_OFF, text, span.lost)
+            yield from self._raise_symptom(
+                row, AlertKind.WRITES_NOT_PAYING_OFF, text, span.lost, span
+            )
 
     def _raise_symptom(
-        self, row: Row, kind: AlertKind, text: str, lost: Counter[_Suspect]
+        self, row: Row, kind: AlertKind, text: str, lost: Counter[_Suspect], span: _RequestSpan
     ) -> Iterator[AlertRow]:
         if self._symptom or any(streak.alert for streak in self._streaks.values()):
             return
         never_repeats = _Suspect(fix="These prompts do not repeat: mark only what they share.")
         suspect = lost.most_common(1)[0][0] if lost else never_repeats
-        self._symptom = _alert(row, kind, text, suspect)
+        self._symptom = _with_losses(_alert(row, kind, text, suspect), span.totals)
         yield self._symptom
 
     def _resolve_symptom(self, row: Row, kind: AlertKind) -> Iterator[AlertRow]:
@@ -239,7 +258,7 @@ class _Detectors:
 
 
 def _is_hit(row: Row) -> bool:
-    return row.cause is None and row.read_tokens > 0
+    return row.verdict == Verdict.HIT
 
 
 def _is_serious(row: Row) -> bool:
@@ -253,7 +272,7 @@ def _is_serious(row: Row) -> bool:
 
 def _streak_alert(row: Row, streak: Streak) -> AlertRow:
     suspect = _suspect(row)._replace(place=row.path and public_path(row.path))
-    untouched = not row.read_tokens and not row.usage.written_tokens
+    untouched = row.billed and not row.read_tokens and not row.usage.written_tokens
     lost = f"{row.lost_tokens or 0:,} tokens"
     if row.markers and (untouched or row.cause in (Cause.NO_MARKER, Cause.BELOW_MINIMUM)):
         text = f"Markers do nothing for a repeated prefix of {lost}"
@@ -263,13 +282,22 @@ def _streak_alert(row: Row, streak: Streak) -> AlertRow:
         if row.read_tokens
         else f"Reads stay at zero on a repeated prefix of {lost}"
     )
-    text = _recurring_text(streak) if streak.rhythm_s else text
+    text = _RECURRING_TEXT if streak.rhythm_s else text
     return _alert(row, AlertKind.READS_AT_ZERO, text, suspect)
 
 
-def _recurring_text(streak: Streak) -> str:
-    lost = f"{streak.own.lost_tokens:,} tokens in {streak.own.misses} misses"
-    return f"A repeated prefix keeps being lost between hits: {lost}"
+def _with_losses(alert: AlertRow, totals: Totals) -> AlertRow:
+    lost_usd = totals.lost_usd or None
+    return alert._replace(misses=totals.misses, lost_tokens=totals.lost_tokens, lost_usd=lost_usd)
+
+
+def _prolonged(alert: AlertRow, row: Row) -> AlertRow:
+    return alert._replace(
+        last_s=row.start_s,
+        misses=alert.misses + (row.cause is not None),
+        lost_tokens=alert.lost_tokens + (row.lost_tokens or 0),
+        lost_usd=(alert.lost_usd or 0) + (row.lost_usd or 0) or None,
+    )
 
 
 def _alert(row: Row, kind: AlertKind, text: str, suspect: _Suspect) -> AlertRow:
@@ -286,6 +314,7 @@ def _alert(row: Row, kind: AlertKind, text: str, suspect: _Suspect) -> AlertRow:
         pattern=suspect.pattern,
         symptom=text,
         fix=suspect.fix,
+        finding=suspect.finding,
     )
 
 
@@ -294,4 +323,5 @@ def _alert_id(row: Row) -> str:
 
 
 def _suspect(row: Row) -> _Suspect:
-    return _Suspect(row.cause, row.place and public_path(row.place), row.pattern, row.fix or "")
+    place = row.place and public_path(row.place)
+    return _Suspect(row.cause, place, row.pattern, row.fix or "", row.finding)

@@ -14,7 +14,8 @@ from warmfront.errors import InputError
 SECRET_VARIABLE = "WARMFRONT_SECRET"
 ADMIN_KEY_VARIABLE = "WARMFRONT_ADMIN_KEY"
 _MIN_LENGTH = 16
-_NAME_LINE = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64})\s+(\w[\w .@/-]{0,63})")
+_NAME_LINE = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64})\s+(\w[\w .@/#-]{0,63})")
+_COMMENT = re.compile(r"^\s*#.*|\s#(?:\s.*)?$")
 
 _log = logging.getLogger(__name__)
 
@@ -55,16 +56,24 @@ def read_workspace_names(file: Path) -> dict[str, str]:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     names: dict[str, str] = {}
+    comments: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
-        if not (line := line.partition("#")[0].strip()):
+        # A name may hold a `#`, as in "Squad #1". One with a space after it starts a comment.
+        if not (line := _COMMENT.sub("", line).strip()):
             continue
         if not (match := _NAME_LINE.fullmatch(line)):
             raise InputError(
                 f"{file}:{number}: expected a workspace's id as the console shows it, or its key's "
-                "SHA-256, and then a name of up to 64 letters, digits, spaces and . @ / _ -"
+                "SHA-256, and then a name of up to 64 letters, digits, spaces and . @ / # _ -"
             )
         if names.setdefault(match[1], match[2]) != match[2]:
             raise InputError(f"{file}:{number}: this workspace has another name on an earlier line")
+        # "Squad # 1" and "Squad # 2" must not become one workspace, whose keys see each other.
+        comment = lines[number - 1].partition(line)[2].strip(" \t#")
+        if comments.setdefault(match[2], comment) != comment and comment.isdigit():
+            raise InputError(
+                f"{file}:{number}: `# ` starts a comment. Write a number as #{comment}"
+            )
     return names
 
 

@@ -2,8 +2,9 @@
 
 import logging
 
+from warmfront.diagnosis.paths import public_path
 from warmfront.ledger.rows import AlertRow, Row
-from warmfront.monitor.privacy import plain, public_path
+from warmfront.monitor.privacy import plain
 
 _requests = logging.getLogger("warmfront.requests")
 _alerts = logging.getLogger("warmfront.alerts")
@@ -28,6 +29,7 @@ def log_exchange(row: Row, reused_tokens: int | None = None) -> None:
         "pattern": row.pattern,
         "lost": row.lost_tokens,
         "reused": reused_tokens,
+        "verdict": None if row.ping else row.verdict,
     }
     text = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
     _requests.info("%s %s", "ping" if row.ping else "request", plain(text))

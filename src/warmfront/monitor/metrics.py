@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from warmfront.diagnosis.results import Cause, Diagnosis
+from warmfront.diagnosis.results import Cause, Diagnosis, Verdict
 from warmfront.diagnosis.totals import Totals, first_token_wait_s
 from warmfront.ledger.savings import Saving
 from warmfront.monitor.alerts import AlertKind
@@ -15,7 +15,7 @@ from warmfront.monitor.cache_view import CacheView
 MAX_MODELS = 32
 _FIRST_TOKEN_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 _TOKEN_KINDS = ("uncached", "read", "short_write", "long_write", "output")
-_RESULTS = ("hit", "miss", "write", "uncached", "error")
+_RESULTS = ("hit", "miss", "write", "uncached", "error", "unjudged")
 # Fields of `Totals`, each exported under its own name.
 _SUMS = {
     "cost_usd": "Cost of requests and pings.",
@@ -35,6 +35,7 @@ class Metrics:
         self._started_series: set[tuple[str, str]] = set()
         self._models: set[str] = set()
         self._requests = self._by_model("requests", "Requests, by what the cache did.", "result")
+        self._verdicts = self._by_model("verdicts", "Requests, by their verdict.", "verdict")
         self._tokens = self._by_model("tokens", "Tokens of requests, by how they billed.", "kind")
         self._misses = self._by_model("misses", "Requests that lost reusable tokens.", "cause")
         self._lost_tokens = self._by_model("lost_tokens", "Reusable tokens not read.", "cause")
@@ -62,6 +63,9 @@ class Metrics:
         self.ledger_up = Gauge(
             "warmfront_ledger_up", "Whether the last write succeeded.", registry=self.registry
         )
+        self.waiting = Gauge(
+            "warmfront_waiting_requests", "Requests with no answer yet.", registry=self.registry
+        )
         for kind in AlertKind:
             self.alerts.labels(kind.value)
 
@@ -72,7 +76,8 @@ class Metrics:
             _add(counter, getattr(added, name), *labels)
         if not added.requests:
             return
-        result = _result_of(added, diagnosis.status)
+        result = _result_of(diagnosis)
+        _add(self._verdicts, 1, *labels, diagnosis.verdict)
         _add(self._requests, 1, *labels, result)
         for kind in _TOKEN_KINDS:
             _add(self._tokens, getattr(added, f"{kind}_tokens"), *labels, kind)
@@ -100,6 +105,7 @@ class Metrics:
             # `rate` misses the first step of a series that does not start at zero.
             for counter, values in (
                 (self._requests, _RESULTS),
+                (self._verdicts, tuple(Verdict)),
                 (self._tokens, _TOKEN_KINDS),
                 (self._misses, tuple(Cause)),
                 (self._lost_tokens, tuple(Cause)),
@@ -115,14 +121,11 @@ class Metrics:
         return Counter(f"warmfront_{name}", meaning, labels, registry=self.registry)
 
 
-def _result_of(added: Totals, status: int | None) -> str:
-    if added.failed_requests or (status or 0) >= 400:
-        return "error"
-    if added.misses:
-        return "miss"
-    if added.read_tokens:
-        return "hit"
-    return "write" if added.written_tokens else "uncached"
+def _result_of(diagnosis: Diagnosis) -> str:
+    """The verdict, with `new` in two kinds."""
+    if (verdict := diagnosis.verdict) is Verdict.NEW:
+        return "write" if diagnosis.usage.written_tokens else "uncached"
+    return "error" if verdict is Verdict.FAILED else verdict.value
 
 
 def _add(counter: Counter, amount: float, *labels: str) -> None:

@@ -5,35 +5,44 @@ import hmac
 import logging
 import threading
 import time
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger.rows import AlertRow, Row, to_diagnosis, to_row
 from warmfront.ledger.schema import FILE_NAME
 from warmfront.ledger.writer import Retention
 from warmfront.monitor import keys, log_lines, shared_rows
 from warmfront.monitor.alerts import Alerts, is_raised_by
-from warmfront.monitor.analyst import Analyst, AnalystProcess, ReadRequest
+from warmfront.monitor.analyst import Analyst, AnalystProcess, ReadRequest, Settings
 from warmfront.monitor.buffered_ledger import BufferedLedger
-from warmfront.monitor.cache_view import CacheSampler, CacheView
+from warmfront.monitor.cache_view import CacheSampler, CacheView, Impatient
 from warmfront.monitor.metrics import Metrics
 from warmfront.monitor.privacy import scrub
+from warmfront.monitor.sketch_file import SketchFile
+from warmfront.monitor.waiting import Waiting
 from warmfront.monitor.webhook import Webhook
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.prompt.jsontext import encode
+from warmfront.report.summary import Summary, summarize
 
 QUEUE_BYTES = 144 * 2**20
 _ITEM_BYTES = 1000
 _BATCH_DELAY_S = 0.25
 _IDLE_S = 2.0
 _CLOSE_TIMEOUT_S = 10.0
+_DIAGNOSIS_AT_CLOSE_S = 6.0
+"""At a stop, diagnosis gets this long. What is left then is stored as figures only."""
+_MOST_SUMMARISED = 20_000
+_DAY_S = 86_400
 _DEFAULT_RETENTION = Retention()
 
 _log = logging.getLogger(__name__)
@@ -84,16 +93,23 @@ class Monitor:
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
         self.catalog = catalog or Catalog()
-        self._analyst = Analyst(self.catalog, excerpts=store_excerpts)
-        self._apart = load_catalog and AnalystProcess(load_catalog, excerpts=store_excerpts)
+        sketches = SketchFile(self.state_dir, retention.days * _DAY_S)
+        settings = Settings(store_excerpts, self._secret, sketches)
+        self._analyst = Analyst(self.catalog, settings)
+        self._apart = load_catalog and AnalystProcess(load_catalog, settings)
+        self._pricer = Analyser(self.catalog)
+        self._unsaved = False
+        self._latest: deque[Diagnosis] = deque(maxlen=_MOST_SUMMARISED)
+        self.waiting = Waiting()
         self._analysing = threading.Lock()
         self._alerts = Alerts(self._buffered_ledger.open_alerts)
-        self.totals, self.misses = Totals(), Counter[str]()
-        """Of this process's own exchanges. Misses are by cause."""
+        self.totals = Totals()
+        """Of this process's own exchanges."""
         self._billed_models: set[str] = set()
-        self._cache_sampler = CacheSampler(self._predicted_entries)
+        self._cache_sampler = CacheSampler(Impatient(CacheSampler(self._predicted_entries).view))
         self._share: Callable[[bytes], None] | None = None
         self.metrics = Metrics(self.cache)
+        self.metrics.waiting.set_function(lambda: len(self.waiting.requests()))
         self.metrics.ledger_up.set_function(lambda: self.problem is None)
         self._worker: Worker[_Item] = Worker(
             self._handle,
@@ -141,9 +157,7 @@ class Monitor:
         if self._worker.put(observed, _ITEM_BYTES + size_bytes, bulky=True):
             return
         # Under overload the bill matters more than the cause.
-        figures = replace(exchange, request=None, prompt=None)
-        self.metrics.undiagnosed.inc()
-        self._put(observed._replace(exchange=figures, read_request=None), _ITEM_BYTES)
+        self._put(observed._replace(exchange=_figures_of(exchange), read_request=None), _ITEM_BYTES)
 
     def record(self, diagnosis: Diagnosis) -> None:
         """Take an exchange that the caller has diagnosed itself."""
@@ -164,12 +178,18 @@ class Monitor:
     def cache(self) -> CacheView:
         return self._cache_sampler.view()
 
+    def summary(self) -> Summary:
+        """Totals, findings and notes of this process's latest exchanges, as `report` gives them."""
+        return summarize(self._latest.copy(), self.catalog)
+
     def flush(self, timeout_s: float = 30.0) -> bool:
         """Wait until all that was handed in is dealt with, and say whether it is."""
         return self._worker.flush(timeout_s)
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        if not self._worker.close(_DIAGNOSIS_AT_CLOSE_S) and self._apart:
+            self._apart.give_up()
         if self._worker.close(_CLOSE_TIMEOUT_S):
             self._buffered_ledger.close()
         else:
@@ -193,6 +213,10 @@ class Monitor:
             except Exception as error:
                 log_fault("Recording an exchange", error)
         self.metrics.dropped.inc(self._buffered_ledger.write(rows, alerts))
+        if self._unsaved:
+            self._unsaved = False
+            with self._analysing, suppress(OSError, EOFError):
+                (self._apart or self._analyst).save()
 
     def _handle_item(self, item: _Item, rows: list[Row], alerts: list[AlertRow]) -> None:
         if isinstance(item, bytes):
@@ -208,8 +232,7 @@ class Monitor:
         # Counted as stored, so that the metrics agree with the ledger even on absurd counts.
         self.metrics.count(stored := to_diagnosis(row, with_outline=False), "local")
         self.totals.add(stored)
-        if row.cause and not row.ping:
-            self.misses[row.cause] += 1
+        self._latest.append(stored)
         if diagnosis.reused_tokens is not None:
             self.metrics.reused_tokens.inc(diagnosis.reused_tokens)
         log_lines.log_exchange(row, diagnosis.reused_tokens)
@@ -220,15 +243,19 @@ class Monitor:
             self._share(shared_rows.encode(row))
 
     def _diagnose(self, observed: _Observation) -> Diagnosis:
-        with self._analysing:
+        exchange, diagnosis = observed.exchange, None
+        resting = self._apart and self._apart.is_resting
+        if exchange.unjudged != Unjudged.NOT_DIAGNOSED and not resting:
             try:
-                analyst = self._apart or self._analyst
-                diagnosis = analyst.diagnose(observed.exchange, observed.read_request)
+                with self._analysing:
+                    analyst = self._apart or self._analyst
+                    diagnosis = analyst.diagnose(exchange, observed.read_request)
+                self._unsaved = True
             except Exception as error:
                 log_fault("Diagnosis", error)
-                self.metrics.undiagnosed.inc()
-                figures = replace(observed.exchange, request=None, prompt=None)
-                diagnosis = self._analyst.diagnose(figures, None)
+        if diagnosis is None:
+            self.metrics.undiagnosed.inc()
+            diagnosis = self._pricer.observe(_figures_of(exchange))
         diagnosis.ping, diagnosis.ping_saved_usd = observed.ping, observed.ping_saved_usd
         return diagnosis
 
@@ -244,6 +271,10 @@ class Monitor:
     def _predicted_entries(self) -> CacheView:
         with self._analysing:
             return CacheView((self._apart or self._analyst).live_entries(time.time()))
+
+
+def _figures_of(exchange: Exchange) -> Exchange:
+    return replace(exchange, request=None, prompt=None, unjudged=Unjudged.NOT_DIAGNOSED)
 
 
 def _start_s(item: _Item) -> float:

@@ -1,7 +1,10 @@
 """A ledger row as replicas pass it to each other."""
 
+from typing import Any
+
 import msgspec
 
+from warmfront.diagnosis.results import Unjudged
 from warmfront.ledger.rows import Row, to_diagnosis, to_row
 from warmfront.monitor.privacy import plain, scrub
 
@@ -19,7 +22,17 @@ def decode(message: bytes) -> Row:
     version, row = msgspec.json.decode(message, type=tuple[int, Row])
     if version != _VERSION:
         raise ValueError(f"a shared row has version {version}")
-    return _without_text(row)
+    return _without_text(row if row.verdict else _from_older_release(row))
+
+
+def _from_older_release(row: Row) -> Row:
+    """It put its prediction in place of a missing bill."""
+    if row.billed:
+        return row
+    counts = ("uncached_tokens", "read_tokens", "short_write_tokens", "long_write_tokens")
+    zeros: dict[str, Any] = dict.fromkeys(counts, 0)
+    unjudged = None if row.cause else Unjudged.NO_USAGE.value
+    return row._replace(**zeros, unjudged=unjudged, estimated_input_usd=row.input_usd)
 
 
 def _without_text(row: Row) -> Row:

@@ -18,6 +18,7 @@ FIVE_MINUTES_S = 300
 THIRTY_MINUTES_S = 1800
 ONE_HOUR_S = 3600
 TWELVE_HOURS_S = 43_200
+ONE_DAY_S = 86_400
 
 BLOCK_OVERHEAD_BYTES = 700
 """Roughly what Python spends on a block besides its text."""
@@ -56,6 +57,7 @@ class Feature(StrEnum):
     EXPLICIT_ONLY = "explicit_only"
     LONG_RETENTION = "long_retention"
     IN_MEMORY = "in_memory"
+    DAY_RETENTION = "day_retention"
 
 
 class Block(NamedTuple):

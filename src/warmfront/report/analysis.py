@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,10 @@ from typing import Any
 from warmfront.apis.exchange import Exchange
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.compare import Comparison, compare
-from warmfront.diagnosis.evidence import prompt_of
-from warmfront.diagnosis.results import Diagnosis, Miss
+from warmfront.diagnosis.facts import prompt_of
+from warmfront.diagnosis.overlap import without_copies
+from warmfront.diagnosis.paths import public_path, public_rejection, public_stretch
+from warmfront.diagnosis.results import Diagnosis, Miss, Unjudged
 from warmfront.errors import InputError
 from warmfront.ledger import Savings, read_savings
 from warmfront.ledger.schema import FILE_NAME
@@ -23,12 +24,6 @@ from warmfront.prompt.model import PromptError
 from warmfront.report.groups import group_by
 from warmfront.report.result import Report
 from warmfront.report.summary import summarize
-
-_USERS_KEYS = re.compile(
-    r"(\.(?:input_?schema|parameters|input|args|arguments|response|json|schema))\..*",
-    re.IGNORECASE | re.DOTALL,
-)
-"""Below these, a path's steps are the prompt's own words."""
 
 
 def analyze(
@@ -52,6 +47,7 @@ def analyze(
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     catalog = load_models(models)
     diagnoses: list[Diagnosis] = []
+    recorded: list[Diagnosis] = []
     problems: list[Problem] = []
     caches = read_exchanges(
         paths,
@@ -65,9 +61,11 @@ def analyze(
         analyser = Analyser(catalog)
         for item in cache:
             if isinstance(item, Diagnosis):
-                diagnoses.append(item)
+                recorded.append(item)
             elif diagnosis := _observe(analyser, item, problems.append):
                 diagnoses.append(diagnosis)
+    _doubt_lines_without_responses(diagnoses)
+    diagnoses = without_copies(diagnoses, recorded) if recorded else diagnoses
     problems.sort()
     if not diagnoses:
         cause = problems[0] if problems else f"{', '.join(map(str, paths))}: it holds no requests"
@@ -77,6 +75,7 @@ def analyze(
     if not excerpts:
         for each in diagnoses:
             each.miss = each.miss and _unquoted(each.miss)
+            each.rejection = each.rejection and public_rejection(each.rejection)
     return Report(
         by=by,
         groups=group_by(diagnoses, by) if by else [],
@@ -104,9 +103,25 @@ def diff(
     if excerpts:
         return found
     change = found.change and found.change._replace(
-        before="", after="", path=_USERS_KEYS.sub(r"\1", found.change.path)
+        before="", after="", path=public_path(found.change.path)
     )
-    return replace(found, change=change, miss=found.miss and _unquoted(found.miss))
+    return replace(
+        found,
+        change=change,
+        miss=found.miss and _unquoted(found.miss),
+        first_rejections=tuple(map(public_rejection, found.first_rejections)),
+        second_rejections=tuple(map(public_rejection, found.second_rejections)),
+    )
+
+
+def _doubt_lines_without_responses(diagnoses: list[Diagnosis]) -> None:
+    """A prediction counts only in a log of requests alone. In any other, a response is missing."""
+    if predicted := [each for each in diagnoses if each.by_prediction]:
+        answered = {each.file for each in diagnoses if not (each.by_prediction or each.failed)}
+        for each in predicted:
+            if each.file in answered:
+                each.by_prediction = False
+                each.unjudged = None if each.miss else Unjudged.NO_RESPONSE
 
 
 def _savings(paths: list[PathName], since_s: float | None, until_s: float | None) -> Savings | None:
@@ -118,8 +133,8 @@ def _savings(paths: list[PathName], since_s: float | None, until_s: float | None
 
 
 def _unquoted(miss: Miss) -> Miss:
-    path = miss.path and _USERS_KEYS.sub(r"\1", miss.path)
-    return replace(miss, before=None, after=None, path=path)
+    path, outline = miss.path and public_path(miss.path), tuple(map(public_stretch, miss.outline))
+    return replace(miss, before=None, after=None, path=path, outline=outline)
 
 
 def _within(diagnoses: list[Diagnosis], since_s: float, until_s: float) -> list[Diagnosis]:

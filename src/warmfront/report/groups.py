@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from warmfront.diagnosis.results import Diagnosis
+from warmfront.diagnosis.results import Diagnosis, Verdict
 from warmfront.diagnosis.totals import Totals
 from warmfront.errors import InputError
 
@@ -22,7 +22,8 @@ def _utc(time_s: float | None, spelling: str) -> str:
 
 
 def _cause(each: Diagnosis) -> str:
-    return each.miss.cause.value if each.miss else "unjudged" if each.unjudged else "none"
+    is_clear = (verdict := each.verdict) in (Verdict.HIT, Verdict.NEW)
+    return each.miss.cause.value if each.miss else "none" if is_clear else verdict.value
 
 
 def _session(each: Diagnosis) -> str:
@@ -37,6 +38,7 @@ GROUPINGS: dict[str, Callable[[Diagnosis], str]] = {
     "project": lambda each: each.project,
     "day": lambda each: _utc(each.start_s, "%Y-%m-%d"),
     "cause": _cause,
+    "verdict": lambda each: each.verdict.value,
 }
 
 

@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from warmfront.cache.usage import Usage
-from warmfront.diagnosis.results import Diagnosis, Miss
+from warmfront.diagnosis.results import Diagnosis, Miss, Verdict
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger import Savings
 from warmfront.logs.reader import Problem
 from warmfront.prompt.jsontext import Fields
 from warmfront.report.groups import Group
 from warmfront.report.summary import Finding, Summary
+
+_NOISE_USD, _NOISE_SHARE = 0.0001, 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,12 @@ class Report:
 
     @property
     def lost_percent(self) -> float:
-        return self.summary.totals.lost_percent
+        return self.summary.lost_percent
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether all of the input was read, and each request was a hit or new."""
+        return self.summary.totals.is_clear and all(each.skipped_file for each in self.problems)
 
     def to_json(self) -> Fields:
         """What `report --json` prints."""
@@ -64,7 +71,10 @@ def totals_json(totals: Totals, *, priced: bool) -> Fields:
     return {
         "requests": totals.requests,
         **usage_json(totals),
+        "verdicts": {verdict.value: count for verdict, count in totals.verdicts.items()},
+        "predicted_requests": totals.predicted_requests,
         "lost_tokens": totals.lost_tokens,
+        "lost_seconds": totals.lost_s or None,
         "cost_usd": _usd(totals.cost_usd) if priced else None,
         "uncached_cost_usd": _usd(totals.uncached_cost_usd) if priced else None,
         "lost_usd": _usd(totals.lost_usd) if priced else None,
@@ -74,9 +84,21 @@ def totals_json(totals: Totals, *, priced: bool) -> Fields:
     }
 
 
+def input_costs_json(totals: Totals, *, priced: bool) -> Fields:
+    return {
+        "input_cost_usd": _usd(totals.input_usd) if priced else None,
+        "uncached_input_cost_usd": _usd(totals.no_cache_input_usd) if priced else None,
+    }
+
+
 def savings_json(savings: Savings | None) -> Fields | None:
     names = ("direct_usd", "paid_usd", "saved_usd")
     return savings and {name: _usd(getattr(savings, name)) for name in names}
+
+
+def is_negligible(savings: Savings) -> bool:
+    """The direct cost is an estimate, so a small loss may be no more than its error."""
+    return -max(_NOISE_USD, _NOISE_SHARE * savings.direct_usd) < savings.saved_usd < _NOISE_USD
 
 
 def group_json(group: Group) -> Fields:
@@ -92,8 +114,8 @@ def _report_totals_json(totals: Totals) -> Fields:
         "missed_requests": totals.misses,
         "failed_requests": totals.failed_requests,
         "unbilled_requests": totals.unbilled_requests,
-        "input_cost_usd": _usd(totals.input_usd) if priced else None,
-        "uncached_input_cost_usd": _usd(totals.no_cache_input_usd) if priced else None,
+        **input_costs_json(totals, priced=priced),
+        "unbilled_input_estimate_usd": _usd(totals.unbilled_input_usd),
         "lost_percent": totals.lost_percent,
         "input_saving": totals.input_saving,
     }
@@ -118,6 +140,7 @@ def miss_json(miss: Miss) -> Fields:
         "after": miss.after,
         "lost_tokens": miss.lost_tokens,
         "lost_usd": _usd(miss.lost_usd),
+        "lost_seconds": miss.lost_s,
         "fix": miss.fix,
     }
 
@@ -130,14 +153,25 @@ def finding_json(finding: Finding) -> Fields:
         "requests": finding.requests,
         "lost_tokens": finding.lost_tokens,
         "lost_usd": _usd(finding.lost_usd),
+        "lost_seconds": finding.lost_s,
         "fix": finding.fix,
         "avoidable": finding.avoidable,
         "saving_usd": _usd(finding.saving_usd),
     }
 
 
+def failure_of(diagnosis: Diagnosis) -> str | None:
+    """What went wrong, as a name: the status where that tells, and else what the body showed."""
+    if not diagnosis.failed:
+        return None
+    if (diagnosis.status or 0) >= 400:
+        return f"status_{diagnosis.status}"
+    return diagnosis.failure or "rejected"
+
+
 def _request_json(diagnosis: Diagnosis) -> Fields:
-    start_s, cost, predicted = diagnosis.start_s, diagnosis.cost, diagnosis.predicted
+    start_s, cost, predicted = diagnosis.start_s, diagnosis.counted_cost, diagnosis.predicted
+    verdict = diagnosis.verdict
     return {
         "file": diagnosis.file,
         "line": diagnosis.line,
@@ -147,6 +181,8 @@ def _request_json(diagnosis: Diagnosis) -> Fields:
         "workspace": diagnosis.workspace,
         "project": diagnosis.project,
         "conversation": diagnosis.conversation,
+        "verdict": verdict,
+        "by_prediction": diagnosis.by_prediction,
         "billed": diagnosis.billed and usage_json(diagnosis.billed),
         "predicted": {
             "cache_read_input_tokens": predicted and predicted.read_tokens,
@@ -155,7 +191,9 @@ def _request_json(diagnosis: Diagnosis) -> Fields:
         "cost_usd": cost and _usd(cost.input_usd + cost.output_usd),
         "miss": diagnosis.miss and miss_json(diagnosis.miss),
         "rejection": diagnosis.rejection,
-        "unjudged": diagnosis.unjudged,
+        "unjudged": diagnosis.unjudged if verdict is Verdict.UNJUDGED else None,
+        "failure": failure_of(diagnosis),
+        "server": diagnosis.server or None,
     }
 
 

@@ -11,17 +11,25 @@ from warmfront.report.terminal.text import plain
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _REQUEST = ("file", "line", "time", "provider", "model", "workspace", "project", "conversation")
 _USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+_ADDED = ("predicted_requests", "lost_seconds", "unbilled_input_estimate_usd")
 _MISS = ("cause", "path", "pattern", "lost_tokens", "lost_usd", "fix")
 
 
 def write_csv(report: Report, file: TextIO) -> None:
     # Quoted, text stays one cell where the reader also splits at semicolons.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    rows = map(group_json, report.groups) if report.by else _request_rows(report)
+    rows = _group_rows(report) if report.by else _request_rows(report)
     for index, row in enumerate(rows):
         if not index:
             writer.writerow(report.by if name == "key" else name for name in row)
         writer.writerow(map(_cell, row.values()))
+
+
+def _group_rows(report: Report) -> Iterator[Fields]:
+    for row in map(group_json, report.groups):
+        # New columns go last, since a spreadsheet may know the others by their place.
+        verdicts, added = row.pop("verdicts"), {name: row.pop(name) for name in _ADDED}
+        yield row | {"hit_requests": verdicts["hit"], "new_requests": verdicts["new"]} | added
 
 
 def _request_rows(report: Report) -> Iterator[Fields]:
@@ -33,6 +41,8 @@ def _request_rows(report: Report) -> Iterator[Fields]:
             "cost_usd": request["cost_usd"],
             **{name: miss.get(name) for name in _MISS},
             "unjudged": request["unjudged"],
+            "verdict": request["verdict"],
+            "by_prediction": request["by_prediction"],
         }
 
 

@@ -7,7 +7,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from warmfront.cache.catalog import Catalog
+from warmfront.cache.servers import SERVERS
 from warmfront.diagnosis.clients import BEYOND_CONTROL, LONGER_LIFETIME, TAILORED
+from warmfront.diagnosis.explain import entry_tokens
 from warmfront.diagnosis.fixes import DROPPED_SYSTEM
 from warmfront.diagnosis.results import (
     Cause,
@@ -16,6 +18,7 @@ from warmfront.diagnosis.results import (
     Miss,
     Pattern,
     Unjudged,
+    Verdict,
     finding_key,
 )
 from warmfront.diagnosis.totals import Totals
@@ -24,13 +27,22 @@ _CLOSE_SHARE = 0.1
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
 _UNJUDGED = {
-    Unjudged.NO_USAGE: "the response has no usage that can be read. Log the whole response",
+    Unjudged.NOT_DIAGNOSED: "diagnosis was overloaded or stalled, so only their bills were kept",
+    Unjudged.NO_RESPONSE: "the line has no response, so nothing is counted. Log the response",
+    Unjudged.NO_USAGE: "the response has no usage that can be read. Log the whole response, and "
+    "stream with stream_options.include_usage",
     Unjudged.NO_CACHE_COUNTS: "the usage has no cache counts. Log the provider's usage unchanged",
     Unjudged.NO_CONVERSATION: "nothing says what they continue. Log a session's id, or the bodies",
     Unjudged.NO_REQUEST: "they used no cache, and may repeat a prefix. Log the request bodies",
+    Unjudged.NO_EARLIER_REQUEST: "they may continue a request that is not fully on record. Log "
+    "the same fields for every request",
+    Unjudged.NO_MARKERS: "a prefix repeats, and spans do not show whether it was marked. Use "
+    "`warmfront check` on a request",
+    Unjudged.MAY_BE_NEW: "usage alone does not show whether they began anew. Log the bodies",
+    Unjudged.NO_ENDING: "an older release stored them, and not whether their answers ended",
     Unjudged.SEVERAL_CALLS: "the usage sums several calls. Log the request bodies",
     Unjudged.BATCH: "a batch's lines run at once, and hit the cache by chance",
-    Unjudged.SUM: "a usage export holds only sums. Log single requests, as `warmfront proxy` does",
+    Unjudged.SUM: "the log holds only their sums. Log single requests, as `warmfront proxy` does",
 }
 
 
@@ -48,6 +60,8 @@ class Finding:
     lost_tokens: int = 0
     lost_usd: float | None = None
     """Of the priced misses. None if none is priced."""
+    lost_s: float | None = None
+    """Of prefill, for the misses that have no price."""
     saving_usd: float | None = None
     """What the fix would have saved, less its own cost. None where that is not known."""
 
@@ -106,6 +120,8 @@ class NoteKind(StrEnum):
     CACHE_UNUSED = "cache_unused"
     REJECTED_MARKERS = "rejected_markers"
     SYSTEM_PROMPT_DROPPED = "system_prompt_dropped"
+    WRITES_NOT_LOGGED = "writes_not_logged"
+    SUMS_OF_ONE_PERIOD = "sums_of_one_period"
 
 
 class TrafficNote(NamedTuple):
@@ -126,12 +142,25 @@ class Summary:
     """Requests by model, for models with no known price."""
     unjudged: dict[Unjudged, int]
     """Requests by reason. A sum that does not count its requests is one."""
+    silent_servers: list[str]
+    """The self-hosted servers that gave no count of cached tokens."""
+
+    @property
+    def lost_percent(self) -> float:
+        """What `--max-lost` is compared with."""
+        return self.totals.lost_percent
 
     def unjudged_texts(self) -> list[str]:
         return [
-            f"No miss can be told in {self._amount(reason, count)}: {_UNJUDGED[reason]}."
+            f"No miss can be told in {self._amount(reason, count)}: {self._why(reason)}."
             for reason, count in self.unjudged.items()
         ]
+
+    def _why(self, reason: Unjudged) -> str:
+        if reason is Unjudged.NO_CACHE_COUNTS and self.silent_servers:
+            advice = "; ".join(SERVERS[name].counts_advice for name in self.silent_servers)
+            return f"the server gives no count of cached tokens ({advice})"
+        return _UNJUDGED[reason]
 
     def _amount(self, reason: Unjudged, count: int) -> str:
         if reason is Unjudged.SUM and self.totals.uncounted_rows:
@@ -146,15 +175,21 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     unjudged: Counter[Unjudged] = Counter()
     models: dict[tuple[str, str], _ModelTraffic] = {}
     rejected: Counter[str] = Counter()
+    silent: dict[str, None] = {}
     for diagnosis in diagnoses:
-        key = (diagnosis.provider, diagnosis.model)
+        key = (diagnosis.server or diagnosis.provider, diagnosis.model)
         if (model := models.get(key)) is None:
-            model = models[key] = _ModelTraffic(diagnosis.model, catalog.rules(*key).min_tokens)
+            model = models[key] = _ModelTraffic(diagnosis.model, entry_tokens(catalog.rules(*key)))
         model.totals.add(diagnosis)
         if diagnosis.ping:
             continue
-        if diagnosis.unjudged:
+        if diagnosis.unjudged and diagnosis.verdict is Verdict.UNJUDGED:
             unjudged[diagnosis.unjudged] += diagnosis.requests or 1
+            if diagnosis.server and diagnosis.unjudged is Unjudged.NO_CACHE_COUNTS:
+                silent[diagnosis.server] = None
+        if diagnosis.unpriced_tier:
+            model.unpriced_tiers.add(diagnosis.unpriced_tier)
+        model.omits_writes |= diagnosis.omits_writes
         if not diagnosis.dropped_system and diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
             model.count_markers(diagnosis)
             agreement.add(diagnosis)
@@ -165,15 +200,23 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     totals = sum((model.totals for model in models.values()), Totals())
     unpriced: Counter[str] = Counter()
     for model in models.values():
-        unpriced[model.name] += model.totals.unpriced_requests
+        terms = f" ({', '.join(sorted(model.unpriced_tiers))})" if model.unpriced_tiers else ""
+        unpriced[model.name + terms] += model.totals.unpriced_requests
     for finding in findings.values():
         finding.saving_usd = _saving_usd(finding, diagnoses, catalog)
     notes = _notes(totals, models.values(), rejected)
+    if Unjudged.SUM in unjudged and _repeats_periods(diagnoses):
+        text = (
+            "Several exports have different sums for one period and model, so they count as "
+            "different organisations'. If one is an earlier download of another, leave it out."
+        )
+        notes.append(TrafficNote(NoteKind.SUMS_OF_ONE_PERIOD, text))
     if totals.dropped_systems:
         text = f"In {totals.dropped_systems:,} of the requests {DROPPED_SYSTEM}"
         notes.insert(0, TrafficNote(NoteKind.SYSTEM_PROMPT_DROPPED, text))
     return Summary(
         unjudged=dict(unjudged.most_common()),
+        silent_servers=list(silent),
         totals=totals,
         findings=sorted(findings.values(), key=lambda f: (-(f.lost_usd or 0), -f.lost_tokens)),
         notes=notes,
@@ -193,17 +236,23 @@ class _ModelTraffic:
     marked: int = 0
     idle_markers: int = 0
     long_unmarked: int = 0
+    omits_writes: bool = False
+    unpriced_tiers: set[str] = field(default_factory=set)
 
     def count_markers(self, diagnosis: Diagnosis) -> None:
         usage = diagnosis.usage
         if not any(usage):
             return
         self.answered += 1
-        if diagnosis.markers:
+        if diagnosis.markers and not diagnosis.server:
             self.marked += 1
             self.idle_markers += usage.prompt_tokens == usage.uncached_tokens
         elif diagnosis.miss is None:
             self.long_unmarked += usage.uncached_tokens >= self.min_tokens
+
+
+def why_unjudged(reason: Unjudged) -> str:
+    return _UNJUDGED[reason]
 
 
 def miss_group(miss: Miss) -> tuple[FindingKey, str]:
@@ -238,10 +287,21 @@ def _add_miss(
     finding.lost_tokens += miss.lost_tokens
     if miss.lost_usd is not None:
         finding.lost_usd = (finding.lost_usd or 0.0) + miss.lost_usd
+    if miss.lost_s is not None:
+        finding.lost_s = (finding.lost_s or 0.0) + miss.lost_s
     if finding.path != miss.path:
         finding.path = _common_path(finding.path, miss.path)
     if _weight(miss) > _weight(finding.example.miss or miss):
         finding.example, finding.fix = diagnosis, miss.fix
+
+
+def _repeats_periods(diagnoses: Iterable[Diagnosis]) -> bool:
+    files: dict[object, str] = {}
+    sums = (each for each in diagnoses if each.unjudged is Unjudged.SUM and not each.client)
+    return any(
+        files.setdefault((d.start_s, d.model, d.workspace, d.project), d.file) != d.file
+        for d in sums
+    )
 
 
 def _weight(miss: Miss) -> tuple[float, int]:
@@ -266,6 +326,12 @@ def _notes(
         if usage.written_tokens and not usage.read_tokens and model.answered >= _FEWEST_REQUESTS:
             text = f"{name}: {usage.written_tokens:,} tokens were written and never read."
             notes.append(TrafficNote(NoteKind.WRITES_NEVER_READ, text))
+        if model.omits_writes:
+            text = (
+                f"{name}: the log omits writes, since later requests read tokens that it shows as "
+                "plain input. A write costs more than that, so the cost shown is too low."
+            )
+            notes.append(TrafficNote(NoteKind.WRITES_NOT_LOGGED, text))
         # A conversation's first turns are often under the minimum, and that does no harm.
         if 2 * model.idle_markers > model.marked:
             text = (

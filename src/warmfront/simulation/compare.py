@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.results import Cost, Diagnosis
+from warmfront.diagnosis.overlap import Overlap
+from warmfront.diagnosis.results import Cost, Diagnosis, Unjudged
+from warmfront.diagnosis.totals import Totals
 from warmfront.policy.pings import PingAccount
 from warmfront.simulation.hindsight import Hindsight
 from warmfront.simulation.replays import NewestBlock, SimulatedGateway, SimulatedProvider
-from warmfront.simulation.requests import Requests, SimulatedRequest
+from warmfront.simulation.requests import Requests, SimulatedRequest, replayed
 
 POLICIES = ("as_sent", "no_cache", "ttl_5m", "ttl_1h", "warmfront", "hindsight")
 LEVERS = ("markers", "hold", "keep_warm", "stabilize")
@@ -39,23 +41,34 @@ class PolicyCosts:
     """A signature covers these, so the gateway must be the one to sign."""
     unpriced: Counter[str] = field(default_factory=Counter)
     """Requests left out, by model."""
+    self_hosted: Totals = field(default_factory=Totals)
+    """Of requests to the user's own servers, which have no price and no policy to choose."""
 
 
 def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog) -> PolicyCosts:
     """Each of `caches` gives the exchanges that shared one cache, in time order."""
-    result = PolicyCosts()
+    result, overlap = PolicyCosts(), Overlap()
     for rows in caches:
         requests, race = Requests(catalog), _Race(result)
         for row in rows:
+            if isinstance(row, Diagnosis) and overlap.take_copy(row):
+                continue
+            if isinstance(row, Exchange) and row.unjudged == Unjudged.SUM:
+                continue
             diagnosis, request = requests.diagnose(row)
-            if diagnosis.cost is None:
-                result.unpriced[diagnosis.model] += any(diagnosis.usage)
+            if isinstance(row, Exchange):
+                overlap.add(diagnosis)
+            usage, cost = replayed(diagnosis)
+            if cost is None and diagnosis.server:
+                result.self_hosted.add(diagnosis)
+            elif cost is None:
+                result.unpriced[diagnosis.model] += any(usage)
             elif diagnosis.ping:
-                race.add_logged_ping(diagnosis.cost.input_usd)
+                race.add_logged_ping(cost.input_usd)
             elif request:
                 if isinstance(row, Exchange) and request.rules.takes_markers:
                     result.without_conversation += not (request.has_body or row.conversation)
-                race.feed(request, diagnosis.cost)
+                race.feed(request, cost)
         result.unpriced = +result.unpriced
         race.finish()
     return result

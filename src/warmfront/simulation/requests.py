@@ -12,11 +12,12 @@ from warmfront.cache.effective import as_cached
 from warmfront.cache.names import identity
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
+from warmfront.cache.usage import Usage
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.lineage.usage import lifetime_s
 from warmfront.diagnosis.pricing import rates_of
 from warmfront.diagnosis.request import TrackedRequest
-from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
+from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern
 from warmfront.policy.pings import can_ping
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.prompt.jsontext import Fields, encode
@@ -72,6 +73,13 @@ class _Previous(NamedTuple):
     was_cached: bool
 
 
+def replayed(diagnosis: Diagnosis) -> tuple[Usage, Cost | None]:
+    """A simulation is an estimate throughout, so here a prediction stands in for a missing bill."""
+    if diagnosis.billed is None and diagnosis.predicted:
+        return diagnosis.predicted
+    return diagnosis.usage, diagnosis.cost
+
+
 class Requests:
     """For the exchanges of one cache, in time order."""
 
@@ -88,11 +96,11 @@ class Requests:
         """There is no request to replay for a ping, a failure, or a model with no known price."""
         if isinstance(row, Exchange):
             (diagnosis, tracked), scope = self._analyser.trace(row), row.scope
-            rates = rates_of(row, diagnosis.usage, self._catalog)
+            rates = rates_of(row, replayed(diagnosis)[0], self._catalog)
         else:
             diagnosis, tracked, scope = row, None, (row.provider, row.workspace)
             rates = self._catalog.rates(
-                row.provider, row.model, row.start_s, row.usage.prompt_tokens
+                row.provider, row.model, row.start_s, replayed(row)[0].prompt_tokens
             )
         if rates is None or diagnosis.ping or not (diagnosis.billed or diagnosis.predicted):
             return diagnosis, None
@@ -110,7 +118,7 @@ class Requests:
         self._now_s = (
             self._now_s + _UNTIMED_STEP_S if start_s is None else max(self._now_s, start_s)
         )
-        rules = self._catalog.rules(diagnosis.provider, diagnosis.model)
+        rules = self._catalog.rules(diagnosis.rules_name, diagnosis.model)
         dialect = Dialect.OPENAI_RESPONSES if rules.automatic else Dialect.MESSAGES
         empty, root = (
             Prompt(dialect, diagnosis.model, (), ()),
@@ -128,7 +136,7 @@ class Requests:
             prompt=empty,
             keys=[],
             tokens=[],
-            prompt_tokens=diagnosis.usage.prompt_tokens,
+            prompt_tokens=replayed(diagnosis)[0].prompt_tokens,
             pingable=start_s is not None and diagnosis.provider is not Provider.BEDROCK,
         )
 
@@ -152,7 +160,7 @@ class Requests:
     def _piece_together(self, request: SimulatedRequest) -> None:
         """Make up a prompt of two blocks: what the conversation had left, and what is new."""
         diagnosis, previous = request.diagnosis, self._previous.get(request.conversation)
-        usage, miss, key = diagnosis.usage, diagnosis.miss, next(self._new_keys)
+        usage, miss, key = replayed(diagnosis)[0], diagnosis.miss, next(self._new_keys)
         read, size = usage.read_tokens, usage.cached_tokens or usage.prompt_tokens
         left, reusable = previous.key if previous else b"", 0
         if miss and _is_curable(miss, request.rules):

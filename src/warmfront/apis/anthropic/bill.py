@@ -20,7 +20,10 @@ def read_bill(usage: Fields) -> Bill | None:
         return None
     used_tools = "server_tool_use" in usage and any(object_at(usage, "server_tool_use").values())
     splits = bool(get("cache_creation"))
-    return Bill(_counts(usage), STANDARD, splits, used_tools, None, counts_cache or splits)
+    bill = Bill(_counts(usage), STANDARD, splits, used_tools, None, counts_cache or splits)
+    if splits or get("cache_creation_input_tokens") is not None:
+        return bill
+    return bill._replace(counts_writes=False)
 
 
 def as_charged(bill: Bill, usage: Fields, message: Fields) -> Bill:

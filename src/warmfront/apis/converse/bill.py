@@ -17,4 +17,5 @@ def read_bill(usage: Fields) -> Bill | None:
     written, details = count("cacheWriteInput"), objects_at(usage, "cacheDetails")
     long = min(written, sum(token_count(d, "inputTokens") for d in details if d.get("ttl") == "1h"))
     counts = Usage(count("input"), count("cacheReadInput"), written - long, long, count("output"))
-    return Bill(counts, splits_lifetimes=bool(details))
+    counts_writes = any(name.startswith("cacheWrite") for name in usage)
+    return Bill(counts, splits_lifetimes=bool(details), counts_writes=counts_writes)

@@ -19,7 +19,16 @@ from warmfront.apis.parts import (
     required_list,
 )
 from warmfront.prompt.jsontext import Fields, Json
-from warmfront.prompt.model import Feature, JsonPath, Prompt, PromptError, Setting, Tier, dotted
+from warmfront.prompt.model import (
+    Block,
+    Feature,
+    JsonPath,
+    Prompt,
+    PromptError,
+    Setting,
+    Tier,
+    dotted,
+)
 
 _KINDS = {
     "toolSpec": "tool",
@@ -101,8 +110,14 @@ def _add_point(part: Part, point: Json, path: JsonPath) -> None:
         part.fault(f"{dotted(path)}.ttl: Input should be '5m' or '1h'")
     elif part.blocks and part.blocks[-1].kind == "thinking":
         part.fault(f"{dotted(path)}: a cache point cannot follow reasoning")
+    elif part.blocks and _is_text_document(part.blocks[-1]):
+        part.fault(f"{dotted(path)}: a cache point cannot follow a document that is no PDF")
     else:
         part.mark(TTLS_S[ttl], path)
+
+
+def _is_text_document(block: Block) -> bool:
+    return block.kind == "document" and block.content.get("format") != "pdf"
 
 
 def _settings(

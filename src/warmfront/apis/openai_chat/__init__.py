@@ -12,7 +12,11 @@ from warmfront.prompt.model import FIVE_MINUTES_S, ONE_HOUR_S, THIRTY_MINUTES_S,
 CHAT = Api(
     dialect=Dialect.OPENAI_CHAT,
     provider=Provider.OPENAI,
-    routes=(Route("/chat/completions", Provider.OPENAI),),
+    routes=(
+        Route("/chat/completions", Provider.OPENAI),
+        # Ollama's own route, whose requests have the same shape.
+        Route("/api/chat", Provider.OPENAI, answers=False),
+    ),
     recognises=request.recognises,
     parse=request.parse_chat,
     markers=Markers(BREAKPOINT, (THIRTY_MINUTES_S, TWELVE_HOURS_S), partial(add_marker, "text")),

@@ -37,6 +37,7 @@ def inclusive_bill(usage: Fields, prompt_name: str, output_name: str) -> Bill:
         splits_lifetimes=bool(split),
         counts_cache=read is not None or written is not None,
         shares=(Share(audio, modality="audio"),) if heard or spoken else (),
+        counts_writes=written is not None,
     )
 
 

@@ -55,6 +55,7 @@ _DEFAULTS = (None, "auto", {"type": "text"})
 _SETTINGS = (
     # All of these are rendered ahead of the messages, or choose the cache.
     "prompt_cache_key",
+    "cache_salt",
     "response_format",
     "text.format",
     "text.verbosity",
@@ -165,6 +166,7 @@ def to_prompt(dialect: Dialect, body: Mapping[str, Any], parts: list[Part]) -> P
         (Feature.HELD_HISTORY, held),
         (Feature.EXPLICIT_ONLY, _field(body, "prompt_cache_options.mode") == "explicit"),
         (Feature.LONG_RETENTION, _field(body, "prompt_cache_options.ttl") == "12h"),
+        (Feature.DAY_RETENTION, body.get("prompt_cache_retention") == "24h"),
         (Feature.IN_MEMORY, body.get("prompt_cache_retention") in ("in_memory", "in-memory")),
     ):
         if present:

@@ -9,9 +9,19 @@ from warmfront.console.playground.editing import TypedRequest
 from warmfront.console.playground.scenario import FIRST_TOKEN_S, START_S, Scenario
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.prompt.jsontext import Fields
+from warmfront.prompt.model import Feature
 from warmfront.simulation.estimate import Workload, cold_requests, estimate
 
 GAPS_S = (0, 1, 3, 10, 60, 240, 300, 600, 1500, 1800, 3300, 3600, 7200, 39_600, 43_200, 86_400)
+
+
+def _retention_notes(request: TypedRequest) -> list[str]:
+    asked = request.prompt.features & {Feature.DAY_RETENTION, Feature.IN_MEMORY}
+    if asked and not request.rules.step_tokens:
+        return ["This model takes its lifetime from prompt_cache_options, not from the retention."]
+    if Feature.DAY_RETENTION in asked:
+        return ["A retention of 24 hours is an upper limit. An entry may go after 30 minutes."]
+    return []
 
 
 def compare_costs(
@@ -28,9 +38,9 @@ def compare_costs(
     """
     (first, second), sent = requests, cache(send_after)
     cold, warm = sent(0), sent(FIRST_TOKEN_S)
-    if cold.cost is None:
+    if cold.counted_cost is None:
         return None
-    cold_usd, tokens = cold.cost.input_usd, cold.usage.prompt_tokens
+    cold_usd, tokens = cold.counted_cost.input_usd, cold.usage.prompt_tokens
     # A provider that matches tokens also reads the start of a block that differs.
     prefix_tokens = max(1, shared_tokens, warm.usage.read_tokens)
     workload = Workload(
@@ -53,7 +63,7 @@ def compare_costs(
         costs = estimate(spaced, catalog, at_s=START_S, replay=False).costs_usd
         # B's bill changes with the gap only where one of A's entries expires.
         expiries_s = [marker.ttl_s for marker in first.cached.markers if marker.ttl_s <= gap_s]
-        later, early = sent(max([FIRST_TOKEN_S, *expiries_s])).cost, cold_requests(spaced)
+        later, early = sent(max([FIRST_TOKEN_S, *expiries_s])).counted_cost, cold_requests(spaced)
         assert later
         costs["as_sent"] = early * cold_usd + (scenario.sends - early) * later.input_usd
         return {name: round(costs[name], 12) for name in policies}
@@ -64,5 +74,5 @@ def compare_costs(
         "by_gap": [
             {"gap_s": gap_s, "usd": costs_at(gap_s)} for gap_s in sorted({*GAPS_S, scenario.gap_s})
         ],
-        "notes": found.notes,
+        "notes": [*found.notes, *_retention_notes(first)],
     }

@@ -15,10 +15,14 @@ from warmfront.diagnosis.request import common_length
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.prompt.jsontext import Fields, encode
 from warmfront.prompt.keys import key_root, prefix_keys
-from warmfront.prompt.model import Block, dotted, estimate_tokens
+from warmfront.prompt.model import Block, Feature, dotted, estimate_tokens
 from warmfront.report.result import miss_json, usage_json
 
 _PREVIEW_CHARS = 80
+_HELD = (
+    "A request names content that the provider holds, as `previous_response_id` does. That can be "
+    "read from the cache, but the playground cannot see it. Paste the whole history instead."
+)
 
 
 def play(scenario: Scenario, catalog: Catalog | None = None) -> Fields:
@@ -36,7 +40,8 @@ def play(scenario: Scenario, catalog: Catalog | None = None) -> Fields:
         return [analyser.observe(each) for each in (_sent(first, 0), _sent(second, gap_s))]
 
     usages, miss, costs, why_not = [Usage(), Usage()], None, None, None
-    if not any(any(request.refusals()) for request in requests):
+    held = any(Feature.HELD_HISTORY in request.prompt.features for request in requests)
+    if not (held or any(any(request.refusals()) for request in requests)):
         sends = send(scenario.gap_s)
         usages = [each.usage for each in sends]
         # In a log, a request with another model or other tools may be another application's.
@@ -54,6 +59,7 @@ def play(scenario: Scenario, catalog: Catalog | None = None) -> Fields:
         "gap_s": scenario.gap_s,
         "costs": costs,
         "caveat": why_not,
+        "unjudged": _HELD if held else None,
     }
 
 

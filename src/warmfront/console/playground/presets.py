@@ -58,9 +58,12 @@ class _Lesson(NamedTuple):
 def presets(
     provider: Provider = Provider.ANTHROPIC, catalog: Catalog | None = None
 ) -> list[Preset]:
-    ttl_s = (catalog or Catalog()).rules(provider, MODELS[provider]).short_ttl_s
+    rules = (catalog or Catalog()).rules(provider, MODELS[provider])
+    ttl_s = rules.short_ttl_s
     lessons = [_timestamp(), _key_order(), _long_turn(), _expiry(ttl_s), _cold_burst()]
     lessons += [_fork(), _lifetimes(ttl_s)]
+    if not rules.takes_markers:
+        lessons = [_without_markers(each, rules) for each in lessons]
 
     def scenario(pair: _Pair, shows: str) -> Scenario:
         first, second = (json.dumps(FORMATS[provider](body), indent=2) for body in pair[:2])
@@ -107,6 +110,39 @@ def caveat(
     if shows == Cause.OUT_OF_LOOKBACK and usage.read_tokens:
         return "Under these rules B looks back far enough, so a long turn does no harm."
     return f"Under these rules nothing is cached below {rules.min_tokens:,} tokens."
+
+
+def _without_markers(lesson: _Lesson, rules: Rules) -> _Lesson:
+    """The lesson in the words of a provider that caches by itself, and bills no write."""
+    lifetime = f"{rules.short_ttl_s / 60:g} minutes"
+    lives = (
+        f"An entry lives for about {lifetime} after its last use."
+        if rules.ttl_known
+        else f"This provider publishes no lifetime, so {lifetime} after the last use is assumed."
+    )
+    texts = {
+        "long_turn": (
+            "This provider matches a prompt from its start, so it finds A's entry however many "
+            "blocks B adds. Under Claude's rules the same turn misses.",
+            "There is nothing to fix here.",
+        ),
+        "expiry": (
+            f"{lives} Further apart than that, every request pays the full price.",
+            "Closer together, each read renews the entry.",
+        ),
+        "cold_burst": (
+            "A prompt can be read only once it has been computed, which here takes two seconds. "
+            "Requests that start together each pay the full price.",
+            lesson.fix,
+        ),
+        "lifetimes": (
+            f"This model has no lifetime to buy. {lives} Move the gap, and watch the cost jump.",
+            "Only a shorter gap helps here.",
+        ),
+    }
+    text, fix = texts.get(lesson.name, (lesson.lesson, lesson.fix))
+    title = "One lifetime" if lesson.name == "lifetimes" else lesson.title
+    return lesson._replace(title=title, lesson=text, fix=fix)
 
 
 def _timestamp() -> _Lesson:

@@ -11,10 +11,11 @@ const GROUPINGS = { workspace: "Workspace", model: "Model", conversation: "Conve
 const FIGURES = {
   lost_usd: ["Lost", usd],
   lost_tokens: ["Lost tokens", compact],
-  cost_usd: ["Cost", usd],
+  input_cost_usd: ["Input cost", usd],
   read_share: ["Read", percent],
   misses: ["Misses", count],
   failed_requests: ["Failed", (failed) => (failed > 0 ? verdict("bad", count(failed)) : "0")],
+  unjudged_requests: ["Unjudged", count],
   requests: ["Requests", count],
 };
 // Conversations have no stored sums, and are added up from single requests.
@@ -26,11 +27,11 @@ function breakdownQuery() {
   return { ...viewFilters(), by: Object.hasOwn(GROUPINGS, by) ? by : "workspace", sort: Object.hasOwn(FIGURES, sort) ? sort : "lost_usd" };
 }
 
-export async function loadBreakdown() {
+export async function loadBreakdown(patienceMs) {
   const query = breakdownQuery();
   const asked = JSON.stringify(query);
   if (query.by === "conversation" && asked === loaded.asked && Date.now() - loaded.at < CONVERSATIONS_STAY_MS) return;
-  const breakdown = await call("breakdown", { query });
+  const breakdown = await call("breakdown", { query, patienceMs });
   if (asked !== JSON.stringify(breakdownQuery())) return;
   loaded = { asked, at: Date.now() };
   update({ breakdown: { ...breakdown, ...query } });
@@ -43,7 +44,7 @@ export function breakdownCard({ source, timed }) {
   const most = largest(groups.map((group) => group[loss]));
   const name = ({ key }) => {
     if (by === "conversation") return source === "logs" ? key : h("code", key.slice(0, 8));
-    return key ? h("a", { href: viewLink({ [by]: key, finding: null }) }, key) : "(not logged)";
+    return key ? h("a", { href: viewLink({ [by]: key, finding: null }), title: key }, key) : "(not logged)";
   };
   const figure = ([field, [title, format]]) => ({
     title: h("button.sorter", { onclick: () => goTo({ sort: field }) }, title),
@@ -53,8 +54,8 @@ export function breakdownCard({ source, timed }) {
   });
   const [lost, ...others] = Object.entries(FIGURES).map(figure);
   const columns = [
-    { title: GROUPINGS[by], cell: name },
-    by === "conversation" && groups.some((group) => group.workspace) && { title: "Workspace", cell: (group) => group.workspace },
+    { title: GROUPINGS[by], cell: (group) => h("span.clipped", name(group)) },
+    by === "conversation" && groups.some((group) => group.workspace) && { title: "Workspace", cell: (group) => h("span.clipped", group.workspace) },
     by === "conversation" && timed && { title: "First seen", cell: (group) => moment(group.first_s) },
     lost,
     { title: h("span.unseen", "Share of the largest loss"), class: "gauge", cell: (group) => bar(group[loss], most, "lost") },

@@ -6,7 +6,7 @@ import { breakdownCard, loadBreakdown } from "./breakdown.js";
 import { conversationsCard } from "../../report/html/scripts/conversations.js";
 import { h } from "../../report/html/scripts/dom.js";
 import { causesCard, findingsCard } from "../../report/html/scripts/findings.js";
-import { headline, isClear, savingsNotice, tiles, troubles } from "../../report/html/scripts/headline.js";
+import { headline, isClear, savingsNotice, tiles, troubles, verdictLine } from "../../report/html/scripts/headline.js";
 import { entriesCard, keepWarmCard, prefillsCard, recentCard } from "./live_cards.js";
 import { choice, prose } from "../../report/html/scripts/parts.js";
 import { playground } from "./playground.js";
@@ -22,6 +22,7 @@ import { capitalised } from "../../report/html/scripts/words.js";
 const POLL_MS = 2000;
 // A day or a week takes the server longer to sum, and changes less.
 const SLOW_POLL_MS = 10_000;
+const PATIENCE_MS = 5000;
 let pollTimer = null;
 let latestPoll = 0;
 
@@ -38,12 +39,13 @@ async function poll() {
   // The user may choose another view while a call is under way.
   const isOvertaken = () => own !== latestPoll;
   try {
-    const overview = await call("overview", { query: viewFilters() });
+    const overview = await call("overview", { query: viewFilters(), patienceMs: patienceMs() });
     if (isOvertaken()) return;
     // The server chooses the first period, and only the user changes it after that.
     if (!currentView().window && currentTab() === "overview") amendView({ window: overview.window });
     update({ overview, outage: null });
-    if (currentTab() === "overview" && !overview.empty) await Promise.all([loadMisses(), loadBreakdown()]);
+    if (currentTab() === "overview" && !overview.empty) await Promise.all([loadMisses(), loadBreakdown(patienceMs())]);
+    showFinding();
   } catch (error) {
     if (isOvertaken()) return;
     // A link from another console may name a period that this one lacks.
@@ -58,10 +60,20 @@ async function poll() {
   }
 }
 
+/** Logs are summed on the first call, which may take long. */
+const patienceMs = () => (state.overview == null || state.overview.source === "logs" ? null : PATIENCE_MS);
+
+/** Scroll to the finding that a link named, once it is drawn. */
+function showFinding() {
+  if (state.findingToShow == null || state.findingToShow !== state.openFinding) return;
+  state.findingToShow = null;
+  document.querySelector("ol.findings > .open")?.scrollIntoView();
+}
+
 async function loadMisses() {
   const { openFinding: finding } = state;
   if (finding == null) return;
-  const { misses } = await call("misses", { query: { ...viewFilters(), finding } });
+  const { misses } = await call("misses", { query: { ...viewFilters(), finding }, patienceMs: patienceMs() });
   if (state.openFinding !== finding) return;
   // The first place follows the newest miss. Further back, the reader keeps the one being read.
   const kept = state.missPosition > 0 ? misses.findIndex(({ id }) => id === state.openMisses?.[state.missPosition]?.id) : 0;
@@ -70,7 +82,11 @@ async function loadMisses() {
 
 function enter() {
   const { finding = null } = currentView();
-  if (finding !== state.openFinding) Object.assign(state, { openFinding: finding, openMisses: null, missPosition: 0 });
+  const isNew = finding !== state.openFinding;
+  if (isNew) Object.assign(state, { openFinding: finding, openMisses: null, missPosition: 0 });
+  // One that the user has just pressed is in view already.
+  if (isNew && state.pressedFinding !== finding) state.findingToShow = finding;
+  state.pressedFinding = null;
   update({ refiltering: currentTab() === "overview" });
   if (currentTab() === "overview" || state.overview == null) poll();
   if (currentTab() === "playground") openPlayground();
@@ -87,7 +103,10 @@ const filter = (changes) => goTo({ ...changes, finding: null });
 
 const MISS_SOURCE = {
   misses: () => state.openMisses,
-  open: (finding) => goTo({ finding }),
+  open: (finding) => {
+    state.pressedFinding = finding;
+    goTo({ finding });
+  },
   extra: (miss) =>
     (miss.before ?? miss.after) == null &&
     miss.offset != null &&
@@ -127,6 +146,7 @@ function dashboard(overview) {
         "div.lede",
         hasTraffic ? headline(totals) : h("h1", "No requests in this period"),
         originLine(source),
+        verdictLine(totals),
       ),
       filterBar(overview),
     ),

@@ -3,8 +3,9 @@
 import { h } from "../../report/html/scripts/dom.js";
 import { bytes, count, countdown, duration, largest, moment, plural, second, usd } from "../../report/html/scripts/format.js";
 import { TOKEN_KINDS, bar, card, facts, legend, promptTokens, table, usageBar, verdict } from "../../report/html/scripts/parts.js";
-import { causeTitle, lifetime } from "../../report/html/scripts/words.js";
+import { causeTitle, failureText, lifetime } from "../../report/html/scripts/words.js";
 
+const NO_LIFETIME_S = 365 * 86400;
 const byId = ({ id }) => id;
 
 export function entriesCard({ cache, workspaces, source }) {
@@ -16,7 +17,7 @@ export function entriesCard({ cache, workspaces, source }) {
     { title: "Tokens", class: "number", cell: (entry) => count(entry.tokens) },
     entries.some((entry) => entry.size_bytes != null) && { title: "Size", class: "number", cell: (entry) => bytes(entry.size_bytes) },
     { title: restarted == null ? "Reads" : "Reads since the restart", class: "number", cell: (entry) => count(entry.reads) },
-    { title: "Time left", class: "number", cell: (entry) => [countdown(entry.left_s), h("span.muted", ` of ${lifetime(entry.ttl_s)}`)] },
+    { title: "Time left", class: "number", cell: (entry) => (entry.ttl_s > NO_LIFETIME_S ? "Until evicted" : [countdown(entry.left_s), h("span.muted", ` of ${lifetime(entry.ttl_s)}`)]) },
     { title: h("span.unseen", "Share of lifetime left"), class: "gauge", cell: (entry) => bar(entry.left_s, entry.ttl_s, "read") },
     entries.some((entry) => entry.tier === "disk") && { title: "Held in", cell: (entry) => entry.tier },
     { title: "Model", cell: (entry) => entry.model },
@@ -74,15 +75,16 @@ export function recentCard({ recent, window, timed, workspaces }) {
     ...TOKEN_KINDS.map(({ name, field }) => ({ title: name, class: "number", cell: (request) => count(request.usage[field]) })),
     { title: "First token", class: "number", cell: (request) => duration(request.first_token_s) },
     { title: "Model", cell: (request) => request.model },
-    workspaces.length > 1 && { title: "Workspace", cell: (request) => request.workspace },
+    workspaces.length > 1 && { title: "Workspace", cell: (request) => h("span.clipped", { title: request.workspace }, request.workspace) },
   ];
   return recent.length > 0 && card("recent", "Latest requests", legend(TOKEN_KINDS), table("Latest requests", columns.filter(Boolean), recent, byId));
 }
 
-function outcome({ failed, status, cause, ping, usage }) {
-  if (failed) return verdict("bad", status >= 400 ? `Failed with ${status}` : "Refused");
-  if (cause != null) return verdict("bad", causeTitle(cause));
+function outcome({ verdict: name, failure, unjudged, cause, ping, usage, by_prediction: predicted }) {
+  if (name === "failed") return verdict("bad", `Failed with ${failureText(failure)}`);
+  if (name === "miss") return verdict("bad", causeTitle(cause));
   if (ping) return verdict("plain", "Keep-warm ping");
-  if (usage.cache_read_input_tokens > 0) return verdict("good", "Hit");
-  return verdict("plain", usage.cache_creation_input_tokens > 0 ? "First write" : "Not cached");
+  if (name === "unjudged") return h("span", { title: unjudged }, verdict("plain", "Unjudged"));
+  if (name === "hit") return predicted ? verdict("plain", "Predicted hit") : verdict("good", "Hit");
+  return verdict("plain", usage.cache_creation_input_tokens > 0 ? "New, first write" : "New, not cached");
 }

@@ -6,7 +6,7 @@ import { h } from "../../report/html/scripts/dom.js";
 import { whatMissed } from "../../report/html/scripts/findings.js";
 import { count, duration, largest, percent, plural, shortUsd, usd } from "../../report/html/scripts/format.js";
 import { fixLine } from "../../report/html/scripts/miss.js";
-import { TOKEN_KINDS, bar, card, facts, legend, verdict } from "../../report/html/scripts/parts.js";
+import { TOKEN_KINDS, bar, card, facts, legend, prose, verdict } from "../../report/html/scripts/parts.js";
 import { lifetime } from "../../report/html/scripts/words.js";
 
 const POLICY_FILLS = { as_sent: "wedge", no_cache: "baseline", ttl_5m: "disc", ttl_1h: "square" };
@@ -23,6 +23,7 @@ export function outcomeWords(outcome) {
   const refused = refusedNames(outcome);
   const reads = outcome.requests[1].usage.cache_read_input_tokens > 0;
   if (refused.length > 0) return ["bad", refused.length > 1 ? "A and B are refused" : `${refused} is refused`];
+  if (outcome.unjudged != null) return ["plain", "B cannot be judged"];
   if (outcome.miss) return ["bad", reads ? "B partly misses" : "B misses"];
   return reads ? ["good", "B hits"] : ["plain", "B reads nothing"];
 }
@@ -38,12 +39,14 @@ export function outcomeSummary(outcome) {
       "div.spread",
       h("div.together", { role: "status" }, h("h2", verdict(tone, word)), miss && whatMissed(miss)),
       refusedNames(outcome).length === 0 &&
+        outcome.unjudged == null &&
         facts([
           ["Shared prefix", `${plural(outcome.shared_blocks, "block")}, ${count(outcome.shared_tokens)} tokens`],
           ...TOKEN_KINDS.map(({ name, field }) => [name, count(usage[field])]),
         ]),
     ),
     [...new Set(requests.flatMap(({ rejections }) => rejections))].map((reason) => h("p", h("strong", "The API would answer 400: "), reason)),
+    outcome.unjudged != null && h("p.notice.unjudged", prose(outcome.unjudged)),
     caveat != null && h("p.notice.caveat", h("strong", "The lesson does not show here. "), caveat),
     miss && fixLine(miss.fix),
     (miss?.before ?? miss?.after) != null && pointOfChange(miss),
@@ -51,7 +54,7 @@ export function outcomeSummary(outcome) {
 }
 
 export function costCards(outcome) {
-  if (refusedNames(outcome).length > 0) return null;
+  if (refusedNames(outcome).length > 0 || outcome.unjudged != null) return null;
   if (outcome.costs == null) return h("p.notice", `No price is known for ${outcome.model}. Give one with `, h("code", "--models"), ".");
   return h("div.columns", comparisonCard(outcome), gapCard(outcome));
 }

@@ -23,7 +23,7 @@ export async function openPlayground() {
   }
   if (JSON.stringify(view) !== JSON.stringify(currentView())) return;
   const presets = presetsByRules.get(rules);
-  const own = state.own ?? remembered("playground");
+  const own = state.unsaved ? state.own : remembered("playground");
   const named = presets.find(({ name }) => name === view.lesson);
   const preset = named ?? (own == null && view.lesson !== OWN ? presets[0] : null);
   const variant = view.variant === "fixed" ? "fixed" : "mistake";
@@ -42,6 +42,7 @@ export function editScenario(changes) {
 
 /** An edit of a lesson never replaces saved requests unasked. */
 function leaveLesson() {
+  if (!state.unsaved) state.own = remembered("playground");
   if (state.preset == null || state.own == null) keepAsOwn();
   else update({ variant: null, scenario: { ...state.scenario, shows: null } });
 }
@@ -93,5 +94,12 @@ async function playOnce(scenario, edit) {
     update({ fault });
   }
 }
+
+// Another tab has saved or forgotten the requests. An edit here must start from what it left.
+addEventListener("storage", ({ key }) => {
+  if (key !== "warmfront-playground" || state.presets == null) return;
+  state.own = remembered("playground");
+  if (state.preset == null) openPlayground();
+});
 
 export const isPlaying = () => running;

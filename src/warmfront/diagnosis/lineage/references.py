@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from warmfront.apis.exchange import Exchange
-from warmfront.apis.gemini.request import cached_content
+from warmfront.diagnosis.facts import Facts
 
 _MAX_NAMES = 20_000
 
@@ -25,32 +24,29 @@ class References:
         self._cache_tokens: LRUCache[tuple[str, str], int] = LRUCache(_MAX_NAMES)
         self._conversations: LRUCache[tuple[str, str], str] = LRUCache(_MAX_NAMES)
 
-    def created(self, exchange: Exchange, tokens: int, expires_s: float) -> None:
-        """Logs often lack the new cache's name, so it is also kept as the model's latest."""
-        key = exchange.workspace, _tail(exchange.response_id or exchange.model)
+    def created(self, facts: Facts, name: str, tokens: int, expires_s: float) -> None:
+        """Logs often lack the new cache's name. It is then kept under its model's."""
+        key = facts.scope[1], _tail(name)
         self._cache_tokens[key] = tokens
-        self.storage[key] = Storage(exchange.model, tokens, expires_s)
+        self.storage[key] = Storage(facts.model, tokens, expires_s)
 
-    def cache_tokens(self, exchange: Exchange) -> int | None:
+    def cache_tokens(self, facts: Facts) -> int | None:
         """The size of the explicit cache that a request names. Its bill is noted for the next."""
-        name = cached_content(exchange.request or {})
-        if name is None:
+        if facts.cache_name is None:
             return None
-        key, unnamed = ((exchange.workspace, _tail(each)) for each in (name, exchange.model))
+        key, unnamed = ((facts.scope[1], _tail(each)) for each in (facts.cache_name, facts.model))
         tokens = self._cache_tokens.get(key) or self._cache_tokens.pop(unnamed, None) or 0
-        self._cache_tokens[key] = exchange.usage.read_tokens if exchange.usage else tokens
+        self._cache_tokens[key] = facts.bill.usage.read_tokens if facts.bill else tokens
         return tokens
 
-    def conversation(self, exchange: Exchange) -> str | None:
+    def conversation(self, facts: Facts) -> str | None:
         """The conversation of the response that a request goes on from."""
-        body = exchange.request or {}
-        if named := body.get("conversation"):
-            return str(named.get("id") if isinstance(named, dict) else named)
-        return self._conversations.get((exchange.workspace, str(body.get("previous_response_id"))))
+        previous = facts.scope[1], facts.previous_response
+        return facts.named_conversation or self._conversations.get(previous)
 
-    def answered(self, exchange: Exchange, conversation: str) -> None:
-        if exchange.response_id:
-            self._conversations[exchange.workspace, exchange.response_id] = conversation
+    def answered(self, facts: Facts, conversation: str) -> None:
+        if facts.response_id:
+            self._conversations[facts.scope[1], facts.response_id] = conversation
 
 
 def _tail(name: str) -> str:

@@ -1,8 +1,8 @@
 """Lineage from bills alone, where a log has no request bodies.
 
-Within a conversation, a prompt that is no shorter than the one before is taken to extend it. A
-shorter one was compacted or begun anew. Where lines name no conversation either, only those are
-linked whose figures leave little doubt.
+Within a conversation, a prompt that is not much shorter than the one before is taken to continue
+it. A much shorter one may have been compacted or begun anew. Where lines name no conversation
+either, only those are linked whose figures leave little doubt.
 """
 
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from warmfront.cache.usage import Usage
 _MOST_RECENT = 6
 """Side calls and subagents share a conversation's id, so its last bill may not be the parent's."""
 _MAX_CONVERSATIONS = 20_000
+_LEAST_KEPT_SHARE = 0.8
+"""Agents drop old reasoning and tool output, which takes less from a prompt than compaction."""
 
 
 class BilledRequest(Struct, eq=False, gc=False):
@@ -30,6 +32,7 @@ class BilledRequest(Struct, eq=False, gc=False):
     """The first of those, which have the longer lifetime."""
     name: str = ""
     """The model as it was named, which may be a snapshot."""
+    effort: str | None = None
     frozen: bool = False
     """It read no more than its parent did, and wrote all the rest again."""
 
@@ -54,10 +57,6 @@ class UsageLineage:
             return self._recent[scope, conversation]
         except KeyError:
             return self._recent.setdefault((scope, conversation), [])
-
-    def has_seen(self, root: tuple[str, ...]) -> bool:
-        """Whether a bill that names no conversation has left anything in this cache."""
-        return root in self._last
 
     def link(self, root: tuple[str, ...], usage: Usage, rules: Rules, new_name: str) -> str:
         """The conversation of a bill that names none: `new_name` if it continues none.
@@ -88,11 +87,15 @@ def parent_among(recent: list[BilledRequest], model: str, usage: Usage) -> Bille
             return each
     own, total = [each for each in recent if each.model == model], usage.prompt_tokens
     if own:
-        return own[0] if own[0].usage.prompt_tokens <= total else None
+        return own[0] if _may_continue(own[0], total) else None
     # Another model's request is the parent only if it accounts for most of this prompt.
-    if recent and total / 2 <= recent[0].cached_tokens and recent[0].usage.prompt_tokens <= total:
+    if recent and total / 2 <= recent[0].cached_tokens and _may_continue(recent[0], total):
         return recent[0]
     return None
+
+
+def _may_continue(earlier: BilledRequest, prompt_tokens: int) -> bool:
+    return _LEAST_KEPT_SHARE * earlier.usage.prompt_tokens <= prompt_tokens
 
 
 def remember(

@@ -10,7 +10,7 @@ from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange, named_provider, provider_of
 from warmfront.apis.fields import RecordError, token_count
 from warmfront.cache.bill import Bill
-from warmfront.cache.sellers import LOCAL_PLATFORMS
+from warmfront.cache.servers import SERVERS, named_server
 from warmfront.logs.values import parse_json
 from warmfront.prompt.jsontext import Fields
 
@@ -93,7 +93,7 @@ def placed(exchange: Exchange | None, line: int) -> tuple[Exchange, ...]:
 def billed_exchange(host: str, model: str, bill: Bill, start_s: float | None) -> Exchange:
     """`host` is the log's own word for who served the model."""
     provider, platform = _served_by(host, model)
-    if platform in LOCAL_PLATFORMS and not bill.usage.cached_tokens:
+    if platform in SERVERS and not bill.usage.cached_tokens:
         # Clients write 0 for a count that such a server does not give.
         bill = bill._replace(counts_cache=False)
     return Exchange(
@@ -106,7 +106,7 @@ def _served_by(host: str, model: str) -> tuple[Provider, str]:
     named = named_provider(host := host.lower())
     provider = named if named and (named is Provider.BEDROCK or not model) else provider_of(model)
     cloud = next((name for name in ("vertex", "azure") if name in host), host)
-    return provider, "" if named else cloud
+    return provider, "" if named else named_server(host) or cloud
 
 
 def needed_count(fields: Fields, name: str) -> int:

@@ -2,22 +2,31 @@
 
 A message is written a block a line, with tool results in between, and only its last line has
 the final output count. Lines link to their parent, so a rewind shows as a fork.
+
+Its `stream-json` output has the same lines, and ends each run with sums by model. Side calls
+appear only there.
 """
 
 from collections.abc import Iterable
+from operator import add
 from typing import NamedTuple
 
 import msgspec
 
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange, make_exchange
-from warmfront.apis.fields import object_at, text_at
+from warmfront.apis.fields import object_at, text_at, token_count
 from warmfront.apis.reader import Response, read_response
-from warmfront.logs.formats.base import Branches, LogFormat, Origin, only
+from warmfront.cache.bill import Bill
+from warmfront.cache.names import identity
+from warmfront.cache.usage import Usage
+from warmfront.diagnosis.results import Unjudged
+from warmfront.logs.formats.base import Branches, LogFormat, Origin, billed_exchange, only
 from warmfront.logs.values import parse_json, parse_time_s
 from warmfront.prompt.jsontext import Fields
 
 _OWN_FIELDS = ("sessionId", "session_id", "uuid", "leafUuid", "messageId")
+_SUMMED = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
 _INPUTS = ("user", "attachment", "system")
 
 
@@ -35,7 +44,7 @@ class Transcript(LogFormat):
     name = "a Claude Code transcript"
     skim = only(
         "type subtype timestamp cwd uuid parentUuid sessionId session_id agentId isSidechain "
-        "parent_tool_use_id requestId leafUuid messageId payload request response",
+        "parent_tool_use_id requestId leafUuid messageId payload request response modelUsage",
         message=only("id model usage stop_reason stop_details diagnostics", content=msgspec.Raw),
     )
 
@@ -49,6 +58,9 @@ class Transcript(LogFormat):
         self._latest: dict[str, _TranscriptPlace] = {}
         self._projects: dict[str, str] = {}
         self._branches = Branches()
+        self._last_result = 0
+        self._run: dict[str, list[Exchange]] = {}
+        """By model, what the present run's sums cover."""
 
     def recognises(self, record: Fields) -> bool:
         """Each release adds kinds of line, so within a transcript any kind is taken."""
@@ -63,6 +75,8 @@ class Transcript(LogFormat):
         place = self._parent(record, agent)
         if kind == "assistant":
             place = self._add_response(record, line, agent, place)
+        elif kind == "result":
+            self._add_sums(object_at(record, "modelUsage"), line, agent)
         elif kind in _INPUTS and (time_s := parse_time_s(record.get("timestamp"))) is not None:
             place = _TranscriptPlace(place.thread, place.follows, max(time_s, place.input_s or 0))
         self._latest[agent] = place
@@ -131,7 +145,48 @@ class Transcript(LogFormat):
         # The folder moves with each `cd`, and a session is known by its first.
         exchange.project = self._projects.setdefault(agent, text_at(record, "cwd"))
         self._exchanges.append(exchange)
+        self._run.setdefault(_model_key(exchange.model), []).append(exchange)
         return exchange
+
+    def _add_sums(self, sums: Fields, line: int, agent: str) -> None:
+        """Count what a `result` line's sums hold beyond the messages."""
+        stated: dict[str, Usage] = {}
+        for model in sums:
+            counts = object_at(sums, model)
+            uncached, read, written, output = (token_count(counts, name) for name in _SUMMED)
+            usage = Usage(uncached, read, written, 0, output)
+            key = _model_key(model)
+            stated[key] = Usage(*map(add, usage, stated.get(key, Usage())))
+        for model, usage in stated.items():
+            known = self._run.setdefault(model, [])
+            if usage.prompt_tokens < _total(known).prompt_tokens:
+                # The sums began anew, as they do in each run of a file that holds several.
+                known[:] = [each for each in known if each.line > self._last_result]
+            counted = _total(known)
+            written = max(usage.written_tokens - counted.written_tokens, 0)
+            rest = Usage(*(max(a - b, 0) for a, b in zip(usage, counted, strict=True)))
+            rest = rest._replace(short_write_tokens=written)
+            if rest.prompt_tokens:
+                side = billed_exchange("anthropic", model, Bill(rest), None)
+                side.line, side.client, side.conversation = line, "claude-code", agent
+                side.requests, side.unjudged = None, Unjudged.SUM
+                side.record_id = f"result {agent} {model} {usage[:]}"
+                known.append(side)
+                self._exchanges.append(side)
+            elif known and (bill := known[-1].bill):
+                # In this output a message's count is of its first few tokens only.
+                output = bill.usage.output_tokens + rest.output_tokens
+                known[-1].bill = bill._replace(usage=bill.usage._replace(output_tokens=output))
+        self._last_result = line
+
+
+def _model_key(model: str) -> str:
+    return identity(model.removesuffix("[1m]"))
+
+
+def _total(exchanges: list[Exchange]) -> Usage:
+    usages = filter(None, (each.usage for each in exchanges))
+    return Usage(*map(sum, zip(*usages, strict=True)))
 
 
 def _agent(record: Fields) -> str:

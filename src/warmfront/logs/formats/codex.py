@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import object_at, text_at, token_count
 from warmfront.apis.openai_chat.bill import split_prompt
-from warmfront.cache.bill import Bill, StatedMiss
+from warmfront.apis.reader import read_terms
+from warmfront.cache.bill import STANDARD, Bill, StatedMiss, Terms
 from warmfront.cache.usage import Usage
 from warmfront.logs.formats.base import (
     Branches,
@@ -38,8 +39,9 @@ class _Session:
     opened_s: float
     orders_turns: bool = False
     model: str = ""
-    effort: object = None
-    sent_effort: object = None
+    effort: str | None = None
+    terms: Terms = STANDARD
+    sent_terms: Terms | None = None
     total: object = None
     recorded: Usage | None = None
     """Of a `token_usage_record` whose `token_count` is yet to come."""
@@ -54,7 +56,8 @@ class Rollout(LogFormat):
         "type timestamp ordinal",
         payload=only(
             "type role id cwd model model_provider effort forked_from_id turn_id thread_id "
-            "response_id subagent_history_start_ordinal usage info"
+            "response_id subagent_history_start_ordinal usage info thread_settings "
+            "collaboration_mode"
         ),
     )
 
@@ -89,7 +92,9 @@ class Rollout(LogFormat):
             return placed(_recorded(session, payload, at), line)
         elif kind == "turn_context":
             session.model = text_at(payload, "model") or session.model
-            session.effort = payload.get("effort")
+            session.effort = _effort(payload)
+        elif item == "thread_settings_applied":
+            _apply(session, object_at(payload, "thread_settings"))
         elif item in ("task_started", "user_message"):
             session.input_at, session.start_at = at, None
         elif kind == "compacted":
@@ -102,6 +107,20 @@ class Rollout(LogFormat):
             forked = bool(meta.get("forked_from_id") or meta.get("subagent_history_start_ordinal"))
             self._session = _Session(meta, thread, forked, parse_time_s(at) or 0.0)
         return self._session
+
+
+def _effort(settings: Fields) -> str:
+    in_mode = object_at(object_at(settings, "collaboration_mode"), "settings")
+    stated = text_at(settings, "effort") or text_at(settings, "reasoning_effort")
+    return stated or text_at(in_mode, "reasoning_effort")
+
+
+def _apply(session: _Session, settings: Fields) -> None:
+    """They hold until the next such event. No other line states the tier."""
+    tier = text_at(settings, "service_tier")
+    session.terms = read_terms({"service_tier": "priority" if tier == "fast" else tier}, {})
+    session.model = text_at(settings, "model") or session.model
+    session.effort = _effort(settings) or session.effort
 
 
 def _is_own(session: _Session, record: Fields, payload: Fields) -> bool:
@@ -155,12 +174,15 @@ def _exchange(session: _Session, bill: Bill, at: object, response_id: str) -> Ex
     """None for the zeros that follow an overflow of the context."""
     if not any(bill.usage):
         return None
-    if session.sent_effort not in (None, session.effort):
-        bill = bill._replace(stated_miss=StatedMiss("reasoning_effort_changed"))
+    if session.sent_terms not in (None, session.terms):
+        bill = bill._replace(stated_miss=StatedMiss("service_tier_changed"))
+    if session.terms is not STANDARD:
+        bill = bill._replace(terms=session.terms)
     start_s = parse_time_s(session.start_at or session.input_at or at)
-    session.sent_effort, session.start_at, session.input_at = session.effort, None, at
+    session.sent_terms, session.start_at, session.input_at = session.terms, None, at
     meta = session.meta
     exchange = billed_exchange(text_at(meta, "model_provider"), session.model, bill, start_s)
     exchange.conversation, exchange.project = session.thread, text_at(meta, "cwd")
     exchange.client, exchange.response_id = "codex", response_id
+    exchange.effort = session.effort
     return exchange

@@ -12,12 +12,13 @@ from warmfront.logs.values import parse_time_s
 from warmfront.prompt.jsontext import Fields
 
 _MESSAGE = "id type timestamp tokens model"
+_UPDATES = frozenset(("$set", "$rewindTo", "$patch"))
 _HASH_CHARS = 64
 
 
 class GeminiChat(LogFormat):
     name = "a Gemini CLI chat"
-    skim = only(f"{_MESSAGE} sessionId projectHash messages $set $rewindTo uuid")
+    skim = only(f"{_MESSAGE} sessionId projectHash messages $set $rewindTo $patch uuid")
 
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
@@ -28,7 +29,7 @@ class GeminiChat(LogFormat):
         if "projectHash" in record or record.get("type") == "gemini":
             return True
         is_message = "id" in record and "type" in record and "uuid" not in record
-        return bool(self._session) and (is_message or "$set" in record or "$rewindTo" in record)
+        return bool(self._session) and (is_message or not _UPDATES.isdisjoint(record))
 
     def read(self, record: Fields, line: int) -> Iterable[Exchange]:
         if "projectHash" in record:

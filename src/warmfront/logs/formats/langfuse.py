@@ -72,11 +72,16 @@ def _exchange(trace: Fields, observation: Fields) -> Exchange | None:
 
 def _bill(details: Fields) -> Bill | None:
     """The keys are free, and meant to be disjoint. In some spans of 2025 they are subsets."""
-    prompt = output = read = written = long = more_input = more_output = 0
+    prompt = output = read = written = long = more_input = more_output = by_lifetime = 0
     counts_cache = False
     for name in details:
         count, cache = token_count(details, name), "cache" in name.lower()
         counts_cache |= cache
+        if "ephemeral" in name and not cache:
+            # LangChain's writes, by lifetime. Older releases repeat their sum beside them.
+            by_lifetime, counts_cache = by_lifetime + count, True
+            long += count if "1h" in name else 0
+            continue
         if name in _INPUTS:
             prompt = max(prompt, count)
         elif name in _OUTPUTS:
@@ -91,6 +96,7 @@ def _bill(details: Fields) -> Bill | None:
             more_input += count
         elif name.startswith(("output", "completion", "reasoning", "thought")):
             more_output += count
+    written = max(written, by_lifetime)
     if not (prompt or read or written or more_input):
         return None
     if prompt + output == token_count(details, "total"):

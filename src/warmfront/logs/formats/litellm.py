@@ -9,6 +9,8 @@ from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import RecordError, object_at, objects_at, text_at
 from warmfront.apis.reader import read_response
 from warmfront.apis.table import holds_prompt
+from warmfront.cache.bill import Terms
+from warmfront.diagnosis.results import Unjudged
 from warmfront.logs.formats.base import LogFormat, billed_exchange, placed, stored_object
 from warmfront.logs.values import parse_time_s
 from warmfront.prompt.jsontext import Fields, encode
@@ -47,6 +49,10 @@ def _exchange(record: Fields) -> Exchange | None:
         return None
     host, model = text_at(record, "custom_llm_provider"), text_at(record, "model")
     exchange = billed_exchange(host, model, reply.bill, parse_time_s(record.get("startTime")))
+    if kind.endswith("retrieve_batch"):
+        # The row is written when a batch has ended, and sums all its lines.
+        exchange.bill = reply.bill._replace(terms=Terms("batch"))
+        exchange.requests, exchange.unjudged = None, Unjudged.SUM
     exchange.first_token_s = parse_time_s(record.get("completionStartTime"))
     exchange.response_id = text_at(record, "request_id") or text_at(record, "id")
     exchange.stop_reason, exchange.client = reply.stop_reason, "litellm"

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmfront.apis.api import Provider
-from warmfront.apis.exchange import Exchange, make_exchange, named_provider
+from warmfront.apis.exchange import UNKNOWN_MODEL, Exchange, make_exchange, named_provider
 from warmfront.apis.fields import RecordError, text_at
 from warmfront.apis.gemini.caches import changed_cache
 from warmfront.apis.reader import read_response
 from warmfront.apis.table import counts_tokens
+from warmfront.cache.servers import named_server
 from warmfront.diagnosis.results import Unjudged
 from warmfront.logs.formats.base import LogFormat, placed
 from warmfront.logs.values import header, parse_json, parse_time_s
@@ -29,7 +30,7 @@ class Native(LogFormat):
 
 
 def exchange_from_record(record: Fields) -> Exchange | None:
-    """None for a call that used no cache and cost nothing."""
+    """None for a call that only counts tokens."""
     get = record.get
     request, response = get("request"), get("response")
     request = request if request is None else request_body(request)
@@ -53,14 +54,15 @@ def exchange_from_record(record: Fields) -> Exchange | None:
         method=method,
         status=_status(record["status"]) if "status" in record else None,
     )
-    if exchange.bill is None and response and not changes_cache and (exchange.status or 0) < 400:
-        exchange.unjudged = Unjudged.NO_USAGE
-    if request is None and exchange.bill is None and not changes_cache:
-        if exchange.status is not None and exchange.status >= 400:
-            return None
-        raise RecordError("there is no request, and the response has no usage")
+    if exchange.bill is None and not changes_cache and (exchange.status or 0) < 400:
+        if response is not None:
+            exchange.unjudged = Unjudged.NO_USAGE
+        if request is None and not (
+            exchange.failure or exchange.response_id or _is_named(exchange)
+        ):
+            raise RecordError("there is no request, and the response has no usage")
     if provider is None:
-        exchange.platform = exchange.platform or name
+        exchange.platform = named_server(name) or exchange.platform or name
     exchange.start_s = parse_time_s(record.get("time"))
     if "first_token_time" in record:
         exchange.first_token_s = parse_time_s(record["first_token_time"])
@@ -68,6 +70,10 @@ def exchange_from_record(record: Fields) -> Exchange | None:
         exchange.workspace = text_at(record, "workspace")
     exchange.conversation = text_at(record, "conversation") or None
     return exchange
+
+
+def _is_named(exchange: Exchange) -> bool:
+    return exchange.model != UNKNOWN_MODEL
 
 
 def request_body(value: Any) -> Fields | None:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -26,6 +26,9 @@ _MESSAGES = """
     SELECT message.rowid, message.session_id, message.data, part.data FROM message
     LEFT JOIN part ON part.message_id = message.id AND instr(part.data, '"step-finish"')
     WHERE instr(message.data, '"tokens"') ORDER BY message.rowid, part.id"""
+_SESSION_MESSAGES = """
+    SELECT rowid, session_id, time_created, data FROM session_message
+    WHERE type IN ('assistant', 'compaction') AND instr(data, '"tokens"') ORDER BY rowid"""
 
 
 class Opencode(LogFormat):
@@ -53,15 +56,38 @@ def database_messages(name: str) -> Iterator[tuple[int, Fields]]:
     try:
         with closing(connect_read_only(Path(name))) as db:
             tables = {table for (table,) in db.execute("SELECT name FROM sqlite_master")}
-            if not {"message", "part"} <= tables:
-                raise RecordError("an SQLite database but not a warmfront ledger, nor opencode 1's")
-            for (row, session, data), rows in groupby(db.execute(_MESSAGES), itemgetter(0, 1, 2)):
-                info = stored_object(data) | {"sessionID": session}
-                yield row, {"info": info, "parts": [stored_object(each[3]) for each in rows]}
-            if "session_v2" in tables:
-                raise RecordError("the tables of opencode 2 are not read")
+            first, second = {"message", "part"} <= tables, "session_message" in tables
+            if not (first or second):
+                raise RecordError("an SQLite database but not a warmfront ledger, nor opencode's")
+            # An upgraded database holds both. Its copies are known by their times and tokens.
+            yield from _first_version(db) if first else ()
+            yield from _second_version(db, tables) if second else ()
     except sqlite3.Error as error:
         raise RecordError(f"cannot be read: {error}") from None
+
+
+def _first_version(db: sqlite3.Connection) -> Iterator[tuple[int, Fields]]:
+    for (row, session, data), rows in groupby(db.execute(_MESSAGES), itemgetter(0, 1, 2)):
+        info = stored_object(data) | {"sessionID": session}
+        yield row, {"info": info, "parts": [stored_object(each[3]) for each in rows]}
+
+
+def _second_version(db: sqlite3.Connection, tables: set[str]) -> Iterator[tuple[int, Fields]]:
+    """Here each answer is one request, and names its model in an object."""
+    folders: dict[str, str] = {}
+    for table in ("session", "session_v2"):
+        with suppress(sqlite3.OperationalError):
+            folders |= db.execute(f"SELECT id, directory FROM {table}") if table in tables else ()
+    for row, session, created, data in db.execute(_SESSION_MESSAGES):
+        info = stored_object(data)
+        model = object_at(info, "model")
+        info = {"time": {"created": created}, "path": {"cwd": folders.get(session)}} | info
+        info |= {
+            "sessionID": session,
+            "modelID": model.get("id"),
+            "providerID": model.get("providerID"),
+        }
+        yield row, {"info": info, "parts": []}
 
 
 def _steps(message: Fields, line: int) -> Iterable[Exchange]:

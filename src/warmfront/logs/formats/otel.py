@@ -16,6 +16,7 @@ from warmfront.apis.table import holds_prompt
 from warmfront.cache.bill import Bill
 from warmfront.diagnosis.results import Unjudged
 from warmfront.logs.formats.base import LogFormat, Origin, billed_exchange, stored_object
+from warmfront.logs.formats.span_prompts import CONTENT, chat_body
 from warmfront.logs.values import parse_time_s
 from warmfront.prompt.jsontext import Fields
 
@@ -23,10 +24,11 @@ MAX_HELD_CHARS = 128 * 2**20
 """Of the request bodies in one file. Later spans are read by their usage alone."""
 
 
-def _names(gen_ai: str, open_inference: str = "") -> tuple[str, ...]:
+def _names(gen_ai: str, open_inference: str = "", ai_sdk: str = "") -> tuple[str, ...]:
     return (
         *(f"gen_ai.usage.{name}" for name in gen_ai.split()),
         *(f"llm.token_count.{name}" for name in open_inference.split()),
+        *(f"ai.usage.{name}" for name in ai_sdk.split()),
     )
 
 
@@ -36,11 +38,13 @@ _READ = _names(
     "cache_read.input_tokens cache_read_input_tokens details.cache_read_tokens input_tokens.cached "
     "details.cache_read_input_tokens",
     "prompt_details.cache_read",
+    "cachedInputTokens inputTokenDetails.cacheReadTokens",
 )
 _WRITE = _names(
     "cache_creation.input_tokens cache_write.input_tokens cache_creation_input_tokens "
     "details.cache_write_tokens details.cache_creation_input_tokens input_tokens.cache_write",
     "prompt_details.cache_write",
+    "inputTokenDetails.cacheWriteTokens",
 )
 _SHORT, _LONG = _names("input_tokens.cache_write_5m"), _names("input_tokens.cache_write_1h")
 _KIND = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type")
@@ -59,7 +63,7 @@ class Spans(LogFormat):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
         self._parents: dict[_Key, str] = {}
-        self._billed: dict[_Key, tuple[Exchange, str]] = {}
+        self._billed: dict[_Key, tuple[Exchange, Fields]] = {}
         self._unbilled: dict[_Key, int] = {}
         self._held_chars = 0
 
@@ -85,11 +89,10 @@ class Spans(LogFormat):
             if key not in outer and not any(each in self._billed for each in self._above(key)):
                 self.origin.on_problem(line, "a call with no usage, so it is left out")
         for key in list(self._billed):
-            exchange, text = self._billed.pop(key)
+            exchange, content = self._billed.pop(key)
             if key not in outer:
                 with suppress(RecordError):
-                    body = stored_object(text)
-                    exchange.request = body if "model" in body and holds_prompt(body) else None
+                    _add_request(exchange, content)
                 yield exchange
 
     def _above(self, key: _Key) -> set[_Key]:
@@ -122,9 +125,20 @@ class Spans(LogFormat):
         )
         exchange.record_id = f"span {key} {start_s}"
         exchange.unjudged = Unjudged.SEVERAL_CALLS if kind in _SUMS else None
-        text = text_at(values, "input.value") if kind == "llm" else ""
-        self._held_chars += len(text)
-        self._billed[key] = exchange, text if self._held_chars <= MAX_HELD_CHARS else ""
+        content = {name: value for name, value in values.items() if name.startswith(CONTENT)}
+        if kind == "llm" and "input.value" in values:
+            content["input.value"] = values["input.value"]
+        self._held_chars += sum(len(each) for each in content.values() if isinstance(each, str))
+        self._billed[key] = exchange, content if self._held_chars <= MAX_HELD_CHARS else {}
+
+
+def _add_request(exchange: Exchange, content: Fields) -> None:
+    """OpenInference often has the body as it was sent. Other spans have a view of the prompt."""
+    body = stored_object(content.get("input.value"))
+    if "model" in body and holds_prompt(body):
+        exchange.request = body
+    elif not exchange.unjudged and (viewed := chat_body(content)):
+        exchange.request, exchange.rewritten = {"model": exchange.model, **viewed}, True
 
 
 def _bill(values: Fields, prompt: int) -> Bill:

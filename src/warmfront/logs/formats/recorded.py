@@ -42,12 +42,17 @@ def recorded_exchange(record: Fields, sent: bytes, answered: bytes, coding: str)
     changes_cache = changed_cache(text_at(record, "method").upper(), record.get("url")) is not None
     billed = changes_cache or read_response(answered).bill is not None
     # Other services have paths such as /messages too.
-    if not billed and not sent.lstrip().startswith(b"{"):
+    if not billed and (not sent.lstrip().startswith(b"{") or _is_web_apps(record)):
         return None
     request = request_body(sent)
     if not billed and not (request and holds_prompt(request)):
         return None
     return exchange_from_record({**record, "request": request, "response": answered})
+
+
+def _is_web_apps(record: Fields) -> bool:
+    """Many have a route of the same name as Ollama's."""
+    return text_at(record, "url").partition("?")[0].endswith("/api/chat")
 
 
 def _plain(body: bytes, coding: str) -> bytes:

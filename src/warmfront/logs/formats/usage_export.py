@@ -18,8 +18,10 @@ from warmfront.prompt.jsontext import Fields
 _CONSOLE = "usage_input_tokens_"
 _GROUPED_BY = (
     "model model_version workspace workspace_id api_key api_key_id project_id user_id batch "
-    "usage_type service_tier context_window inference_geo speed api_source"
+    "usage_type service_tier context_window inference_geo speed api_source product "
+    "completion_window"
 )
+_UNIQUE_IDS = ("workspace_id", "api_key_id", "project_id")
 _BUCKETS_S = (60, 3600, 86_400)
 _AUDIO_IN_TOTALS_S = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 """OpenAI's reports of 2024 count audio apart."""
@@ -57,11 +59,17 @@ def _exchange(bucket: Fields, row: Fields) -> Exchange | None:
     bill = bill._replace(terms=read_terms(row | {"service_tier": "batch"} if batch else row, {}))
     model = text_at(row, "model") or text_at(row, "model_version")
     exchange = billed_exchange("openai" if of_openai else "anthropic", model, bill, start_s)
-    exchange.requests, exchange.unjudged = first_count(row, "num_model_requests"), Unjudged.SUM
+    exchange.requests, exchange.unjudged = (
+        first_count(row, "num_model_requests", "requests"),
+        Unjudged.SUM,
+    )
     exchange.workspace = text_at(row, "workspace") or text_at(row, "workspace_id")
     exchange.project = text_at(row, "project_id") or text_at(row, "api_key")
     groups = [str(row.get(name) or "").lower() for name in _GROUPED_BY.split()]
     exchange.record_id = f"sum {exchange.provider} {_period(bucket, start_s)} {groups}"
+    # The providers' ids are unique, so rows with equal ones are of one organisation.
+    owned = any(row.get(name) for name in _UNIQUE_IDS)
+    exchange.may_be_superseded = owned or _is_partial(bucket, start_s)
     return exchange if any(bill.usage) else None
 
 
@@ -72,6 +80,11 @@ def _period(bucket: Fields, start_s: float) -> tuple[float, float] | float:
         return start_s
     width_s = next((each for each in _BUCKETS_S if end_s - start_s <= each), _BUCKETS_S[-1])
     return start_s // width_s, width_s
+
+
+def _is_partial(bucket: Fields, start_s: float) -> bool:
+    end_s = parse_time_s(bucket.get("ending_at") or bucket.get("end_time"))
+    return end_s is not None and end_s - start_s not in _BUCKETS_S
 
 
 def _anthropics(row: Fields) -> Bill:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 
 from warmfront.diagnosis.totals import Totals
+from warmfront.ledger import Savings
 from warmfront.prompt.jsontext import Fields
-from warmfront.report.result import totals_json
+from warmfront.report.result import input_costs_json, is_negligible, savings_json, totals_json
 
 _BUCKETS = 60
 _STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400)
@@ -13,7 +14,10 @@ _STEPS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200,
 
 def page_totals(totals: Totals, whole: Totals | None = None) -> Fields:
     """A part of a `whole` has dollars if that does, so a chart has them in all bars or none."""
-    return totals_json(totals, priced=(whole or totals).priced) | {
+    priced = (whole or totals).priced
+    return totals_json(totals, priced=priced) | {
+        **input_costs_json(totals, priced=priced),
+        "clear": totals.is_clear,
         "misses": totals.misses,
         "failed_requests": totals.failed_requests,
         "unjudged": totals.unjudged_requests + totals.uncounted_rows,
@@ -22,6 +26,10 @@ def page_totals(totals: Totals, whole: Totals | None = None) -> Fields:
         "hit_first_token_s": totals.hit_first_token_s,
         "miss_first_token_s": totals.miss_first_token_s,
     }
+
+
+def page_savings(savings: Savings | None) -> Fields | None:
+    return savings and (savings_json(savings) or {}) | {"negligible": is_negligible(savings)}
 
 
 def page_series(

@@ -7,9 +7,9 @@ from warmfront.diagnosis.results import Diagnosis
 from warmfront.diagnosis.totals import Totals, totals_by
 from warmfront.prompt.jsontext import Fields
 from warmfront.report.html.conversations import finding_id, pack_conversations
-from warmfront.report.html.figures import page_series, page_totals, step_s_for
+from warmfront.report.html.figures import page_savings, page_series, page_totals, step_s_for
 from warmfront.report.html.page import build_page
-from warmfront.report.result import Report, finding_json, savings_json
+from warmfront.report.result import Report, finding_json
 from warmfront.report.terminal.text import advice
 
 _MOST_PROBLEMS = 100
@@ -22,8 +22,8 @@ def render_report(report: Report) -> str:
     for finding in summary.findings:
         tokens_by_cause[finding.cause] += finding.lost_tokens
     data = {
-        "totals": page_totals(summary.totals),
-        "gateway": savings_json(report.savings),
+        "totals": page_totals(summary.totals) | {"clear": report.is_clear},
+        "gateway": page_savings(report.savings),
         **_period(report.diagnoses, summary.totals),
         "findings": [
             finding_json(each) | {"id": finding_id(each.example.miss), "fix": advice(each)}
@@ -34,14 +34,13 @@ def render_report(report: Report) -> str:
         "models": _models(report.diagnoses),
         "notes": [note.text for note in summary.notes],
         "unjudged": summary.unjudged_texts(),
-        "unbilled_requests": summary.totals.unbilled_requests,
         "compared": summary.agreement.compared,
         "agreed": summary.agreement.agreed,
         "files": list(report.files[:_MOST_FILES]),
         "file_count": len(report.files),
         "problems": [problem._asdict() for problem in report.problems[:_MOST_PROBLEMS]],
         "problem_count": len(report.problems),
-        "packed": pack_conversations(report.diagnoses),
+        "packed": pack_conversations(report.diagnoses, summary.findings),
     }
     return build_page("report/html/scripts/report.js", data=data).html
 

@@ -1,16 +1,26 @@
 """The report as it appears in a terminal."""
 
 import math
+from collections import Counter
 from datetime import UTC, datetime
 
 from rich.console import Console
 from rich.text import Text
 
 from warmfront.diagnosis.totals import Totals
-from warmfront.report.result import Report
+from warmfront.ledger import Savings
+from warmfront.report.result import Report, failure_of, is_negligible
 from warmfront.report.summary import Finding
 from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
-from warmfront.report.terminal.text import advice, counted, dollars, plain, tokens
+from warmfront.report.terminal.text import (
+    advice,
+    counted,
+    dollars,
+    plain,
+    seconds,
+    tokens,
+    verdict_counts,
+)
 
 _FEWEST_ROWS = 24
 _PIPED_ROWS = 40
@@ -20,6 +30,13 @@ _GROUPS = 31
 _UNPRICED_MODELS = 3
 _BAR_CELLS = 30
 _GUTTER = 11
+_FAILURES = {
+    "error": "with an error in the response",
+    "cut": "cut off before the end",
+    "web_page": "answered by a web page",
+    "rejected": "with markers that the API refuses",
+    "status_499": "given up by the client",
+}
 
 
 def print_report(report: Report, *, everything: bool = False) -> None:
@@ -38,13 +55,14 @@ def print_report(report: Report, *, everything: bool = False) -> None:
     if avoidable := [each for each in findings if each.avoidable]:
         middle = [*_findings(console, avoidable, room), *([Text()] if apart else []), *apart]
     else:
-        middle = apart or [_verdict(report)]
+        middle = apart or [_conclusion(report)]
     lines = [*top, *middle, *notes]
     console.print(Text("\n").join(lines), soft_wrap=True)
 
 
 def _print_groups(console: Console, report: Report, *, everything: bool) -> None:
-    groups = report.groups
+    groups, summary = report.groups, report.summary
+    failed, unjudged = bool(summary.totals.failed_requests), bool(summary.unjudged)
     shown = groups if everything else groups[-_GROUPS:] if report.by == "day" else groups[:_GROUPS]
     rows = [
         (
@@ -53,12 +71,23 @@ def _print_groups(console: Console, report: Report, *, everything: bool) -> None
             tokens(totals.prompt_tokens),
             "" if totals.read_share is None else f"{totals.read_share:.0%}",
             f"{totals.misses:,}",
+            *([f"{totals.failed_requests:,}"] if failed else []),
+            *([f"{totals.unjudged_requests + totals.uncounted_rows:,}"] if unjudged else []),
             dollars(totals.cost_usd if totals.priced else None),
             dollars(totals.lost_usd) if totals.priced else "",
         )
         for _, label, totals in shown
     ]
-    headings = (">Requests", ">Prompt tokens", ">Read", ">Misses", ">Cost", ">Lost")
+    headings = (
+        ">Requests",
+        ">Prompt tokens",
+        ">Read",
+        ">Misses",
+        *[">Failed"] * failed,
+        *[">Unjudged"] * unjudged,
+        ">Cost",
+        ">Lost",
+    )
     console.print(table((str(report.by).capitalize(), *headings), rows))
     if hidden := len(groups) - len(shown):
         console.print(Text(f"--all shows {hidden:,} more.", "dim"))
@@ -84,6 +113,13 @@ def _figures(console: Console, report: Report) -> list[Text]:
     totals, agreement = report.summary.totals, report.summary.agreement
     savings = report.savings
     rows = {
+        "Estimated": totals.predicted_requests
+        and f"by the rules, for {counted(totals.predicted_requests, 'request')} with no response: "
+        "those tokens, dollars and verdicts are no bill",
+        "Lost": totals.unpriced_lost_tokens
+        and f"{tokens(totals.unpriced_lost_tokens)} tokens computed again"
+        + (f", about {seconds(totals.lost_s)} of prefill" if totals.lost_s else ""),
+        "Verdicts": verdict_counts(totals),
         "Tokens": f"{tokens(totals.read_tokens)} read, {tokens(totals.written_tokens)} written, "
         f"{tokens(totals.uncached_tokens)} uncached, {tokens(totals.output_tokens)} output"
         + (f" ({dollars(totals.output_usd)})" if totals.output_usd else ""),
@@ -95,10 +131,7 @@ def _figures(console: Console, report: Report) -> list[Text]:
         and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_cost_usd)} "
         f"and saved {dollars(totals.ping_saved_usd)}",
         "Total": totals.pings and f"{dollars(totals.cost_usd)} for input, output and pings",
-        "Gateway": savings
-        and f"{'lost' if round(savings.saved_usd, 12) < 0 else 'saved'} "
-        f"{dollars(abs(savings.saved_usd))} against sending direct, "
-        f"where input would have cost about {dollars(savings.direct_usd)}",
+        "Gateway": savings and _against_direct(savings),
     }
     lines = _cost_bars(console, totals)
     for label, words in rows.items():
@@ -132,7 +165,7 @@ def _cost_bars(console: Console, totals: Totals) -> list[Text]:
             _label("No cache"),
             f"{no_cache_usd} ",
             ((unused * round(totals.no_cache_input_usd / usd_per_cell)).ljust(width), "dim"),
-            (f" {verdict}", "green" if saving > 0 else "red"),
+            (f" {verdict}", "red" if saving < 0 else "green" if saving and totals.is_clear else ""),
         ),
     ]
 
@@ -147,19 +180,35 @@ def _reuse(totals: Totals) -> str:
     return ", ".join(parts)
 
 
-def _verdict(report: Report) -> Text:
-    summary, totals = report.summary, report.summary.totals
-    if totals.failed_requests and totals.failed_requests == totals.requests:
+def _against_direct(savings: Savings) -> str:
+    direct = (
+        f"against sending direct, where input would have cost about {dollars(savings.direct_usd)}"
+    )
+    if is_negligible(savings):
+        return f"made no difference {direct}"
+    return (
+        f"{'lost' if savings.saved_usd < 0 else 'saved'} {dollars(abs(savings.saved_usd))} {direct}"
+    )
+
+
+def _conclusion(report: Report) -> Text:
+    """For a report with no finding."""
+    totals = report.summary.totals
+    failed, judged = totals.failed_requests, totals.hits + totals.new_requests
+    if failed and failed == totals.requests:
         return Text("Every request failed.", "red")
-    if not summary.unjudged:
-        if any(not problem.skipped_file for problem in report.problems):
-            return Text("No misses in what could be read, which is not all of the input.")
-        if not totals.read_tokens and totals.requests - totals.failed_requests > 1:
-            return Text("No misses, but nothing was read from the cache.", "yellow")
-        return Text("No misses: nothing reusable was lost.", "green")
-    if judged := totals.requests - totals.unjudged_requests - totals.failed_requests:
-        return Text(f"Only {judged:,} of the requests could be judged, and none of those missed.")
-    return Text("No request could be judged, so misses cannot be ruled out.", "yellow")
+    if not judged:
+        return Text("No request could be judged, so misses cannot be ruled out.", "yellow")
+    if not totals.is_clear:
+        text = f"Only {judged:,} of the requests could be judged, and none of those missed."
+        return Text(text, "red" if failed > judged else "yellow")
+    if not report.is_clear:
+        return Text("No misses in what could be read, which is not all of the input.", "yellow")
+    if not totals.read_tokens and totals.requests > 1:
+        return Text("No misses, but nothing was read from the cache.", "yellow")
+    if totals.predicted_requests:
+        return Text("No misses are predicted. Only responses can confirm that.")
+    return Text("No misses: nothing reusable was lost.", "green")
 
 
 def _beyond_control(console: Console, findings: list[Finding], everything: bool) -> list[Text]:
@@ -174,7 +223,7 @@ def _beyond_control(console: Console, findings: list[Finding], everything: bool)
 
 
 def _findings(console: Console, findings: list[Finding], room: int | None) -> list[Text]:
-    shown = findings if room is None else findings[: max(1, min(_HEADLINES, room // 3))]
+    shown = findings if room is None else findings[: max(1, min(_HEADLINES, (room - 2) // 3))]
     blocks = [hanging(console, _amount(finding), _headline(finding)) for finding in shown]
     # The last two rows are kept for the hint.
     used = sum(map(len, blocks)) + 2
@@ -196,7 +245,10 @@ def _findings(console: Console, findings: list[Finding], room: int | None) -> li
 
 
 def _amount(finding: Finding) -> Text:
-    return Text(f"{dollars(finding.lost_usd):>{_GUTTER - 2}}  ", "bold red")
+    amount = dollars(finding.lost_usd)
+    if finding.lost_usd is None and finding.lost_s:
+        amount = seconds(finding.lost_s)
+    return Text(f"{amount:>{_GUTTER - 2}}  ", "bold red")
 
 
 def _headline(finding: Finding) -> Text:
@@ -226,7 +278,9 @@ def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
     if not everything and len(texts) > _NOTES:
         texts[_NOTES - 1 :] = [f"--all shows {len(texts) - _NOTES + 1} more notes."]
     texts += summary.unjudged_texts()
-    if summary.unpriced:
+    if summary.unpriced and (
+        summary.totals.cost_usd or not all(d.server for d in report.diagnoses)
+    ):
         names = list(summary.unpriced)
         if not everything and len(names) > _UNPRICED_MODELS:
             names[_UNPRICED_MODELS:] = [f"{len(names) - _UNPRICED_MODELS} more"]
@@ -234,15 +288,21 @@ def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
             f"The dollars leave out {counted(summary.totals.unpriced_requests, 'request')} to "
             f"unpriced models: {', '.join(names)}. Give prices with --models FILE."
         )
-    if unbilled := summary.totals.unbilled_requests:
+    if unbilled := summary.totals.unbilled_requests - summary.totals.predicted_requests:
         texts.append(
-            f"Tokens and dollars are estimates for {counted(unbilled, 'request')} with no usage."
+            f"Tokens and costs leave out {counted(unbilled, 'request')} with no usage. "
+            "Any loss among them is an estimate."
         )
     if failed := summary.totals.failed_requests:
-        texts.append(f"{counted(failed, 'request')} failed, and cost nothing.")
+        texts.append(f"{counted(failed, 'request')} failed: {_failures(report)}.")
     label = _label("Note", "yellow")
     lines = [line for text in texts for line in hanging(console, label, Text(plain(text)))]
     return [Text(), *lines] if lines else []
+
+
+def _failures(report: Report) -> str:
+    kinds = Counter(filter(None, map(failure_of, report.diagnoses))).most_common(_NOTES)
+    return ", ".join(f"{n:,} {_FAILURES.get(k) or 'with ' + k.replace('_', ' ')}" for k, n in kinds)
 
 
 def _rows(console: Console, lines: list[Text]) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 if TYPE_CHECKING:
+    from warmfront.diagnosis.totals import Totals
     from warmfront.report.summary import Finding
 
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -40,14 +41,26 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def seconds(amount: float) -> str:
+    return f"{amount:,.0f} s" if amount >= 10 else f"{amount:.2g} s"
+
+
 def advice(finding: "Finding") -> str:
-    """The fix, and its saving where that is not simply the loss."""
+    return finding.fix + caution(finding)
+
+
+def caution(finding: "Finding") -> str:
+    """What follows a fix whose saving is not simply the loss."""
     usd = finding.saving_usd
     if usd is None or usd == finding.lost_usd:
-        return finding.fix
+        return ""
     if usd > 0:
-        return f"{finding.fix} After its dearer writes, that would have saved {dollars(usd)}."
-    return f"{finding.fix} But not on this traffic: it would have cost {dollars(-usd)} more."
+        return f" After its dearer writes, that would have saved {dollars(usd)}."
+    return f" But not on this traffic: it would have cost {dollars(-usd)} more."
+
+
+def verdict_counts(totals: "Totals") -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in totals.verdicts.items() if count)
 
 
 def json_text(value: object, *, indent: bool = False) -> str:

@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from warmfront.apis.answer import Answer, Started
 from warmfront.apis.api import Api, Provider
+from warmfront.apis.errors import Failure
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.table import parse_prompt
 from warmfront.cache.bill import Bill
@@ -103,6 +104,8 @@ class Explainer:
             # It was diagnosed before it had any output.
             rates = self._monitor.catalog.rates(received.api.provider, self._model)
             cost = cost_of(answer.usage, rates) if rates else None
+            if not answer.stop:
+                facts["failure"] = Failure.ERROR if answer.failed else Failure.CUT
             facts["reused_tokens"] = answer.reused_tokens
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return

@@ -5,10 +5,10 @@ import { h } from "./dom.js";
 import { lostText, whatMissed } from "./findings.js";
 import { compact, count, duration, moment, plural, usd } from "./format.js";
 import { fixLine, missAnatomy } from "./miss.js";
-import { TOKEN_KINDS, button, card, choice, facts, legend, pager, verdict } from "./parts.js";
+import { TOKEN_KINDS, button, card, choice, facts, legend, pager, prose, verdict } from "./parts.js";
 import { state, update } from "./state.js";
 import { tokenSeries } from "./timeline.js";
-import { causeTitle } from "./words.js";
+import { causeTitle, failureText } from "./words.js";
 
 const CONVERSATIONS_A_PAGE = 6;
 const BARS_A_CHART = 120;
@@ -73,7 +73,6 @@ function matching(conversations) {
 
 function conversationTile(conversation, chosen) {
   const { name, requests, misses, lost_usd: dollars, lost_tokens: tokens } = conversation;
-  const failed = requests.filter(({ status }) => status >= 400).length;
   const sampled = sample(requests);
   return h(
     "li",
@@ -84,10 +83,17 @@ function conversationTile(conversation, chosen) {
       h("span.conversation-name", h("strong", name), h("span.muted", plural(requests.length, "request"))),
       sparkline(tokenSeries(sampled).bars, missIndexes(sampled)),
       misses === 0
-        ? verdict(...(failed > 0 ? ["bad", `${count(failed)} failed`] : ["good", "No misses"]))
+        ? withoutMisses(requests)
         : verdict("bad", `${plural(misses, "miss", "misses")}, ${dollars > 0 ? usd(dollars) : `${compact(tokens)} tokens`} lost`),
     ),
   );
+}
+
+function withoutMisses(requests) {
+  const [failed, unjudged] = ["failed", "unjudged"].map((name) => requests.filter((request) => request.verdict === name).length);
+  if (failed > 0) return verdict("bad", `${count(failed)} failed`);
+  if (unjudged > 0) return verdict("plain", `${count(unjudged)} unjudged`);
+  return requests.some((request) => request.predicted) ? verdict("plain", "No misses predicted") : verdict("good", "No misses");
 }
 
 /** One request from each stretch of a long conversation: its miss, if it has one. */
@@ -152,12 +158,17 @@ function requestDetail(request, previous) {
       ["In the log", `${request.file}:${request.line}`],
       ["Model", request.model],
       ...TOKEN_KINDS.map(({ name, field }) => [name, count(request[field])]),
-      ["Cost", request.cost_usd == null ? "Unpriced" : usd(request.cost_usd)],
-      request.status >= 400 && ["Status", request.status],
-      !request.billed && ["Usage", "Predicted, not billed"],
+      ["Input cost", request.cost_usd == null ? "Not known" : usd(request.cost_usd)],
+      ["Verdict", request.verdict],
+      request.predicted && ["Usage", "Predicted, not billed"],
     ]),
-    miss
-      ? [h("div.spread", whatMissed(miss), verdict("bad", `${lostText(miss)} lost`)), fixLine(miss.fix), missAnatomy(miss)]
-      : h("p", request.status >= 400 ? verdict("bad", "This request failed.") : verdict("good", "Nothing reusable was lost.")),
+    request.verdict !== "miss" && h("p", conclusion(request)),
+    miss && [h("div.spread", whatMissed(miss), verdict("bad", `${lostText(miss)} lost`)), fixLine(miss.fix), missAnatomy(miss)],
   ];
+}
+
+function conclusion({ verdict: name, why, predicted }) {
+  if (name === "failed") return verdict("bad", `This request failed with ${failureText(why)}.`);
+  if (name === "unjudged") return verdict("plain", prose(`Unjudged: ${why}.`));
+  return predicted ? verdict("plain", "No loss is predicted.") : verdict("good", "Nothing reusable was lost.");
 }

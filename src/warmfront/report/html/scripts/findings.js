@@ -1,7 +1,7 @@
 // Misses grouped by cause and place, dearest first. Each opens to the misses behind it.
 
 import { h } from "./dom.js";
-import { compact, count, largest, moment, plural, sum, usd } from "./format.js";
+import { compact, count, duration, largest, moment, plural, sum, usd } from "./format.js";
 import { fixLine, missAnatomy } from "./miss.js";
 import { bar, button, card, facts, pager, verdict } from "./parts.js";
 import { state, update } from "./state.js";
@@ -57,7 +57,7 @@ function findingRow(finding, rank, loss, source) {
   const priced = finding.lost_usd != null;
   return h(
     "li",
-    { key: finding.id },
+    { key: finding.id, class: open ? "open" : null },
     h(
       "button.finding",
       { "aria-expanded": open, onclick: toggle },
@@ -67,7 +67,7 @@ function findingRow(finding, rank, loss, source) {
         "span.finding-loss",
         h("span.spread", h("b", priced ? usd(finding.lost_usd) : tokens), h("span.muted", plural(finding.requests, "miss", "misses"))),
         bar(finding[loss.field], loss.total, "lost"),
-        h("span.muted", priced ? tokens : "Unpriced"),
+        h("span.muted", priced ? tokens : finding.lost_seconds ? `About ${duration(finding.lost_seconds)} of prefill` : "Unpriced"),
       ),
       h("span.chevron"),
     ),

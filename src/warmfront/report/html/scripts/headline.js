@@ -13,24 +13,37 @@ const answered = (totals) => totals.requests - totals.failed_requests;
 /** One request cannot read what it wrote. */
 const readsNothing = (totals) => totals.cache_read_input_tokens === 0 && answered(totals) > 1;
 
-/** What stands in the way of an all-clear where there is no miss to show. */
+/** The headline where there is no miss to show, unless all is well. */
 function doubt(totals) {
   const { requests, failed_requests: failed } = totals;
   if (failed > 0 && failed === requests) return h("h1", h("em", "Every request failed"), `: ${count(failed)} of ${count(requests)}`);
-  if (failed > answered(totals)) return h("h1", h("em", `${count(failed)} of ${count(requests)}`), " requests failed");
+  if (failed > 0) return h("h1", h("em", `${count(failed)} of ${count(requests)}`), " requests failed");
   if (totals.dropped_systems > 0) return h("h1", h("em", "The system prompt was dropped"), ` in ${plural(totals.dropped_systems, "request")}`);
-  if (totals.unjudged > 0) return h("h1", "The log holds too little to rule out misses");
+  if (!totals.clear) return h("h1", "The log holds too little to rule out misses");
   if (readsNothing(totals)) return h("h1", h("em", "Nothing was read"), ` from the cache in ${plural(answered(totals), "request")}`);
+  if (totals.predicted_requests > 0) return h("h1", `No cache misses are predicted for ${plural(requests, "request")}`);
   return null;
 }
 
-export const isClear = (totals) => totals.misses === 0 && doubt(totals) == null;
+/** The server says whether each verdict was a hit or new. */
+export const isClear = (totals) => totals.clear && doubt(totals) == null;
 
 export function headline(totals) {
   const failures = totals.failed_requests > 0 && [", and ", h("em", `${count(totals.failed_requests)} failed`)];
-  if (totals.misses === 0) return doubt(totals) ?? h("h1", `No cache misses in ${plural(answered(totals), "request")}`, failures);
-  const loss = totals.lost_usd > 0 ? usd(totals.lost_usd) : `${compact(totals.lost_tokens)} tokens`;
-  return h("h1", h("em", loss), ` lost to ${plural(totals.misses, "cache miss", "cache misses")}`, failures);
+  if (totals.misses === 0) return doubt(totals) ?? h("h1", `No cache misses in ${plural(totals.requests, "request")}`);
+  const inTokens = `${compact(totals.lost_tokens)} tokens${totals.lost_seconds ? ` and about ${duration(totals.lost_seconds)} of prefill` : ""}`;
+  const loss = totals.lost_usd > 0 ? usd(totals.lost_usd) : inTokens;
+  return h("h1", totals.predicted_requests > 0 && "An estimated ", h("em", loss), ` lost to ${plural(totals.misses, "cache miss", "cache misses")}`, failures);
+}
+
+/** How many requests got each verdict, and whether the figures are bills. */
+export function verdictLine({ verdicts, predicted_requests: predicted }) {
+  const tones = { hit: "good", miss: "bad", new: "plain", failed: "bad", unjudged: "plain" };
+  return h(
+    "p.together.verdicts",
+    Object.entries(verdicts).map(([name, requests]) => requests > 0 && verdict(tones[name], `${count(requests)} ${name}`)),
+    predicted > 0 && h("span.tag", `Estimated by the rules for ${plural(predicted, "request")} with no response`),
+  );
 }
 
 /** What sums alone show to be wrong. The report has notes of its own, from single requests. */
@@ -50,8 +63,8 @@ export function troubles(totals) {
 export function savingsNotice(gateway) {
   if (gateway == null) return null;
   const { saved_usd: saved, paid_usd: paid, direct_usd: direct } = gateway;
-  let balance = verdict("plain", "The gateway saved nothing");
-  if (saved !== 0) balance = saved > 0 ? verdict("good", `The gateway saved ${usd(saved)}`) : verdict("bad", `The gateway lost ${usd(-saved)}`);
+  let balance = verdict("plain", "The gateway made no difference");
+  if (!gateway.negligible) balance = saved > 0 ? verdict("good", `The gateway saved ${usd(saved)}`) : verdict("bad", `The gateway lost ${usd(-saved)}`);
   return h("p.notice.savings", h("strong", balance), ` against sending direct: input cost ${usd(paid)}, and would have cost an estimated ${usd(direct)}.`);
 }
 
@@ -71,17 +84,19 @@ function tile(title, hint, figure, gauge, note) {
   return h("div.card.tile", h("h2", { title: hint }, title), h("p.figure", figure), gauge, h("p.muted", note));
 }
 
-function costTile({ cost_usd: cost, uncached_cost_usd: uncached, unpriced_requests: unpriced }) {
+function costTile(totals) {
+  const { input_cost_usd: cost, uncached_input_cost_usd: uncached, unpriced_requests: unpriced } = totals;
+  const output = totals.cost_usd - cost;
   const [saved, without] = [uncached - cost, ` against ${usd(uncached)} uncached`];
   let note = "The same as with no caching";
-  if (saved > 1e-9) note = [verdict("good", `${usd(saved)} saved`), without];
+  if (saved > 1e-9) note = [verdict(totals.clear ? "good" : "plain", `${usd(saved)} saved`), without];
   if (saved < -1e-9) note = [verdict("bad", `${usd(-saved)} more`), without];
   return tile(
-    "Cost",
-    "Input and output, at list prices",
+    totals.predicted_requests > 0 ? "Estimated input cost" : "Input cost",
+    "Reads, writes, uncached input and pings, at list prices",
     usd(cost),
     bar(cost, Math.max(cost, uncached), "paid"),
-    [note, unpriced > 0 && `. Leaves out ${plural(unpriced, "unpriced request")}`],
+    [note, output > 1e-9 && `. Output cost ${usd(output)} more`, unpriced > 0 && `. Leaves out ${plural(unpriced, "unpriced request")}`],
   );
 }
 
@@ -102,10 +117,10 @@ function lostTile(totals) {
   return tile(
     inDollars ? "Lost to misses" : "Tokens lost to misses",
     "What would have been read from the cache, but was not",
-    inDollars ? usd(dollars ?? 0) : compact(tokens),
-    inDollars ? bar(dollars, totals.cost_usd, "lost") : bar(tokens, promptTokens(totals), "lost"),
+    tokens === 0 && totals.verdicts.hit + totals.verdicts.new === 0 ? "Unknown" : inDollars ? usd(dollars ?? 0) : compact(tokens),
+    inDollars ? bar(dollars, totals.input_cost_usd, "lost") : bar(tokens, promptTokens(totals), "lost"),
     misses === 0
-      ? (isClear(totals) ? verdict("good", "Nothing reusable was lost") : totals.unjudged > 0 ? "Not every request could be judged" : "No miss, but no all-clear either")
+      ? (isClear(totals) ? verdict("good", "Nothing reusable was lost") : !totals.clear ? "Not every request could be judged" : "No miss, but no all-clear either")
       : [inDollars ? `${compact(tokens)} tokens in ` : "In ", share],
   );
 }
@@ -113,7 +128,7 @@ function lostTile(totals) {
 /** Not the read ratio: that leaves out writes, so a cache that rewrites half of its prompts can score 100%. */
 function readShareTile(totals) {
   return tile(
-    "Prompt tokens read",
+    totals.predicted_requests > 0 ? "Predicted to be read" : "Prompt tokens read",
     "read / (read + written + uncached)",
     percent(readShare(totals)),
     usageBar(totals),

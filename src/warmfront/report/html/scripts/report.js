@@ -4,7 +4,7 @@ import { conversationsCard, showRequest } from "./conversations.js";
 import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { count, fullDate, percent, plural, times, usd } from "./format.js";
-import { headline, isClear, readShare, savingsNotice, tiles } from "./headline.js";
+import { headline, isClear, readShare, savingsNotice, tiles, verdictLine } from "./headline.js";
 import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
 import { topBar } from "./shell.js";
 import { embedded, mount, update } from "./state.js";
@@ -24,19 +24,20 @@ const missSource = {
 const [avoidable, unavoidable] = [true, false].map((is) => report.findings.filter((finding) => finding.avoidable === is));
 
 function reportPage() {
-  const links = Object.entries(SECTIONS).map(([id, text]) => h("a", { href: `#${id}` }, text));
+  const hasFindings = avoidable.length > 0 || isClear(report.totals);
+  const links = Object.entries(SECTIONS).map(([id, text]) => (id !== "findings" || hasFindings || unavoidable.length > 0) && h("a", { href: `#${id}` }, text));
   return [
     topBar("report", h("nav", links)),
     h(
       "main",
-      h("div.lede", headline(report.totals), h("p.muted", scope())),
+      h("div.lede", headline(report.totals), h("p.muted", scope()), verdictLine(report.totals)),
       tiles(report.totals),
       savingsNotice(report.gateway),
       report.notes.map((note) => h("p.notice.alarm", prose(note))),
       caveats().map((caveat) => h("p.notice", caveat)),
       h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
-      (avoidable.length > 0 || isClear(report.totals)) && findingsCard(avoidable, missSource),
-      unavoidable.length > 0 && findingsCard(unavoidable, missSource, "unavoidable", "Beyond your control"),
+      hasFindings && findingsCard(avoidable, missSource),
+      unavoidable.length > 0 && findingsCard(unavoidable, missSource, hasFindings ? "unavoidable" : "findings", "Beyond your control"),
       conversationsCard(conversations),
       modelsCard(),
       problemsCard(),
@@ -59,14 +60,15 @@ function scope() {
 
 /** What the figures rest on, where that is less than a full log. */
 function caveats() {
-  const { unbilled_requests: unbilled, untimed_requests: untimed, problem_count: problems } = report;
+  const predicted = report.totals.predicted_requests;
+  const { untimed_requests: untimed, problem_count: problems } = report;
   const unpriced = report.models.filter((model) => model.unpriced_requests > 0).map(({ model }) => model || "an unnamed model");
   const some = unpriced.length > 3 ? [...unpriced.slice(0, 3), `${count(unpriced.length - 3)} more`] : unpriced;
   return [
     ...report.unjudged.map((text) => [prose(text)]),
     unpriced.length > 0 && [`No price is known for ${some.join(", ")}. Tokens are counted, dollars are not. `, prose("Give prices with `--models`.")],
-    report.totals.failed_requests > 0 && `${plural(report.totals.failed_requests, "request")} failed, and cost nothing.`,
-    unbilled > 0 && `Usage is predicted from the rules, not billed, for ${plural(unbilled, "request")}.`,
+    report.totals.failed_requests > 0 && `${plural(report.totals.failed_requests, "request")} failed.`,
+    predicted > 0 && `Usage is predicted from the rules, not billed, for ${plural(predicted, "request")}.`,
     untimed > 0 && `The timeline leaves out ${plural(untimed, "request")} with no time.`,
     problems > 0 && ["Not all of the input could be read: ", h("a", { href: "#problems" }, plural(problems, "problem")), "."],
   ].filter(Boolean);
@@ -75,15 +77,16 @@ function caveats() {
 function modelsCard() {
   const number = (title, cell) => ({ title, class: "number", cell });
   const columns = [
-    { title: "Model", cell: (row) => row.model },
+    { title: "Model", cell: (row) => h("span.clipped", { title: row.model }, row.model) },
     { title: "Prompt tokens", class: "gauge", cell: (row) => usageBar(row) },
     number("Requests", (row) => count(row.requests)),
     number("Failed", (row) => count(row.failed_requests)),
+    number("Unjudged", (row) => count(row.unjudged)),
     number("Misses", (row) => count(row.misses)),
     number("Read", (row) => percent(readShare(row))),
     number("Amortisation", (row) => times(row.write_amortization)),
-    number("Cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.cost_usd))),
-    number("With no caching", (row) => usd(row.uncached_cost_usd)),
+    number("Input cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.input_cost_usd))),
+    number("With no caching", (row) => usd(row.uncached_input_cost_usd)),
     number("Lost", (row) => usd(row.lost_usd)),
   ];
   return card("models", "Models", legend(TOKEN_KINDS), table("Models", columns, report.models));
@@ -105,3 +108,5 @@ function agreementLine() {
 }
 
 mount(reportPage);
+// The page is drawn after the browser has looked for the place that its address names.
+document.getElementById(location.hash.slice(1))?.scrollIntoView();

@@ -13,7 +13,7 @@ const LABEL_STEPS_S = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400, 2160
 export function costCard(period) {
   const priced = isPriced(period.totals);
   const unit = priced ? (state.timelineUnit ?? "cost") : "tokens";
-  const title = `${unit === "cost" ? "Cost" : "Tokens"} ${period.timed ? "over time" : "in the log's order"}`;
+  const title = `${unit === "cost" ? "Input cost" : "Tokens"} ${period.timed ? "over time" : "in the log's order"}`;
   const units = { cost: "Cost", tokens: "Tokens" };
   return timeCard(
     "timeline",
@@ -66,9 +66,9 @@ function costSeries(series) {
   const positive = (amount) => series.map((bucket) => Math.max(0, amount(bucket) ?? 0));
   return {
     bars: [
-      { name: "Needed", fill: "paid", values: positive((bucket) => bucket.cost_usd - bucket.lost_usd) },
+      { name: "Needed", fill: "paid", values: positive((bucket) => bucket.input_cost_usd - bucket.lost_usd) },
       { name: "Lost to misses", fill: "lost", values: positive((bucket) => bucket.lost_usd) },
-      { name: "Saved", fill: "saved", values: positive((bucket) => bucket.uncached_cost_usd - bucket.cost_usd) },
+      { name: "Saved", fill: "saved", values: positive((bucket) => bucket.uncached_input_cost_usd - bucket.input_cost_usd) },
     ],
     format: usd,
     tick: shortUsd,

@@ -34,11 +34,12 @@ function unpackConversation(name, rows, position, pool) {
 }
 
 function unpackRequest(row, conversation, position, pool) {
-  const [file, line, time_s, model, status, billed, uncached, read, written, cost_usd, miss] = row;
+  const [file, line, time_s, model, verdict, why, predicted, uncached, read, written, cost_usd, miss] = row;
   const origin = { file: pool[file], line, time_s, model: pool[model], conversation, position };
   return {
-    status,
-    billed: Boolean(billed),
+    verdict: pool[verdict],
+    why: pool[why],
+    predicted: Boolean(predicted),
     input_tokens: uncached,
     cache_read_input_tokens: read,
     cache_creation_input_tokens: written,

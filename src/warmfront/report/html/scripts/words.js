@@ -11,7 +11,8 @@ const CAUSES = {
   concurrent_write: "The first write was still under way",
   below_minimum: "The prefix is too short to cache",
   no_marker: "No marker ends the repeated prefix",
-  evicted: "The entry was evicted",
+  fixed_text_last: "Fixed text stands behind changing text",
+  evicted: "The entry was evicted, or is on another replica",
   unexplained: "Unexplained",
 };
 
@@ -19,3 +20,14 @@ export const spelled = (name) => name.replaceAll("_", " ");
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const causeTitle = (cause) => CAUSES[cause] ?? capitalised(spelled(cause));
 export const lifetime = (ttlS) => (ttlS % 3600 ? `${ttlS / 60}m` : `${ttlS / 3600}h`);
+
+const FAILURES = {
+  error: "an error in the response",
+  cut: "an answer that was cut off",
+  web_page: "a web page in place of an answer",
+  rejected: "markers that the API refuses",
+  status_499: "the client giving up before the answer ended (status 499)",
+};
+
+/** What a request failed with. */
+export const failureText = (failure) => FAILURES[failure] ?? spelled(failure);

@@ -1,0 +1,73 @@
+"""What judging by bodies and judging by bills share."""
+
+from warmfront.apis.api import Provider
+from warmfront.cache.usage import Usage
+from warmfront.diagnosis import clients, fixes
+from warmfront.diagnosis.explain import Loss, entry_tokens, slack_tokens
+from warmfront.diagnosis.facts import Facts
+from warmfront.diagnosis.lineage.blind_spots import BlindSpots, Sight
+from warmfront.diagnosis.lineage.references import References
+from warmfront.diagnosis.lineage.usage import UsageLineage
+from warmfront.diagnosis.pricing import priced_miss
+from warmfront.diagnosis.results import Cause, Diagnosis, Miss
+
+
+class Context:
+    def __init__(self, excerpts: bool) -> None:
+        self.bills = UsageLineage()
+        self.references = References()
+        self.blind_spots = BlindSpots()
+        self._excerpts = excerpts
+        self._conversations = 0
+        self._counting_servers: set[str] = set()
+
+    def name_conversation(self, diagnosis: Diagnosis) -> str:
+        """Name a new conversation after where or when it began."""
+        if not diagnosis.conversation:
+            self._conversations += 1
+            where = f"{diagnosis.file}:{diagnosis.line}"
+            when = f"{diagnosis.start_s or 0:.0f}-{self._conversations}"
+            diagnosis.conversation = where if diagnosis.file else when
+        return diagnosis.conversation
+
+    def miss(self, facts: Facts, diagnosis: Diagnosis, loss: Loss, usage: Usage) -> Miss:
+        miss = priced_miss(loss, usage, facts.rules, facts.tariff.rates(usage), facts.prefill_s)
+        if miss.fix is fixes.EVICTED_OR_ROUTED and diagnosis.server:
+            miss.fix = fixes.for_eviction(diagnosis.server)
+        in_header = miss.cause is Cause.SYSTEM_CHANGED and miss.path in ("system", "system.0.text")
+        in_header &= (miss.offset or 0) < len(facts.billing_header)
+        miss.fix = clients.tailored(
+            diagnosis.client, miss.cause, miss.fix, in_attribution=in_header
+        )
+        if not self._excerpts:
+            miss.before = miss.after = None
+        return miss
+
+    def lacks_counts(self, facts: Facts, usage: Usage) -> bool:
+        """Whether a bill is silent on the cache, for a prompt that is long enough to use it."""
+        if facts.bill is None:
+            return False
+        if facts.rules.evicts:
+            # vLLM and SGLang leave out a count of zero, so one count shows that they are on.
+            if facts.bill.counts_cache:
+                self._counting_servers.add(facts.tariff.platform)
+            return facts.tariff.platform not in self._counting_servers
+        return not (facts.bill.counts_cache or facts.omits_zero_counts) and is_long(facts, usage)
+
+    def may_hide_miss(self, facts: Facts, sight: Sight, usage: Usage, name: str | None) -> bool:
+        enough = usage.read_tokens + slack_tokens(facts.rules)
+        if usage.prompt_tokens <= enough:
+            return False
+        start_s = facts.moment.start_s
+        return self.blind_spots.may_hide_miss(facts.scope, sight, name, enough, start_s)
+
+
+def is_long(facts: Facts, usage: Usage) -> bool:
+    """Whether enough of a prompt went unread for a miss to hide in it."""
+    return usage.prompt_tokens - usage.read_tokens >= entry_tokens(facts.rules)
+
+
+def lacks_writes(facts: Facts) -> bool:
+    """Whether a bill may leave a part of its prompt out. Claude's input count excludes writes."""
+    excludes = facts.tariff.provider in (Provider.ANTHROPIC, Provider.BEDROCK)
+    return bool(facts.bill and not facts.bill.counts_writes and excludes and not facts.rules.evicts)

@@ -1,0 +1,40 @@
+"""A summary in a few plain lines, and the `--max-lost` gate. `run` prints these."""
+
+from collections.abc import Iterator
+
+from warmfront.report.summary import Finding, Summary
+from warmfront.report.terminal.text import advice, counted, dollars, seconds, tokens, verdict_counts
+
+_FINDINGS = 3
+
+
+def brief_lines(summary: Summary) -> Iterator[str]:
+    totals = summary.totals
+    yield f"verdicts: {verdict_counts(totals)}." + (" No misses." if totals.is_clear else "")
+    for finding in summary.findings[:_FINDINGS]:
+        yield f"{_headline(finding)}. {advice(finding)}"
+    if (hidden := len(summary.findings) - _FINDINGS) > 0:
+        yield f"and {counted(hidden, 'more finding')}."
+    yield from (note.text for note in summary.notes)
+    yield from summary.unjudged_texts()
+
+
+def gate(summary: Summary, max_lost: float) -> str | None:
+    """Why traffic fails `--max-lost`, or None. With nothing judged there is no ground to pass."""
+    totals = summary.totals
+    if summary.lost_percent > max_lost:
+        return (
+            f"misses are {summary.lost_percent:.3g}% of the input, over the limit of {max_lost:g}%"
+        )
+    if not (totals.hits or totals.new_requests or totals.misses):
+        return "no request was both answered and judged, so --max-lost has nothing to pass"
+    return None
+
+
+def _headline(finding: Finding) -> str:
+    pattern = f" ({finding.pattern.replace('_', ' ')})" if finding.pattern else ""
+    place = f" at {finding.path}" if finding.key.place else ""
+    price = dollars(finding.lost_usd) if finding.lost_usd is not None else ""
+    price = price or (f"about {seconds(finding.lost_s)} of prefill" if finding.lost_s else "")
+    lost = f"{tokens(finding.lost_tokens)} tokens" + (f" ({price})" if price else "")
+    return f"{finding.cause}{pattern}{place} lost {lost} in {counted(finding.requests, 'request')}"
