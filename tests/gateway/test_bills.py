@@ -266,3 +266,19 @@ def test_an_outage_costs_none_of_the_allowance(tmp_path):
     gateway.send(Sent(0, request(words("next", 45_000))))
     gateway.stop()
     assert writes(gateway.provider) == 1
+
+
+def test_a_stream_that_fails_after_its_bill_saves_nothing(upstream, door, tmp_path):
+    def script(visit):
+        start = {"type": "message_start", "message": provider.answer(visit.target, "", visit.body)}
+        error = {"type": "error", "error": {"type": "overloaded_error"}}
+        visit.answer(200, "".join(f"data: {json.dumps(each)}\n\n" for each in (start, error)))
+
+    upstream.script, provider = script, Provider()
+    for body in burst_on(5000, 4):
+        door.post(body)
+    door.recorded(4)
+    door.pipeline.accounts.flush()
+
+    assert provider.bills[-1][1] == 5000
+    assert read_savings(tmp_path).saved_usd == pytest.approx(-5000 * 0.75e-6, rel=0.01)

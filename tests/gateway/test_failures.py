@@ -163,7 +163,8 @@ def test_a_client_that_leaves_in_mid_stream_stops_the_upstream(door, upstream):
         next(response.iter_raw())
 
     wait_until(lambda: upstream.visits[0].abandoned)
-    assert door.recorded(1)[0].billed.written_tokens == 3000
+    [row] = door.recorded(1)
+    assert (row.billed.written_tokens, row.status) == (3000, 499)
 
 
 def test_half_a_request_is_never_sent(proxy, upstream):

@@ -10,6 +10,7 @@ class Catalog:
     def __init__(self, rules: RuleBook | Rules | None = None, prices: PriceBook | None = None):
         """Fixed `Rules` apply to every name, as on a server that has one model."""
         self._rules = rules or RuleBook()
+        self.rule_book = self._rules if isinstance(self._rules, RuleBook) else RuleBook()
         self.prices = prices or PriceBook()
         self.rates = self.prices.rates
 

@@ -1,6 +1,7 @@
 """Options and value types that several commands share."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 
@@ -29,6 +30,16 @@ def whole_number(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or is too large")
     return int(text)
+
+
+def percent(text: str) -> float:
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 to 100")
+    return number
 
 
 def add_model(parser: argparse.ArgumentParser, default: str) -> None:

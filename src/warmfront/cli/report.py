@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import gc
-import math
 import re
 import sys
 import time
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from warmfront.cli.options import percent
 from warmfront.cli.reading import add_logs, add_no_excerpts, analyze_logs
 from warmfront.errors import InputError
 from warmfront.logs.values import parse_duration_s, parse_time_s
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_no_excerpts(parser)
     parser.add_argument(
         "--max-lost",
-        type=_percent,
+        type=percent,
         metavar="PERCENT",
         help="exit with 1 if misses are more than this share of the input cost",
     )
@@ -94,16 +94,6 @@ def run(arguments: argparse.Namespace) -> int:
     if fault := gate(report.summary, arguments.max_lost):
         print(f"warmfront: {fault}", file=sys.stderr)
     return 1 if fault else 0
-
-
-def _percent(text: str) -> float:
-    try:
-        percent = float(text.removesuffix("%"))
-    except ValueError:
-        percent = math.nan
-    if not 0 <= percent <= 100:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 to 100")
-    return percent
 
 
 def _when_s(text: str) -> float:

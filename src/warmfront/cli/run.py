@@ -6,15 +6,18 @@ import os
 import secrets
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from yarl import URL
 
 from warmfront.cli.child import exit_status, run_child
+from warmfront.cli.options import percent
 from warmfront.cli.proxy import add_gateway_arguments, open_gateway, open_signer
 from warmfront.errors import InputError
 from warmfront.gateway import certificates, environment
@@ -23,7 +26,8 @@ from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import reverse_proxy
 from warmfront.gateway.relay import Relay
-from warmfront.report.terminal.brief import brief_lines
+from warmfront.report.summary import Summary
+from warmfront.report.terminal.brief import brief_lines, gate
 from warmfront.report.terminal.text import counted, plain
 from warmfront.web import runner
 
@@ -43,7 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST",
         help="also read HTTPS requests to this host, such as your own router (may be repeated)",
     )
+    parser.add_argument(
+        "--offline",
+        action="store_true",
+        help="answer every request from the offline provider, which needs no key and costs nothing",
+    )
+    parser.add_argument(
+        "--max-lost",
+        type=percent,
+        metavar="PERCENT",
+        help="exit with 1 if misses cost more than this share of the input",
+    )
     add_gateway_arguments(parser, default_port=0)
+    parser.set_defaults(usual_state_dir=parser.get_default("state_dir"))
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
 
 
@@ -54,10 +70,22 @@ def run(arguments: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         _say(f"cannot run {command[0]}: there is no such program")
         return _NOT_FOUND
+    if arguments.offline and arguments.valkey:
+        raise InputError("--offline shares nothing with replicas: leave out --valkey.")
+    try:
+        return exit_status(_run(command, arguments))
+    except KeyboardInterrupt:
+        return exit_status(-signal.SIGINT)
+
+
+def _run(command: list[str], arguments: argparse.Namespace) -> int:
     # The terminal is the command's until it ends.
     logging.getLogger().addHandler(warnings := _Warnings())
+    keeps_ledger = not arguments.offline or arguments.state_dir is not arguments.usual_state_dir
     with ExitStack() as stack:
-        pipeline, proxy, variables = _start_gateway(arguments, stack)
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        arguments.state_dir = arguments.state_dir if keeps_ledger else folder
+        pipeline, proxy, variables = _start_gateway(arguments, folder, stack)
         try:
             # The process is tuned only now, since the command would inherit its limit on files.
             status = run_child(command, variables, tune_process)
@@ -66,23 +94,52 @@ def run(arguments: argparse.Namespace) -> int:
             return _NOT_RUNNABLE
         pipeline.policy.conversations_ended(pipeline.clock())
         pipeline.accounts.record(None)
-    for line in (*warnings.lines, *_summary(pipeline, proxy)):
+    for line in warnings.lines:
         _say(line)
-    return exit_status(status)
+    if not pipeline.monitor.totals.requests:
+        for line in _why_nothing_came(proxy, offline=arguments.offline):
+            _say(line)
+        return status or int(arguments.offline or arguments.max_lost is not None)
+    summary = pipeline.monitor.summary()
+    for line in _summary_lines(pipeline, summary, offline=arguments.offline):
+        _say(line)
+    if keeps_ledger:
+        _say(f"for details: warmfront report {shlex.quote(str(pipeline.monitor.state_dir))}")
+    # The summary holds only the latest requests, and the limit is for all of them.
+    whole = replace(summary, totals=pipeline.monitor.totals)
+    if arguments.max_lost is not None and (fault := gate(whole, arguments.max_lost)):
+        _say(f"{fault}.")
+        return status or 1
+    return status
 
 
 def _start_gateway(
-    arguments: argparse.Namespace, stack: ExitStack
+    arguments: argparse.Namespace, folder: Path, stack: ExitStack
 ) -> tuple[Pipeline, ForwardProxy, dict[str, str]]:
-    """Also returns the command's environment."""
-    signer, password, variables = open_signer(arguments), secrets.token_hex(16), dict(os.environ)
+    """Also returns the command's environment. `folder` is deleted after the run."""
+    offline, password, variables = arguments.offline, secrets.token_hex(16), dict(os.environ)
+    signer = None if offline else open_signer(arguments)
     hosts = environment.hosts_to_read(arguments.intercept, signer)
-    base_urls = environment.base_urls(variables, signer, bedrock=signer is not None)
+    base_urls = environment.base_urls(variables, signer, bedrock=offline or signer is not None)
+    if offline:
+        # Markers of ours would hide what the command's own requests lack.
+        arguments.observe |= not (arguments.split or arguments.move_volatile or arguments.stabilize)
+        arguments.keep_warm = arguments.gemini_caches = 0.0
+        defaults = environment.offline_defaults(variables)
+        base_urls = environment.base_urls(defaults, None, bedrock=True) | base_urls
+        variables |= defaults
     listener = stack.enter_context(runner.bind(arguments.host, arguments.port))
-    url, folder = runner.url_of(listener), Path(stack.enter_context(TemporaryDirectory()))
-    pipeline = open_gateway(arguments, base_urls, listener)
+    pipeline = open_gateway(arguments, base_urls, listener, folder if offline else None)
+    if offline:
+        from warmfront.cli.offline import offline_provider
+
+        stand_in = URL(stack.enter_context(offline_provider(pipeline.catalog)))
+        hosts, base_urls = (
+            {name: target._replace(stand_in=stand_in) for name, target in targets.items()}
+            for targets in (hosts, base_urls)
+        )
     relay = Relay(pipeline, trust=certificates.client_context(variables), transparent=True)
-    wrapped, by_name = environment.wrapped(base_urls, url, password)
+    wrapped, by_name = environment.wrapped(base_urls, url := runner.url_of(listener), password)
     authority, context = certificates.issue(hosts)
     app = reverse_proxy(by_name, relay, arguments.host, not_found="this is for one command only")
     proxy = ForwardProxy(app, relay, password=password, targets=hosts, context=context)
@@ -122,21 +179,25 @@ def _host(text: str) -> str:
     return host
 
 
-def _summary(pipeline: Pipeline, proxy: ForwardProxy) -> Iterator[str]:
-    totals = pipeline.monitor.totals
-    if not totals.requests:
-        yield "no request to a model came through. Any that the command made went direct."
-        if proxy.tunnelled:
-            hosts = ", ".join(proxy.tunnelled)
-            yield f"it connected to {hosts}. If one serves models, add --intercept HOST."
+def _why_nothing_came(proxy: ForwardProxy, *, offline: bool) -> Iterator[str]:
+    yield "no request to a model came through. Any that the command made went direct."
+    if proxy.tunnelled:
+        hosts = ", ".join(proxy.tunnelled)
+        yield f"it connected to {hosts}. If one serves models, add --intercept HOST."
+    if not offline:
         yield (
-            "some clients ignore HTTPS_PROXY, such as `fetch` before Node 22.21. For those, set "
+            "some clients ignore HTTPS_PROXY, such as `fetch` on Node 20. For those, set "
             "ANTHROPIC_BASE_URL or OPENAI_BASE_URL to the provider's own URL before `run`."
         )
-        return
+
+
+def _summary_lines(pipeline: Pipeline, summary: Summary, *, offline: bool) -> Iterator[str]:
+    totals, savings = pipeline.monitor.totals, pipeline.accounts.total
     share = totals.read_share or 0.0
     yield f"{counted(totals.requests, 'request')}, {share:.0%} of the input read from the cache."
-    if (savings := pipeline.accounts.total).direct_usd:
+    if offline and savings.direct_usd:
+        yield f"at the provider they would cost about ${totals.cost_usd:,.4f}."
+    elif savings.direct_usd:
         verdict = "saved" if savings.saved_usd > -5e-5 else "lost"
         yield (
             f"cost ${totals.cost_usd:,.4f}. The gateway {verdict} ${abs(savings.saved_usd):,.4f} "
@@ -144,8 +205,9 @@ def _summary(pipeline: Pipeline, proxy: ForwardProxy) -> Iterator[str]:
         )
     if totals.unpriced_requests:
         yield f"no price is known for {counted(totals.unpriced_requests, 'request')}."
-    yield from brief_lines(pipeline.monitor.summary())
-    yield f"for details: warmfront report {shlex.quote(str(pipeline.monitor.state_dir))}"
+    if summary.totals.requests < totals.requests:
+        yield f"the findings are those of the last {summary.totals.requests:,} requests."
+    yield from brief_lines(replace(summary, totals=totals))
 
 
 def _say(line: str) -> None:

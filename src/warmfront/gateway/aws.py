@@ -139,7 +139,7 @@ class _WatchedEvents:
                 yield chunk
 
     def close(self) -> None:
-        self._call.close()
+        self._call.close(GeneratorExit())
         self._raw.close()
 
 

@@ -61,7 +61,7 @@ def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) 
         return
     if exchange.stop_reason == "refusal" and (body := read_body(rewriter.original)):
         pipeline.policy.note_refused(rewriter.caller.scope, body, rewriter.added)
-    if status == 200 and rewriter.bill_kind and (exchange.usage or exchange.stop_reason):
+    if status == 200 and rewriter.bill_kind and not exchange.failure:
         pipeline.policy.note_bill(rewriter.bill_kind, exchange.usage is not None)
     exchange.start_s = trip.arrived_s if trip.sent_s is None else trip.sent_s
     exchange.first_token_s = trip.first_token_s
@@ -100,12 +100,14 @@ def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
         decision.arrival.rates = rates or decision.arrival.rates
         if exchange.bill and not exchange.bill.splits_lifetimes:
             usage = with_planned_lifetimes(usage, decision.plan.usage)
-        cost = pipeline.policy.bill(decision, usage)
+        cost = pipeline.policy.bill(decision, usage, failed=exchange.failure is not None)
         if charge:
             pipeline.accounts.amend(charge, cost.keep_warm_usd)
     saving, saved_usd = None, 0.0
     direct_usd = cost.direct_usd + _saved_by_gemini_cache(pipeline, trip, exchange, rates)
     if usage and rates:
+        # It is not known what a provider charges for an answer that fails, so it saves nothing.
+        direct_usd = min(direct_usd, cost.paid_usd) if exchange.failure else direct_usd
         saving = Saving(
             trip.arrived_s, exchange.workspace, exchange.model, direct_usd, cost.paid_usd
         )

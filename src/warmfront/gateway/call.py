@@ -21,6 +21,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple, Self
 
+from warmfront.apis.errors import Failure
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway import rejections
 from warmfront.gateway.billing import Trip, record
@@ -192,17 +193,22 @@ class Call:
             self._release_claim()
 
     def close(self, error: BaseException | None = None) -> None:
-        """The response is over, or there will be none."""
+        """The response is over, or there will be none.
+
+        An `Exception` means that the upstream failed, and any other error that the client left.
+        """
         if self.state is State.CLOSED:
             return
-        self.state, trip = State.CLOSED, self._trip
+        self.state, trip, broke = State.CLOSED, self._trip, isinstance(error, Exception)
         self._pipeline.monitor.waiting.remove(self._ticket)
         with self._guard("Recording an exchange"):
             reply = trip.reader.finish() if trip.reader else None
             if reply and reply.usage:
                 self.answering()
-            unanswered = _UPSTREAM_FAILED if isinstance(error, Exception) else _CLIENT_LEFT
-            record(self._pipeline, trip, reply, trip.status or unanswered)
+            status = trip.status or (_UPSTREAM_FAILED if broke else _CLIENT_LEFT)
+            if error and not broke and reply and reply.failure is Failure.CUT:
+                status = _CLIENT_LEFT
+            record(self._pipeline, trip, reply, status)
         self._withdraw()
 
     def _step(self) -> Step | None:

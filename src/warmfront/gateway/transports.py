@@ -146,12 +146,12 @@ class _WatchedStream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def close(self) -> None:
         self._unread.cancel()
-        self._call.close()
+        self._call.close(GeneratorExit())
         self._response.close()
 
     async def aclose(self) -> None:
         self._unread.cancel()
-        self._call.close()
+        self._call.close(GeneratorExit())
         await self._response.aclose()
 
 

@@ -172,8 +172,11 @@ class Policy:
         if refused and (familiarity := decision.arrival.familiarity):
             familiarity.visit.on_retry = familiarity
 
-    def bill(self, decision: Decision, usage: Usage) -> InputCost:
-        """Replace the stake by what the request earned or lost. The last bill counts."""
+    def bill(self, decision: Decision, usage: Usage, *, failed: bool = False) -> InputCost:
+        """Replace the stake by what the request earned or lost. The last bill counts.
+
+        One whose answer `failed` earns nothing.
+        """
         arrival, stake, rates = decision.arrival, decision.stake, decision.arrival.rates
         self._advance(decision, Stage.BILLED)
         first, decision.billed, rates = decision.billed is None, usage, rates or USUAL_RATES
@@ -189,7 +192,7 @@ class Policy:
         direct_usd = rates.input_usd(direct)
         uncovered_usd = max(0.0, paid_usd - long_usd - direct_usd - stake.worst_usd)
         cost = InputCost(direct_usd, paid_usd, long_usd + min(stake.overdraft_usd, uncovered_usd))
-        self._book(decision, cost.earned_usd)
+        self._book(decision, min(0.0, cost.earned_usd) if failed else cost.earned_usd)
         if first:
             self._memory(arrival.workspace).sizes.learn(arrival.sizes, decision.plan, usage)
             if self._allowance and not arrival.sizes.unsized:
