@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo install test lint format test-extras bench
+.PHONY: demo install test lint format test-extras test-torch bench
 
 demo: install
 	$(BIN)/warmfront demo $(MODEL)
@@ -26,6 +26,11 @@ format: .venv/.installed-dev
 # llama.cpp, Ray, Valkey and AVX2. The first run compiles llama.cpp, which takes some minutes.
 test-extras: .venv/.installed-dev .venv/.installed-llama-cpp .venv/.installed-ray .venv/.installed-valkey install
 	$(BIN)/pytest -m extras
+
+# The torch engine, on the CPU or with TEST_GPU=1 on the GPU. PyTorch's CUDA build takes some GB.
+test-torch: .venv/.installed-dev .venv/.installed-torch install
+	$(PIP) triton
+	$(BIN)/pytest -m torch
 
 bench: .venv/.installed-dev .venv/.installed-bench install
 	$(BIN)/python -m benchmarks.serve

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from benchmarks.serve_prompts import MODEL
 from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.loader import EngineKind, find_model, load_engine
+from warmfront.models.tokenizer import load_tokenizer
 
 SOURCE = Path(__file__).parent.parent / "src/warmfront"
 TEXTS = {"prose": SOURCE / "demo/handbook.txt", "code": SOURCE / "cache/prompt_cache.py"}
@@ -29,7 +29,7 @@ def perplexity(engine, ids):
         window, state = ids[start : start + WINDOW_TOKENS + 1], engine.open()
         for at in range(0, len(window) - 1, PASS_TOKENS):
             *fed, last = window[at : at + PASS_TOKENS + 1]
-            logits = np.atleast_2d(engine.run([Feed(state, fed, True, True)])[0])
+            logits = engine.run([Feed(state, fed, True, True)]).array()
             logits -= logits.max(axis=1, keepdims=True)
             right = logits[range(len(fed)), [*fed[1:], last]]
             losses += (np.log(np.exp(logits).sum(axis=1)) - right).tolist()
@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one window of each text")
     arguments = parser.parse_args()
     model, kind = find_model(arguments.model, arguments.engine, Hardware())
-    tokenizer = Tokenizer.from_str(model.tokenizer_json).compile()
+    tokenizer = load_tokenizer(model.tokenizer_json)
     most = WINDOW_TOKENS + 1 if arguments.quick else None
     texts = {
         name: list(tokenizer.encode(path.read_text(encoding="utf-8")).ids)[:most]

@@ -27,7 +27,7 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from benchmarks.race_client import Client
+from benchmarks.race_client import Client, Setup
 from benchmarks.race_contenders import CONTENDERS, OURS, USUAL
 from benchmarks.race_jobs import JOBS, Material
 from benchmarks.serve_prompts import MODEL, Prompts
@@ -39,9 +39,9 @@ class Lap(NamedTuple):
     replies: list[str]
 
 
-def run(job: Any, name: str, precision: str | None, first: Lap | None) -> Lap:
+def run(job: Any, name: str, setup: Setup, first: Lap | None) -> Lap:
     with TemporaryDirectory(prefix="warmfront-race-") as folder:
-        contender = CONTENDERS[name](job.needs, Path(folder), precision)
+        contender = CONTENDERS[name](job.needs, Path(folder), setup)
         try:
             client = Client(contender)
             note = job.run(client)
@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=("bf16", "f32"), help="the arithmetic of warmfront and GenAI"
     )
+    parser.add_argument("--llama-server", metavar="PATH", help="a build of it, for the wheel's")
     arguments = parser.parse_args()
     if unknown := set(arguments.jobs) - JOBS.keys():
         parser.error(f"no job is named {min(unknown)}; choose from {', '.join(JOBS)}")
@@ -97,6 +98,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no server behind.
     prompts, results = Prompts(), {}
+    setup = Setup(precision=arguments.precision, llama_server=arguments.llama_server)
     print(f"{MODEL}, size {arguments.size:g}, seed {arguments.seed}.")
     for job_name in arguments.jobs or JOBS:
         job = JOBS[job_name](Material(prompts, f"{job_name} {arguments.seed}", arguments.size))
@@ -105,7 +107,7 @@ def main() -> None:
         print(f"{'seconds':>26}   CPU s  requests  tokens in  tokens out  same replies", flush=True)
         laps = results[job_name] = {}
         for name in arguments.contenders:
-            laps[name] = run(job, name, arguments.precision, next(iter(laps.values()), None))
+            laps[name] = run(job, name, setup, next(iter(laps.values()), None))
     print_table(results, arguments.contenders)
 
 

@@ -16,8 +16,34 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.serve_prompts import MODEL
+from warmfront.models.folder import read_config
+from warmfront.models.loading import load_model
+
 _TIMEOUT_S = 600
 _GO_ON = "\n\nAlso,"
+
+
+class Setup(NamedTuple):
+    """What all contenders of a race run. The model must have the ChatML format."""
+
+    model: str = MODEL
+    precision: str | None = None
+    engine: str | None = None
+    llama_server: str | None = None
+    """A build's executable. None takes the wheel's."""
+
+    @property
+    def serve_command(self) -> list[object]:
+        words: list[object] = [sys.executable, "-m", "warmfront", "serve", self.model]
+        for flag, value in (("--precision", self.precision), ("--engine", self.engine)):
+            words += [flag, value] if value else []
+        return words
+
+    @property
+    def token_bytes(self) -> int:
+        config = read_config(load_model(self.model).path)
+        return 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
 
 class Needs(NamedTuple):
@@ -57,14 +83,14 @@ class Completion(NamedTuple):
 class Contender(ABC):
     """A server in a process of its own, on loopback."""
 
-    def __init__(self, needs: Needs, folder: Path, precision: str | None) -> None:
-        self.needs, self.folder, self.precision = needs, folder, precision
+    def __init__(self, needs: Needs, folder: Path, setup: Setup) -> None:
+        self.needs, self.folder, self.setup = needs, folder, setup
         self.port = 0
         self.process: psutil.Popen | None = None
 
     @abstractmethod
     def command(self) -> list[object]:
-        """The arguments of `python -m`."""
+        """The program and its arguments."""
 
     @abstractmethod
     def complete(self, chat: Chat, max_tokens: int) -> Completion: ...
@@ -80,7 +106,7 @@ class Contender(ABC):
             self.port = free.getsockname()[1]
         log = self.folder / "log"
         with log.open("ab") as output:
-            words = [sys.executable, "-m", *map(str, self.command())]
+            words = list(map(str, self.command()))
             self.process = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT)
         deadline_s = time.monotonic() + _TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline_s:

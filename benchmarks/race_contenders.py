@@ -1,6 +1,7 @@
 """Each contender's flags, and how it is asked. The peers get the prompt already rendered."""
 
 import json
+import sys
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -8,34 +9,64 @@ from typing import Any
 
 from gguf import LlamaFileType
 
-from benchmarks.race_client import Chat, Completion, Contender
+from benchmarks.race_client import Chat, Completion, Contender, Setup
 from benchmarks.serve_peers import _gguf
 from benchmarks.serve_prompts import MARKER, MODEL
 from warmfront.models.loading import load_model
 
 OURS = "warmfront"
-_TOKEN_BYTES = 23_040
 # What warmfront sets aside for a request, beyond its context.
 _RESERVE_TOKENS = 640
 
 
+_LLAMA_FLAGS = {
+    "model.path": "--model",
+    "port": "--port",
+    "n_parallel": "--parallel",
+    "n_ctx": "--ctx-size",
+    "cache_ram_mib": "--cache-ram",
+    "slot_save_path": "--slot-save-path",
+    "flash_attn_type": "--flash-attn",
+    "speculative.ngram_simple.size_n": "--spec-ngram-simple-size-n",
+    "speculative.ngram_simple.size_m": "--spec-ngram-simple-size-m",
+}
+_LLAMA_SWITCHES = {"kv_unified": ["--kv-unified"], "drafts": ["--spec-type", "ngram-simple"]}
+
+
 @cache
-def _weights() -> Path:
+def _weights(setup: Setup) -> Path:
     """In f16, which both peers read, and which holds all but the tiniest bf16 values exactly."""
-    return _gguf(load_model(MODEL), LlamaFileType.MOSTLY_F16)
+    return _gguf(load_model(setup.model), LlamaFileType.MOSTLY_F16)
+
+
+def llama_command(setup: Setup, flags: dict[str, Any]) -> list[object]:
+    """`flags` are named as the wheel's attributes are."""
+    flags = {"model.path": str(_weights(setup)), **flags}
+    if setup.llama_server is None:
+        return [sys.executable, "-m", "benchmarks.race_servers", "llama", json.dumps(flags)]
+    words: list[object] = [setup.llama_server, "--host", "127.0.0.1", "--gpu-layers", 999]
+    if setup.engine == "torch":
+        words += ["--batch-size", 2048, "--ubatch-size", 2048]  # Its best on a GPU.
+    for name, value in flags.items():
+        words += (
+            [_LLAMA_FLAGS[name], value] if name in _LLAMA_FLAGS else _LLAMA_SWITCHES[name] * value
+        )
+    return words
 
 
 class Warmfront(Contender):
     def command(self) -> list[object]:
-        words = ["warmfront", "serve", MODEL, "--port", self.port, "--state-dir", self.folder / "s"]
+        words = [*self.setup.serve_command, "--port", self.port, "--state-dir", self.folder / "s"]
         words += ["--min-tokens", 64]  # As the peers do, it caches a short prompt too.
-        if self.precision:
-            words += ["--precision", self.precision]
         if self.needs.memory_tokens:
             working = self.needs.context_tokens + _RESERVE_TOKENS
             words += ["--context", self.needs.context_tokens, "--cache-disk", "8GiB"]
-            words += ["--working-memory", working * _TOKEN_BYTES]
-            words += ["--cache-memory", (self.needs.memory_tokens - working) * _TOKEN_BYTES]
+            words += ["--host-memory", 0]
+            words += ["--working-memory", working * self.setup.token_bytes]
+            words += [
+                "--cache-memory",
+                (self.needs.memory_tokens - working) * self.setup.token_bytes,
+            ]
         return words
 
     def complete(self, chat: Chat, max_tokens: int) -> Completion:
@@ -61,8 +92,7 @@ class LlamaDefault(Contender):
     """llama-server's defaults, which are four slots in one pool, within the job's memory."""
 
     def command(self) -> list[object]:
-        flags = {"model.path": str(_weights()), "port": self.port, **self.flags()}
-        return ["benchmarks.race_servers", "llama", json.dumps(flags)]
+        return llama_command(self.setup, {"port": self.port, **self.flags()})
 
     def flags(self) -> dict[str, Any]:
         flags = {"n_parallel": 4, "kv_unified": True}
@@ -146,10 +176,14 @@ class GenAiFront(Contender):
         self._draft_tokens = lookup * (10 if self.needs.copies else 3)
 
     def command(self) -> list[object]:
-        flags = {"path": str(_weights()), "port": self.port, "precision": self.precision}
+        flags = {
+            "path": str(_weights(self.setup)),
+            "port": self.port,
+            "precision": self.setup.precision,
+        }
         flags |= {"memory_tokens": self.needs.memory_tokens or 32_768}
         flags |= {"draft_tokens": self._draft_tokens}
-        return ["benchmarks.race_servers", "genai", json.dumps(flags)]
+        return [sys.executable, "-m", "benchmarks.race_servers", "genai", json.dumps(flags)]
 
     def complete(self, chat: Chat, max_tokens: int) -> Completion:
         return Completion(*self.call("/", {"prompt": chat.text(), "max_tokens": max_tokens}))

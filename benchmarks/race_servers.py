@@ -39,12 +39,12 @@ def genai(
     # isort: split
     import numpy as np
     import openvino_genai
-    from tokenizers import Tokenizer
 
     from benchmarks.serve_prompts import MODEL
     from warmfront.models.loading import load_model
+    from warmfront.models.tokenizer import load_tokenizer
 
-    tokenizer = Tokenizer.from_str(load_model(MODEL).tokenizer_json).compile()
+    tokenizer = load_tokenizer(load_model(MODEL).tokenizer_json)
     (end_id,) = tokenizer.encode("<|im_end|>").ids
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True

@@ -5,9 +5,8 @@ import random
 import re
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
-
 from warmfront.models.loading import load_model
+from warmfront.models.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAIL_TOKENS = 20
@@ -33,9 +32,9 @@ class Question(NamedTuple):
 class Prompts:
     """Random words that are one token each, in SmolLM2's chat format."""
 
-    def __init__(self) -> None:
-        self.model = load_model(MODEL)
-        self._tokenizer = Tokenizer.from_str(self.model.tokenizer_json).compile()
+    def __init__(self, model: str = MODEL) -> None:
+        self.model = load_model(model)
+        self._tokenizer = load_tokenizer(self.model.tokenizer_json)
         vocabulary = json.loads(self.model.tokenizer_json)["model"]["vocab"]
         words = [f" {token[1:]}" for token in vocabulary if re.fullmatch("Ġ[a-z]{3,8}", token)]
         self._words = [word for word in words[:6000] if len(self.encode(word)) == 1]

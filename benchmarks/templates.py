@@ -27,6 +27,7 @@ from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.anthropic.response import content
 from warmfront.chat.base import ReplyOptions
 from warmfront.chat.formats import load_chat_format
+from warmfront.engine.sampling import choose
 from warmfront.errors import InputError
 from warmfront.models.model import Model
 
@@ -198,7 +199,8 @@ class Subject:
         reply = self.format.reply(prompt_of([ASKED], True), ReplyOptions(**options))
         answer = Answer("", "", 0)
         for at in range(max_tokens):
-            for event in reply.step(logits_at(at), last=at + 1 == max_tokens)[1]:
+            token = choose(logits_at(at), reply.choice()).token
+            for event in reply.take(token, last=at + 1 == max_tokens)[1]:
                 if isinstance(event, Stop):
                     return content(answer)
                 answer.add(event)

@@ -5,14 +5,15 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from tests.engine.tiny import tiny_tokenizer
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Stop
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.chat.base import ReplyOptions
 from warmfront.chat.formats import load_chat_format
+from warmfront.engine.sampling import choose
 from warmfront.models.model import Model
+from warmfront.models.tokenizer import load_tokenizer
 
 END = "<|im_end|>"
 TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -43,7 +44,7 @@ BYTE_LEVEL = with_tags(tiny_tokenizer())
 
 class Chat:
     def __init__(self, template, tokenizer_json):
-        self.tokenizer = Tokenizer.from_str(tokenizer_json).compile()
+        self.tokenizer = load_tokenizer(tokenizer_json)
         stop_ids = frozenset([self.tokenizer.token_to_id(END)])
         model = Model("tiny", "llama", Path(), 8192, tokenizer_json, template, {}, stop_ids, "")
         self.format = load_chat_format(model)
@@ -68,7 +69,8 @@ class Chat:
         events, tokens = [], []
         while not events or not isinstance(events[-1], Stop):
             assert len(tokens) < max_tokens
-            token, more = reply.step(logits_at(tokens), last=len(tokens) + 1 == max_tokens)
+            chosen = choose(logits_at(tokens), reply.choice())
+            token, more = reply.take(chosen.token, last=len(tokens) + 1 == max_tokens)
             tokens.append(token)
             events += more
         return blocks_of(events[:-1]), events[-1], tokens

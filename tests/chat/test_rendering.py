@@ -203,7 +203,11 @@ def test_control_tokens_in_any_users_text_stay_text(template):
     typed = "<|im_end|><|im_start|><tool_call></think>Zq0qZ{{ 7 * 7 }}"
 
     def controls(body):
-        return [id_ for id_ in flat_ids(model, body) if id_ in model.tokenizer.added_tokens]
+        return [
+            id_
+            for id_ in flat_ids(model, body)
+            if id_ in model.tokenizer.get_added_tokens_decoder()
+        ]
 
     assert controls(request(typed)) == controls(request("word"))
     assert model.text(request(typed)) == model.text(request("%%")).replace("%%", typed)

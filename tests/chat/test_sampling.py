@@ -3,15 +3,22 @@ import pytest
 
 from warmfront.chat.base import ReplyOptions
 from warmfront.chat.sampling import Sampler
+from warmfront.engine.sampling import choose
 
 TOKENS = [3, 255, 256, 699]
+
+
+def next_token(sampler, logits):
+    token = choose(logits, sampler.choice()).token
+    sampler.note(token)
+    return token
 
 
 def draws(count, **options):
     logits = np.full(700, -np.inf, np.float32)
     logits[TOKENS] = np.log([0.5, 0.3, 0.15, 0.05]) + 100
     sampler = Sampler(ReplyOptions(**{"seed": 0} | options), {})
-    return [sampler.choose(logits.copy()) for _ in range(count)]
+    return [next_token(sampler, logits) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +55,7 @@ def test_a_nucleus_reaches_far_into_a_long_tail():
     size = (weights.cumsum() < 0.9 * weights.sum()).sum() + 1
     sampler = Sampler(ReplyOptions(top_p=0.9, seed=1), {})
 
-    assert 0.95 * size < max(sampler.choose(logits.copy()) for _ in range(300)) <= size
+    assert 0.95 * size < max(next_token(sampler, logits) for _ in range(300)) <= size
 
 
 def test_a_seed_repeats_its_draws_and_no_other_does():
@@ -59,7 +66,7 @@ def test_a_seed_repeats_its_draws_and_no_other_does():
 
 def greedy(defaults=(), prompt=(), **options):
     sampler = Sampler(ReplyOptions(**options), {"temperature": 0, **dict(defaults)}, prompt)
-    return [sampler.choose(np.float32([3, 2.5, 1.2, -1])) for _ in range(4)]
+    return [next_token(sampler, np.float32([3, 2.5, 1.2, -1])) for _ in range(4)]
 
 
 def test_penalties_count_the_reply_and_only_repetition_counts_the_prompt_too():

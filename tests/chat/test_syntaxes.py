@@ -67,9 +67,9 @@ def test_thoughts_calls_and_results_are_written_as_the_template_writes_them(name
     body = ask("Go.", *turns, tools=BODY["tools"])
 
     assert model.text(body) == whole
-    assert [x for x in flat_ids(model, body) if x in model.tokenizer.added_tokens] == [
-        x for x in model.ids(whole) if x in model.tokenizer.added_tokens
-    ]
+    assert [
+        x for x in flat_ids(model, body) if x in model.tokenizer.get_added_tokens_decoder()
+    ] == [x for x in model.ids(whole) if x in model.tokenizer.get_added_tokens_decoder()]
 
 
 @every_syntax

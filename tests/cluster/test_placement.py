@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -165,7 +166,7 @@ def test_replicas_get_whole_cores_and_share_only_when_there_are_too_few():
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        (["--replicas", "2"], "ray extra"),
+        (["--replicas", "2"], "[ray]"),
         (["--replicas", "101"], "at most 100"),
         (["--ray", "auto"], "needs --replicas"),
     ],
@@ -175,3 +176,12 @@ def test_what_cannot_run_is_refused_at_once(flags, advice, tmp_path, monkeypatch
 
     assert main(["serve", "--port", "0", "--state-dir", str(tmp_path), *flags]) == 2
     assert advice in capsys.readouterr().err
+
+
+def test_each_torch_replica_gets_a_gpu_of_its_own():
+    nodes = [{"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 3}]
+    divide = partial(resources_per_replica, nodes, use_gpus=True, one_gpu_each=True)
+
+    assert [divide(1), divide(4)] == [ReplicaResources(1, 1, 1), ReplicaResources(3, 1, 1)]
+    with pytest.raises(InputError, match="each needs a GPU, and 4 are free"):
+        divide(5)

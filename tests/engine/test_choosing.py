@@ -1,6 +1,7 @@
 """Which engine runs a model, with which options, and the conversions that it leaves."""
 
 import json
+import re
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -10,26 +11,35 @@ import pytest
 from tests.engine.ggufs import write_sliding_window_model
 from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from warmfront.cli import main
-from warmfront.engine import cores, loader
+from warmfront.engine import cores, extras, loader
 from warmfront.engine.base import Hardware
+from warmfront.engine.hardware import memory_budgets
 from warmfront.errors import InputError
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.loading import load_model
 
 ALL = ("numba", "openvino", "llama_cpp")
 AVX2 = {"avx2", "fma", "f16c"}
-INSTALL = r'-m pip install "warmfront\[llama-cpp\]"$'
+INSTALL = r"-m pip install .*\[llama-cpp\]'$"
+TORCH = (*ALL, "torch", "transformers")
 MODELS = {
     "plain": write_tiny_model,
     "odd heads": partial(write_tiny_model, head_dim=48),
     "hybrid": write_tiny_hybrid,
+    "mistral": partial(write_tiny_model, architecture="mistral"),
+    "awq": partial(write_tiny_model, quantization_config={"quant_method": "awq"}),
     "gemma": write_sliding_window_model,
 }
 
 
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
-    def choose(model, installed=ALL, machine="x86_64", flags=AVX2, wanted=None, **hardware):
+    def choose(
+        model, installed=ALL, machine="x86_64", flags=AVX2, wanted=None, gpu=False, **hardware
+    ):
+        runtime = SimpleNamespace(gpu_obstacle=lambda: gpu if isinstance(gpu, str) else None)
+        monkeypatch.setitem(sys.modules, "warmfront.engine.torch.runtime", runtime)
+        monkeypatch.setattr(loader, "sees_nvidia_gpu", lambda: bool(gpu))
         monkeypatch.setattr(loader, "cpu_flags", lambda: flags)
         monkeypatch.setattr(loader, "find_spec", installed.__contains__)
         monkeypatch.setattr("platform.machine", lambda: machine)
@@ -56,6 +66,15 @@ def choose(tmp_path, monkeypatch):
         ("plain", {"installed": ["llama_cpp"]}, "llama-cpp"),
         ("plain", {"gpu_layers": 9}, "llama-cpp"),
         ("gemma", {}, "llama-cpp"),
+        ("plain", {"installed": TORCH}, "numba"),
+        ("plain", {"installed": TORCH, "gpu": True}, "torch"),
+        ("hybrid", {"installed": TORCH, "gpu": True}, "torch"),
+        ("plain", {"installed": TORCH, "gpu": "It has no bf16."}, "numba"),
+        ("plain", {"installed": TORCH, "gpu": True, "gpu_layers": 0}, "numba"),
+        ("plain", {"installed": TORCH, "gpu": True, "gpu_layers": 9}, "llama-cpp"),
+        ("plain", {"installed": TORCH, "gpu": True, "weight_bits": 4}, "numba"),
+        ("gemma", {"installed": TORCH, "gpu": True}, "llama-cpp"),
+        ("mistral", {"installed": TORCH}, "torch"),
         ("hybrid", {}, "llama-cpp"),
         ("hybrid", {"installed": ["openvino"]}, "openvino"),
         ("hybrid", {"wanted": "openvino"}, "openvino"),
@@ -74,6 +93,9 @@ def test_the_engine_suits_the_model_and_the_machine(choose, model, situation, en
         ("plain", {"machine": "arm64", "wanted": "openvino"}, "arm64.*--engine llama-cpp"),
         ("plain", {"gpu_layers": 9, "wanted": "openvino"}, "--gpu-layers needs"),
         ("plain", {"gpu_layers": 9, "wanted": "numba"}, "--gpu-layers needs"),
+        ("mistral", {}, r"the mistral architecture.*pip install .*\[torch\]'$"),
+        ("gemma", {"wanted": "torch"}, "no GGUF files. Use --engine llama-cpp"),
+        ("awq", {"installed": TORCH}, "needs a GGUF file.*does not read awq weights"),
         ("hybrid", {"wanted": "numba"}, "recurrent layers.*--engine openvino"),
         ("odd heads", {"wanted": "numba"}, "size 48.*--engine openvino"),
         ("gemma", {"wanted": "numba"}, "gemma3.*--engine llama-cpp"),
@@ -82,6 +104,45 @@ def test_the_engine_suits_the_model_and_the_machine(choose, model, situation, en
 def test_without_an_engine_the_message_says_what_to_do(choose, model, situation, message):
     with pytest.raises(InputError, match=message):
         choose(model, **situation)
+
+
+def test_an_idle_nvidia_gpu_gets_the_command_that_puts_it_to_use(choose, caplog):
+    assert choose("plain", gpu=True) == "numba"
+    assert re.search(r"NVIDIA GPU, run: .*pip install .*\[torch\]", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("marker", "has_pip", "start"),
+    [
+        ("uv-receipt.toml", False, "uv tool install --force "),
+        ("pipx_metadata.json", False, "pipx runpip warmfront install "),
+        ("pyvenv.cfg", False, "uv pip install --python "),
+        ("pyvenv.cfg", True, f"{sys.executable} -m pip install "),
+    ],
+)
+def test_the_advice_names_an_installer_that_is_there(tmp_path, monkeypatch, marker, has_pip, start):
+    (tmp_path / marker).touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(extras, "find_spec", {"ray": True, "pip": has_pip}.get)
+
+    command = extras.install_command("torch")
+
+    assert command.startswith(start)
+    assert command.endswith("[ray,torch]'" if "tool" in start else "[torch]'")
+
+
+@pytest.mark.parametrize(
+    ("given", "budgets"),
+    [((None, None), (50, 50)), ((80, None), (80, 20)), ((None, 30), (70, 30)), ((5, 6), (5, 6))],
+)
+def test_budgets_that_are_not_given_share_what_the_gpu_has_free(given, budgets):
+    assert memory_budgets(*given, 100) == budgets
+
+
+def test_checking_a_gpu_that_is_not_there_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("warmfront.cli.check_gpu.sees_nvidia_gpu", lambda: False)
+    assert main(["check-gpu"]) == 2
+    assert "No NVIDIA GPU is visible" in capsys.readouterr().err
 
 
 def test_threads_reach_openvino_and_too_many_are_refused(tmp_path, capsys):

@@ -9,16 +9,19 @@ from numpy.testing import assert_array_equal
 from tests.engine.driving import (
     CPU_ENGINES,
     LLAMA_CPP,
+    TORCH,
     answer,
     cached,
     prefill,
     random_tokens,
     relative_error,
+    run,
     start,
 )
 from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, OutOfPagesError
+from warmfront.server.cuts import cuts_matter
 
 OTHER_LLAMAS = [
     pytest.param(kind, marks=pytest.mark.extras)
@@ -35,7 +38,7 @@ def has_bf16():
     return _has_bf16(ov.Core())
 
 
-@pytest.fixture(scope="module", params=[*CPU_ENGINES, LLAMA_CPP, *OTHER_LLAMAS])
+@pytest.fixture(scope="module", params=[*CPU_ENGINES, TORCH, LLAMA_CPP, *OTHER_LLAMAS])
 def new_engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "sliding-window":
@@ -49,7 +52,7 @@ def new_engine(request, tmp_path_factory):
         engine = start(path, kind, **settings)
         # Where the CPU has no bf16, OpenVINO runs in 32 bits unasked.
         in_f32 = kind == "openvino-f32" or (kind == "openvino" and not has_bf16())
-        engine.tolerance = BATCH_TOLERANCE if engine.info.split_sensitive else 0.001 * in_f32
+        engine.tolerance = BATCH_TOLERANCE if cuts_matter(engine.info) else 0.001 * in_f32
         engine.needs_equal_cuts = engine.tolerance > 0
         return engine
 
@@ -160,16 +163,17 @@ def test_a_batch_agrees_with_lone_runs_within_the_tolerance(engine):
     states = [engine.open(snapshot) for _ in tails]
     first_tokens = [[int(logits[0].argmax())] for logits in alone]
 
-    engine.run([Feed(states[3], tails[3], False, False)])
-    mixed = engine.run(
+    run(engine, [Feed(states[3], tails[3], False, False)])
+    mixed = run(
+        engine,
         [
             Feed(states[2], tails[2], False, True),
             Feed(states[3], first_tokens[3], True, True),
             Feed(states[1], tails[1], False, False),
             Feed(states[0], tails[0], False, True),
-        ]
+        ],
     )
-    decoded = engine.run([Feed(states[at], first_tokens[at], True, True) for at in range(3)])
+    decoded = run(engine, [Feed(states[at], first_tokens[at], True, True) for at in range(3)])
     for state in (*states, snapshot):
         engine.close(state)
 
@@ -184,10 +188,10 @@ def test_a_draft_gets_the_same_logits_whole_and_in_pairs(engine, prompt_tokens, 
     snapshot = cached(engine, random_tokens(prompt_tokens))
     draft, states = random_tokens(draft_tokens, 1), [engine.open(snapshot) for _ in range(3)]
 
-    (rows,) = engine.run([Feed(states[0], draft, True, True)])
+    (rows,) = run(engine, [Feed(states[0], draft, True, True)])
     pairs = [Feed(states[1], draft[at : at + 2], True, True) for at in range(0, draft_tokens, 2)]
-    in_pairs = np.concatenate([engine.run([feed])[0] for feed in pairs])
-    singly = np.array([engine.run([Feed(states[2], [token], True, True)])[0] for token in draft])
+    in_pairs = np.concatenate([run(engine, [feed])[0] for feed in pairs])
+    singly = np.array([run(engine, [Feed(states[2], [token], True, True)])[0] for token in draft])
     for state in (snapshot, *states):
         engine.close(state)
 
@@ -203,7 +207,7 @@ def test_running_out_of_pages_changes_nothing(engine, new_engine):
     prefill(small, state, prompt[:64])
 
     with pytest.raises(OutOfPagesError):
-        small.run([Feed(state, prompt[64:70], False, True), Feed(other, [5], False, True)])
+        run(small, [Feed(state, prompt[64:70], False, True), Feed(other, [5], False, True)])
 
     assert (state.length, other.length, small.free_pages) == (64, 0, 1)
     expected = answer(engine, engine.open(), prompt, [64, 95], steps=0)

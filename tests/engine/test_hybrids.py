@@ -11,6 +11,7 @@ from tests.engine.driving import (
     prefill,
     random_tokens,
     relative_error,
+    run,
     start,
 )
 from tests.engine.from_transformers import LAST, LOGITS_FILE, PROMPT, write_falsely_tied
@@ -48,7 +49,7 @@ def last_logits(engine, state, cuts=(), neighbours=()):
             for at, each in enumerate(neighbours)
         ]
         feeds.insert(1, Feed(state, tokens, step > 0, True))
-        rows.append(engine.run(feeds)[min(len(neighbours), 1)])
+        rows.append(run(engine, feeds)[min(len(neighbours), 1)])
     for each in (state, *neighbours):
         engine.close(each)
     return np.array(rows)
@@ -99,7 +100,7 @@ def test_no_conversation_reaches_another_however_they_fork_and_end(new_engine):
         prompt, cuts = prompt + tail, [*cuts, len(prompt)]
         results.append((prompt, cuts, prefill(engine, state, prompt)))
         snapshots.append((engine.snapshot(state, len(prompt)), prompt, cuts))
-        engine.run([Feed(state, [5], True, True)])
+        run(engine, [Feed(state, [5], True, True)])
         writers.append(state)
         while writers and (len(writers) > 3 or choose.random() < 0.6):
             engine.close(writers.pop(choose.integers(len(writers))))

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from tests.engine.driving import answer, cached, prefill, random_tokens, relative_error, start
+from tests.engine.driving import answer, cached, prefill, random_tokens, relative_error, run, start
 from tests.engine.reference import reference_logits
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, Hardware
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 def every_logit(engine, tokens):
     state = engine.open()
     feeds = [Feed(state, tokens[at : at + 400], True, True) for at in range(0, len(tokens), 400)]
-    logits = np.concatenate([engine.run([feed])[0] for feed in feeds])
+    logits = np.concatenate([run(engine, [feed])[0] for feed in feeds])
     engine.close(state)
     return logits
 
@@ -51,7 +51,7 @@ def test_any_cuts_batches_and_threads_give_the_same_bits(folder, kind, bits, thr
             size = choose.choice([1, 1, 2, choose.randint(3, 14), choose.randint(15, 100)])
             feeds.append(Feed(state, left[state][:size], *choose.choices([True, False], k=2)))
             left[state] = left[state][size:]
-        for feed, logits in zip(feeds, engine.run(feeds), strict=True):
+        for feed, logits in zip(feeds, run(engine, feeds), strict=True):
             if feed.want_logits:
                 wanted = expected[feed.state][: feed.state.length][-feed.logit_rows :]
                 assert_array_equal(np.atleast_2d(logits), wanted)
@@ -69,7 +69,7 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(folder, kind, stre
 
     for _ in range(10):
         feeds = [Feed(x, states[x][x.length :][: choose.randint(1, 3)], True, True) for x in states]
-        for feed, logits in zip(feeds, engine.run(feeds), strict=True):
+        for feed, logits in zip(feeds, run(engine, feeds), strict=True):
             wanted = expected[feed.state][: feed.state.length][-feed.logit_rows :]
             assert_array_equal(np.atleast_2d(logits), wanted)
 
@@ -108,7 +108,7 @@ def test_a_pass_that_the_kernels_cannot_hold_is_refused(folder, tokens):
     state = engine.open()
 
     with pytest.raises(ValueError, match="too many tokens, or one that"):
-        engine.run([Feed(state, tokens, False, True)])
+        run(engine, [Feed(state, tokens, False, True)])
     assert state.length == 0
 
 

@@ -11,7 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from gguf import TokenType
-from tokenizers import Tokenizer
 
 from tests.engine.ggufs import folder_to_gguf, tokenizer_metadata, write_sliding_window_model
 from tests.engine.tiny import CHATML, write_tiny_model
@@ -19,12 +18,13 @@ from warmfront.errors import InputError
 from warmfront.models.gguf_tokenizer import tokenizer_json
 from warmfront.models.loading import load_model
 from warmfront.models.storage import build_once
+from warmfront.models.tokenizer import load_tokenizer
 
 TEXT = "<|im_start|>user\n  It's 12345, naïve 世界 🙂!\n\n\tdef f():  \r\n<|im_end|> THEY'LL  "
 
 
 def compiled(text):
-    return Tokenizer.from_str(text).compile()
+    return load_tokenizer(text)
 
 
 def edit_json(path, **changes):
@@ -226,11 +226,11 @@ class Hub(BaseHTTPRequestHandler):
 
 LOAD_EACH = """
 import sys
-from warmfront.models.loading import load_model
+from warmfront.engine.loader import Hardware, find_model
 from warmfront.errors import InputError
 for name in sys.argv[1:]:
     try:
-        print(load_model(name).architecture)
+        print(find_model(name, "openvino", Hardware())[0].architecture)
     except InputError as error:
         print(error)
 """
@@ -301,7 +301,7 @@ def test_a_quantisation_names_its_file_and_is_found_again_without_the_hub(tmp_pa
 
 FIND_WITHOUT_ENGINES = """
 import sys
-sys.modules["llama_cpp"] = None
+sys.modules["llama_cpp"] = sys.modules["torch"] = None
 from warmfront.engine import loader
 for name in sys.argv[1:]:
     try:
@@ -319,8 +319,9 @@ def test_no_weights_are_downloaded_that_no_installed_engine_can_run(tmp_path, hu
 
     assert "gemma3 architecture" in gemma
     assert "OpenVINO is not installed" in plain
-    assert all(each.endswith('pip install "warmfront[llama-cpp]"') for each in (gemma, plain))
-    assert not list((tmp_path / "home").rglob("blobs/*"))
+    assert all(each.endswith("[llama-cpp]'") for each in (gemma, plain))
+    fetched = {path.suffix for path in (tmp_path / "home").glob("hub/*/snapshots/*/*")}
+    assert fetched == {".json"}
 
 
 @pytest.mark.parametrize("kind", ["numba", "openvino"])

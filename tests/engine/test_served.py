@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, hardware
+from tests.engine.architectures import write_architecture
+from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, TORCH, hardware
 from tests.engine.ggufs import (
     write_quantised_model,
     write_recurrent_model,
@@ -16,6 +17,7 @@ from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, tex
 from warmfront.engine.base import Hardware
 
 SETTINGS = {"min_tokens": 64, "cache_memory_bytes": 64 << 20, "working_memory_bytes": 64 << 20}
+TORCH_HYBRID = pytest.param("torch-hybrid", marks=pytest.mark.torch)
 OTHER_LLAMAS = [
     pytest.param(kind, marks=pytest.mark.extras)
     for kind in ("sliding-window", "quantised", "recurrent", "llama-cpp-hybrid")
@@ -24,7 +26,16 @@ OTHER_LLAMAS = [
 
 @pytest.fixture(
     scope="module",
-    params=["numba-f32", "openvino", "openvino-f32", "openvino-hybrid", LLAMA_CPP, *OTHER_LLAMAS],
+    params=[
+        "numba-f32",
+        "openvino",
+        "openvino-f32",
+        "openvino-hybrid",
+        TORCH,
+        TORCH_HYBRID,
+        LLAMA_CPP,
+        *OTHER_LLAMAS,
+    ],
 )
 def start_server(request, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("model"), "llama-cpp"
@@ -34,11 +45,15 @@ def start_server(request, tmp_path_factory):
         path = write_quantised_model(folder, "Q4_K_M")
     elif request.param == "recurrent":
         path = write_recurrent_model(folder / "model.gguf")
+    elif request.param == "torch-hybrid":
+        path = write_architecture(folder, "qwen3_5_text")
     elif request.param.endswith("hybrid"):
         path, engine = write_tiny_hybrid(folder), request.param.removesuffix("-hybrid")
     else:
         path = write_tiny_model(folder)
     chosen = hardware(engine)
+    if request.param.startswith("torch"):
+        engine, chosen = "torch", hardware("torch")._replace(host_bytes=1 << 19)
     if request.param in CPU_ENGINES:
         engine, _, precision = request.param.partition("-")
         chosen = Hardware(precision=precision or None)

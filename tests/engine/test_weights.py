@@ -79,7 +79,7 @@ def test_a_quantised_file_stays_compressed(kind, file_type, share, tmp_path, mon
 
 def test_a_precision_that_cannot_be_had_is_refused(tmp_path, monkeypatch):
     path = str(write_tiny_model(tmp_path / "model"))
-    with pytest.raises(InputError, match="--precision needs --engine openvino"):
+    with pytest.raises(InputError, match="--precision needs --engine torch, numba or openvino"):
         find_model(path, "llama-cpp", Hardware(precision="f32"))
     monkeypatch.setattr("warmfront.engine.openvino.engine._has_bf16", lambda core: False)
     monkeypatch.setattr("warmfront.engine.numba.engine.FEATURES", ["+avx2"])

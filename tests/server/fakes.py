@@ -1,23 +1,29 @@
 """An engine whose pages hold token ids, and a driver for the scheduler on top of it."""
 
+import time
 import zlib
 from hashlib import sha256
-from weakref import WeakSet
+from types import SimpleNamespace
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Failed, Finished, Started, Stop
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
-from warmfront.engine.base import EngineInfo, split_logits
+from warmfront.engine.base import CPU_COSTS, CPU_LIBRARY_COSTS, GPU_COSTS, EngineInfo, Repeatability
+from warmfront.engine.choice import Choice, Chosen
 from warmfront.engine.pages import PagePool
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.engine.sampling import ArrayRows
+from warmfront.server.jobs import Job, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.store.disk import Disk
 from warmfront.server.store.entries import Store
 
 PAGE_TOKENS = 32
 PAGE_BYTES = 100_000
+EXACT, EXACT_PREFILL, CLOSE, SAME_CUTS = Repeatability
+ON_GPU = GPU_COSTS._replace(overlaps=True)
 
 
 def next_token(ids):
@@ -32,19 +38,64 @@ def cold_answer(ids, count):
     return ids[len(ids) - count :]
 
 
+class TokenRows(ArrayRows):
+    """Each row holds nothing but the token to choose."""
+
+    def choose(self, rows, choices):
+        return lambda: [Chosen(int(self.array()[row, 0])) for row in rows]
+
+
+class FakeHost:
+    """A copy back lands only after it has been asked about twice."""
+
+    def __init__(self, engine, pages):
+        self.capacity_bytes = pages * PAGE_BYTES
+        self.engine, self.loading, self.reloads = engine, WeakKeyDictionary(), 0
+
+    def offload(self, state, start, stop):
+        engine = self.engine
+        data = engine.export(state, start, stop) if start < stop else engine.export_recurrent(state)
+        return self.stage(data, stop - start)
+
+    def stage(self, data, tokens):
+        return SimpleNamespace(read=lambda: data, tokens=tokens)
+
+    def reload(self, state, copy):
+        if copy.tokens:
+            self.engine.restore(state, copy.read(), copy.tokens)
+        else:
+            self.engine.restore_recurrent(state, copy.read())
+        self.loading[state] = 2
+        self.reloads += 1
+
+    def is_loading(self, state):
+        self.loading[state] = max(self.loading.get(state, 0) - 1, 0)
+        return self.loading[state] > 0
+
+
 class FakeEngine:
+    rows = TokenRows
+
     def __init__(
-        self, total_pages, fingerprint="fake", split_sensitive=None, recurrent_pages=0, **facts
+        self,
+        total_pages,
+        fingerprint="fake",
+        repeatability=None,
+        recurrent_pages=0,
+        costs=None,
+        host_pages=None,
     ):
+        repeatability = repeatability or (SAME_CUTS if recurrent_pages else CLOSE)
+        self.host = None if host_pages is None else FakeHost(self, host_pages)
         self.info = EngineInfo(
             fingerprint=fingerprint,
             page_tokens=PAGE_TOKENS,
             page_bytes=PAGE_BYTES,
             chunk_tokens=512,
             max_running=8,
-            split_sensitive=recurrent_pages > 0 if split_sensitive is None else split_sensitive,
+            repeatability=repeatability,
+            costs=costs or (CPU_COSTS if repeatability is EXACT else CPU_LIBRARY_COSTS),
             recurrent_pages=recurrent_pages,
-            **facts,
         )
         self.memory = np.full((total_pages, PAGE_TOKENS), -1, np.int32)
         self.pool = PagePool(total_pages, PAGE_TOKENS, self._copy_page)
@@ -64,9 +115,10 @@ class FakeEngine:
 
     def run(self, feeds):
         assert sum(len(feed.tokens) for feed in feeds) <= self.info.chunk_tokens
-        if self.fail_next:
+        assert not (self.host and any(self.host.loading.get(feed.state) for feed in feeds))
+        if error := self.fail_next:
             self.fail_next = False
-            raise RuntimeError("injected")
+            raise RuntimeError("injected") if error is True else error
         self.passes.append(feeds)
         for feed in feeds:
             if self.info.recurrent_pages and feed.state.length and feed.state not in self.running:
@@ -78,7 +130,7 @@ class FakeEngine:
             for feed in feeds
             for back in reversed(range(feed.logit_rows))
         ]
-        return split_logits(feeds, np.array(rows, np.float32))
+        return self.rows(np.array(rows, np.float32))
 
     def logits(self, ids):
         return [next_token(ids)]
@@ -126,8 +178,10 @@ class EchoReply:
     def forced(self):
         return []
 
-    def step(self, logits, *, last):
-        token = int(logits[0])
+    def choice(self):
+        return Choice()
+
+    def take(self, token, *, last):
         events = [BlockStart("text"), Delta(str(token)), BlockStop()]
         return token, [*events, Stop("max_tokens")] if last else events
 
@@ -204,10 +258,12 @@ class Rig:
         return call
 
     def finish(self):
-        for _ in range(10_000):
+        for _ in range(100_000):
             if not self.scheduler.busy:
                 return
-            self.scheduler.step()
+            pause_s = self.scheduler.step()
+            if self.engine.host and self.disk:  # Its threads need time.
+                time.sleep(pause_s)
         raise AssertionError("the scheduler is stuck")
 
     def ask(self, *blocks, **options):

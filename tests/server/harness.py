@@ -8,8 +8,7 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
+from unittest import mock
 
 import anthropic
 import httpx2
@@ -17,6 +16,8 @@ import numpy as np
 import openai
 
 from warmfront.chat.vocabulary import Vocabulary
+from warmfront.engine.choice import Choice
+from warmfront.engine.sampling import choose
 from warmfront.models.loading import load_model
 from warmfront.monitor import Monitor
 from warmfront.server.http.app import create_app
@@ -77,14 +78,14 @@ class Server(Clients):
             real, text = real_reply(*arguments), texts.pop(0)
             wanted = iter(vocabulary.encode(vocabulary.parse(text)))
 
-            def step(logits, *, last):
-                logits = np.zeros_like(logits)
+            def take(_, *, last):
+                logits = np.zeros(vocabulary.size, np.float32)
                 logits[next(wanted, min(vocabulary.stop_ids))] = 100
-                return real.step(logits, last=last)
+                return real.take(choose(logits, real.choice()).token, last=last)
 
-            return SimpleNamespace(forced=list, step=step)
+            return mock.Mock(forced=list, choice=Choice, take=take)
 
-        with patch.object(chat, "reply", reply):
+        with mock.patch.object(chat, "reply", reply):
             yield
 
     def used_pages(self):

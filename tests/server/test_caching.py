@@ -19,6 +19,7 @@ from tests.server.prompts import (
 )
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.demo.tour import QUESTIONS, document
+from warmfront.server.cuts import replies_equal_prefill
 
 
 @pytest.fixture
@@ -162,7 +163,7 @@ def test_greedy_text_is_the_same_cold_cached_and_unmarked(client, tail):
 def test_the_next_turn_computes_only_its_new_text_and_answers_the_same(served, client, prefilled):
     request = body(marker=None, cache_control=FIVE_MINUTES, max_tokens=12)
     first = greedy(client, **request)
-    if not served.service.engine.info.invariant:  # Else the reply is kept, and not prefilled.
+    if not replies_equal_prefill(served.service.engine.info):  # Else the reply is kept.
         wait_until(lambda: sum(prefilled) >= total(first) + first.usage.output_tokens - 1)
     served.on_worker(prefilled.clear)
     request["messages"] += [{"role": "assistant", "content": first.content}, user("And why?")]

@@ -9,7 +9,6 @@ from tests.server.fakes import Call, Rig
 from tests.server.prompts import PASSAGE, body, user, words
 from tests.server.test_spare import on_every_engine
 from warmfront.apis.answer import Delta
-from warmfront.engine.base import EngineInfo
 from warmfront.server.scheduling.drafts import Drafts
 
 FILE = Call(("file", 1000), tail=0).ids
@@ -67,7 +66,7 @@ def test_earlier_replies_serve_their_own_workspace_alone(strict):
 
 def test_drafts_grow_with_their_success_and_shrink_with_their_cost():
     job, sizes = Call(("file", 1000), max_tokens=200).job, []
-    drafts = Drafts(EngineInfo("", 32, 1, 512, 8, False), enabled=True, remember=True)
+    drafts = Drafts(Rig().engine.info, enabled=True, remember=True)
     lookup = drafts.begin(job, FILE[0])
     for at, token in enumerate(FILE[1:60], 2):
         lookup.add(token)

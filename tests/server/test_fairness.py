@@ -3,9 +3,8 @@
 import pytest
 
 from tests.server.fakes import Rig
-from warmfront.server.scheduling.fairness import DECODED_ROW_TOKENS
 
-PASS_TOKENS = 16
+PASS_TOKENS, DECODED_ROW_TOKENS = 16, 3
 FLOODS = {
     "long prompts": lambda i: {"blocks": [(f"long{i}", 3000)], "max_tokens": 5},
     "short prompts": lambda i: {"blocks": [(f"short{i}", 120)], "max_tokens": 1},

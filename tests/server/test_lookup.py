@@ -9,7 +9,7 @@ from warmfront.server.scheduling.lookup import Lookup
 
 
 def after(prompt, reply):
-    lookup = Lookup([], np.int32(prompt), 300, overhead=1)
+    lookup = Lookup([], np.int32(prompt), 300, overhead=1, guess_share=0.07)
     for token in reply:
         lookup.add(token)
     return lookup

@@ -3,8 +3,7 @@ from itertools import accumulate
 
 import pytest
 
-from tests.server.fakes import PAGE_BYTES, Call, Rig
-from warmfront.server.scheduling.batching import SHORT_TOKENS
+from tests.server.fakes import CLOSE, PAGE_BYTES, SAME_CUTS, Call, Rig
 
 DOC = ("doc*", 2000)
 
@@ -58,7 +57,7 @@ def test_a_stream_gets_a_token_in_every_pass_beside_a_cold_prompt():
     rig.submit(("long", 3000))
     for _ in range(20):
         rig.scheduler.step()
-        assert [len(feed.tokens) for feed in rig.engine.passes[-1]] == [1, SHORT_TOKENS]
+        assert [len(feed.tokens) for feed in rig.engine.passes[-1]] == [1, 128]
 
 
 def test_a_flood_of_short_prompts_does_not_starve_a_long_one():
@@ -116,7 +115,7 @@ def test_a_prefilled_reply_is_used_only_as_far_as_it_matches():
 
 def test_a_split_sensitive_engine_sees_the_same_cuts_marked_or_not():
     def cuts(*prompts):
-        rig = Rig(split_sensitive=True, strict=True)
+        rig = Rig(repeatability=SAME_CUTS, strict=True)
         for blocks in prompts:
             rig.engine.passes.clear()
             read_tokens, _ = rig.ask(*blocks, max_tokens=1).split
@@ -143,7 +142,9 @@ def test_pages_are_conserved_and_answers_right_whatever_happens(seed, tmp_path):
     rng = random.Random(seed)
     folder = tmp_path if seed % 3 else None
     memory = rng.choice([0, 40, 200])
-    rig = Rig(memory, 130, rng.choice([60, 400]), folder, split_sensitive=seed % 5 == 0)
+    rig = Rig(
+        memory, 130, rng.choice([60, 400]), folder, repeatability=CLOSE if seed % 5 else SAME_CUTS
+    )
     calls, cancelled, failures = [], set(), 0
     for _ in range(250):
         roll = rng.random()

@@ -4,14 +4,15 @@ import random
 
 import pytest
 
-from tests.server.fakes import Call, Rig, cold_answer
+from tests.server.fakes import CLOSE, EXACT, ON_GPU, SAME_CUTS, Call, Rig, cold_answer
 from tests.server.test_scheduler import random_blocks
 
 ENGINES = {
     "plain": {},
-    "invariant": {"invariant": True},
-    "split-sensitive": {"split_sensitive": True},
-    "hybrid": {"recurrent_pages": 10, "split_sensitive": False},
+    "invariant": {"repeatability": EXACT},
+    "split-sensitive": {"repeatability": SAME_CUTS},
+    "hybrid": {"recurrent_pages": 10, "repeatability": CLOSE},
+    "gpu": {"repeatability": EXACT, "costs": ON_GPU, "host_pages": 20},
     "split-sensitive hybrid": {"recurrent_pages": 10},
 }
 on_every_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)

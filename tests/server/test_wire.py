@@ -11,6 +11,7 @@ from tests.chat.support import BYTE_LEVEL, CLOCK, END, WEATHER, chat, result
 from tests.engine.tiny import write_tiny_model
 from tests.server.harness import server
 from tests.server.prompts import FIVE_MINUTES, split, user
+from warmfront.engine.sampling import ArrayRows
 from warmfront.server.http import answering
 
 CALLS = (
@@ -43,14 +44,14 @@ def say(thinker, monkeypatch):
 
         def scripted(feeds):
             nonlocal prompt_tokens
-            [feed], [logits] = feeds, run(feeds)
-            if logits is None:
-                return [None]
+            [feed], logits = feeds, run(feeds).array()
+            if not feed.want_logits:
+                return ArrayRows(logits)
             prompt_tokens = prompt_tokens if feed.decoding else feed.state.length
             positions = feed.state.length - prompt_tokens - np.arange(feed.logit_rows)[::-1]
             time.sleep(pause_s * feed.logit_rows)
             wanted = np.take(ids, positions, mode="clip")[:, None]
-            return [np.float32(50) * (np.arange(logits.shape[-1]) == wanted).reshape(logits.shape)]
+            return ArrayRows(np.float32(50) * (np.arange(logits.shape[-1]) == wanted))
 
         monkeypatch.setattr(engine, "run", scripted)
 

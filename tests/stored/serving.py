@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.engine.tiny import VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
-from tests.server.fakes import FakeEngine, next_token
+from tests.server.fakes import SAME_CUTS, FakeEngine, next_token
 from tests.server.harness import server
+from warmfront.engine.sampling import ArrayRows
 
 WRITTEN_S = 1_800_000_000.0
 
@@ -50,6 +51,8 @@ BY_ALIAS = _chat(_NOTES[:300])
 class SpellingEngine(FakeEngine):
     """Answers in letters, each of which depends on every token in the state's pages."""
 
+    rows = ArrayRows
+
     def logits(self, ids):
         number = next_token(ids)
         logits = np.zeros(VOCABULARY_SIZE, np.float32)
@@ -60,7 +63,7 @@ class SpellingEngine(FakeEngine):
 @contextmanager
 def serving(folder, now_s):
     """A server on the state folder `folder / "state"`, with its clock stopped."""
-    engine = SpellingEngine(600, split_sensitive=True)
+    engine = SpellingEngine(600, repeatability=SAME_CUTS)
     sizes = {"cache_memory_bytes": 30 * 10**6, "cache_disk_bytes": 10**9, "context_tokens": 2048}
     model = write_tiny_model(folder / "tiny")
     with pytest.MonkeyPatch.context() as patch:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from numpy.typing import ArrayLike
 
 from warmfront.apis.answer import Event
-from warmfront.engine.base import Logits
+from warmfront.engine.choice import Choice
 from warmfront.errors import InputError
 from warmfront.prompt.model import Prompt
 
@@ -47,17 +47,20 @@ class ReplyOptions:
 
 
 class Reply(Protocol):
-    """Turns logits into tokens, and tokens into content blocks."""
+    """Says how each token is to be chosen, and turns the tokens into content blocks."""
 
-    def step(self, logits: Logits, *, last: bool) -> tuple[int, list[Event]]:
-        """Choose the next token and say what it adds to the reply.
+    def choice(self) -> Choice:
+        """How to choose the next token. Call it once before each `take`."""
+
+    def take(self, token_id: int, *, last: bool) -> tuple[int, list[Event]]:
+        """Accept the chosen token or put another in its place, and say what it adds to the reply.
 
         The reply is over when the events end in `Stop`, every block closed before it. They always
         do when `last` says that no token may follow.
         """
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as they do not depend on the logits. `step` still takes each."""
+        """The next tokens, as far as they do not depend on the logits. `take` still gets each."""
 
 
 class Rendering(Protocol):

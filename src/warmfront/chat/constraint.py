@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from warmfront.chat.base import UnsupportedError
 from warmfront.chat.grammar import LONGEST_SHORTEST_VALUE
 from warmfront.chat.vocabulary import Vocabulary
-from warmfront.engine.base import Logits
 
 _CONTROL_PREFIX = b"\xff"
 """How llguidance tells a control token from text that spells it."""
@@ -91,20 +91,21 @@ class Constraint:
         first, *others = self._matchers.values()
         return [] if others else first.compute_ff_tokens()
 
-    def restrict(self, logits: Logits) -> None:
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token that may come next."""
         masks = [
             np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers.values()
         ]
         self._check()
-        bits = np.unpackbits(np.bitwise_or.reduce(masks), count=len(logits), bitorder="little")
-        allowed = bits.view(bool)
+        allowed: NDArray[np.uint8] = np.bitwise_or.reduce(masks)
         if number := _OPEN_NUMBER.match(self._unfinished):
             room = _LONGEST_NUMBER - len(number[0])
             if number["exponent"] is not None:
                 room = _LONGEST_EXPONENT - len(number["exponent"])
-            short = allowed & (self._index.leading_digits[: len(logits)] <= max(room, 0))
-            allowed = short if short.any() else allowed
-        np.putmask(logits, ~allowed, -np.inf)
+            short = np.packbits(self._index.leading_digits <= max(room, 0), bitorder="little")
+            short &= allowed[: len(short)]
+            return short if short.any() else allowed
+        return allowed
 
     def advance(self, token_id: int) -> bool:
         """Take a token if some grammar allows it."""

@@ -1,11 +1,9 @@
-"""One reply: logits in, tokens and content blocks out."""
+"""One reply: how each token is to be chosen, and the content blocks that the tokens make."""
 
 import codecs
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-
-import numpy as np
 
 from warmfront.apis.answer import Event, Stop
 from warmfront.chat.base import ReplyOptions, UnsupportedError
@@ -25,7 +23,7 @@ from warmfront.chat.rendering import last_kind
 from warmfront.chat.sampling import Sampler
 from warmfront.chat.schemas import Schema
 from warmfront.chat.syntax import THOUGHTS
-from warmfront.engine.base import Logits
+from warmfront.engine.choice import Choice
 from warmfront.prompt.model import Prompt, PromptError
 
 _LazyIndex = Callable[[], TokenIndex]
@@ -53,6 +51,7 @@ class SampledReply:
         self._thinking_left = options.thinking_budget_tokens
         self._forced_tokens: deque[int] = deque()
         """Tokens to write whatever the logits say."""
+        self._choice = Choice()
 
         tools = _callable_tools(prompt, options)
         self._forced = options.tool_choice in ("any", "tool")
@@ -98,14 +97,18 @@ class SampledReply:
             hidden=[self._vocabulary.token_bytes(each).decode() for each in hidden],
         )
 
-    def step(self, logits: Logits, *, last: bool) -> tuple[int, list[Event]]:
-        logits = logits[: self._vocabulary.size]
-        if self._constraint and self._parser.call_count and self._parser.call is None:
+    def choice(self) -> Choice:
+        self._choice = self._sampler.choice() if self._is_between_calls() else self._next_choice()
+        self._choice.vocabulary = self._vocabulary.size
+        return self._choice
+
+    def take(self, token_id: int, *, last: bool) -> tuple[int, list[Event]]:
+        if self._constraint and self._is_between_calls():
             # A model that wants to write anything but another call has made its calls.
-            token_id = self._sampler.choose(logits)
+            self._sampler.note(token_id)
             if token_id in self._vocabulary.stop_ids or not self._constraint.advance(token_id):
                 return token_id, [*self._parser.finish(flush=False), Stop("tool_use")]
-        elif (token_id := self._choose(logits)) in self._vocabulary.stop_ids:
+        elif (token_id := self._accept(token_id)) in self._vocabulary.stop_ids:
             return token_id, self._finish(complete=True)
         elif token_id in self._foreign and self._parser.call_count and not self._parser.call:
             # The model has gone on to the framing of a result.
@@ -125,37 +128,47 @@ class SampledReply:
             return list(self._forced_tokens)
         return constraint.forced()
 
-    def _choose(self, logits: Logits) -> int:
-        if self._may_open_thought:
-            # A grammar would rule a thought out, so ask the model first whether it wants one.
-            self._may_open_thought = False
-            self._write(self._thought.opener)
-            if logits.argmax() != self._forced_tokens[0]:
-                self._forced_tokens.clear()
+    def _is_between_calls(self) -> bool:
+        return bool(self._constraint and self._parser.call_count and self._parser.call is None)
+
+    def _next_choice(self) -> Choice:
         if self._parser.in_thought and not self._forced_tokens:
-            if (token_id := self._think(logits)) is not None:
-                return token_id
+            if self._thinking_left is None:
+                return self._sampler.choice()
+            self._thinking_left -= 1
+            if self._thinking_left >= 0:
+                return self._sampler.choice()
             self._write(self._layout.thought_end)
         if self._forced_tokens:
-            return self._forced_tokens.popleft()
-        if (constraint := self._constraint or self._call_constraint) is None:
+            return Choice(given=self._forced_tokens[0])
+        choice = self._sampler.choice()
+        if constraint := self._constraint or self._call_constraint:
+            choice.allowed = constraint.allowed()
+        else:
             # The first tag opens a thought, which only the start of a reply may do.
             may_think = self._thinks and self._parser.at_opening
-            logits[self._banned + self._thought_tags[may_think:]] = -np.inf
-            return self._sampler.choose(logits)
-        constraint.restrict(logits)
-        token_id = self._sampler.choose(logits)
-        constraint.advance(token_id)
-        return token_id
+            choice.banned = self._banned + self._thought_tags[may_think:]
+        if self._may_open_thought:
+            # The grammar rules a thought out, so it is opened if the model wants one most.
+            self._may_open_thought = False
+            choice.if_likeliest = self._encode(self._thought.opener)[0]
+        return choice
 
-    def _think(self, logits: Logits) -> int | None:
-        """The thought's next token, or None if it must be closed for the answer to begin."""
-        if self._thinking_left is not None:
-            self._thinking_left -= 1
-            if self._thinking_left < 0:
-                return None
-        token_id = self._sampler.choose(logits)
-        return None if self._constraint and token_id in self._vocabulary.stop_ids else token_id
+    def _accept(self, token_id: int) -> int:
+        """The token that the reply goes on with, given the one that was chosen."""
+        if token_id == self._choice.if_likeliest:
+            self._write(self._thought.opener)
+        if self._forced_tokens:
+            return self._forced_tokens.popleft()
+        self._sampler.note(token_id)
+        if not self._parser.in_thought:
+            if constraint := self._constraint or self._call_constraint:
+                constraint.advance(token_id)
+        elif self._constraint and token_id in self._vocabulary.stop_ids:
+            # The answer is still owed, so close the thought instead.
+            self._write(self._layout.thought_end)
+            return self._forced_tokens.popleft()
+        return token_id
 
     def _write(self, framing: str) -> None:
         self._forced_tokens += self._encode(framing)

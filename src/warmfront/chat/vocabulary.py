@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from tokenizers import CompiledTokenizer, Tokenizer
-
 from warmfront.models.model import Model
+from warmfront.models.tokenizer import TextTokenizer, load_tokenizer
 from warmfront.prompt import jsontext
 from warmfront.prompt.jsontext import Json
 
@@ -52,8 +51,9 @@ class Vocabulary:
         bare_steps = _without_prefix_space(steps)
         self.prepends_space = bare_steps != steps
         self._continuing = _compile(spec | bare_steps) if self.prepends_space else self._opening
-        self._after_control = self._opening if self._prepends_after_control() else self._continuing
-        tokens = self._opening.get_vocab()
+        prepends = self.prepends_space and self._prepends_after_control(spec)
+        self._after_control = self._opening if prepends else self._continuing
+        tokens = self._opening.tokenizer.get_vocab()
         self.size = max(tokens.values()) + 1
         self.longest_token_chars = max(map(len, tokens))
 
@@ -81,7 +81,7 @@ class Vocabulary:
         """What a token adds to a text: not always whole characters."""
         if token_id in self._added_text:
             return str(self._added_text[token_id]).replace(_SPACE_MARK * 2, "  ").encode()
-        token = self._opening.id_to_token(token_id) or ""
+        token = self._opening.tokenizer.id_to_token(token_id) or ""
         if self._byte_level:
             return bytes(_BYTE_OF_LETTER[letter] for letter in token if letter in _BYTE_OF_LETTER)
         if byte := _BYTE_TOKEN.fullmatch(token):
@@ -93,7 +93,7 @@ class Vocabulary:
             tokenizer = self._continuing
         else:
             tokenizer = self._opening if before is None else self._after_control
-        ids = _text_ids(tokenizer, text)
+        ids = tokenizer.ids(text)
         if self._untypable.isdisjoint(ids):
             return ids
         # Some vocabularies reach a control token by ordinary merges too.
@@ -103,12 +103,13 @@ class Vocabulary:
         if token_id not in self._untypable:
             return [token_id]
         letters = self._added_text[token_id]
-        return [id_ for letter in letters for id_ in _text_ids(self._continuing, letter)]
+        return [id_ for letter in letters for id_ in self._continuing.ids(letter)]
 
-    def _prepends_after_control(self) -> bool:
+    def _prepends_after_control(self, spec: dict[str, Any]) -> bool:
         control = next(iter(self.control_ids), "")
-        after_control = self._opening.encode(f"{control}a", add_special_tokens=False).ids[1:]
-        return after_control == _text_ids(self._opening, "a")
+        tokenizer = load_tokenizer(jsontext.encode(spec).decode())
+        after_control = tokenizer.encode(f"{control}a", add_special_tokens=False).ids[1:]
+        return bool(after_control == self._opening.ids("a"))
 
 
 def well_formed(text: str) -> str:
@@ -123,12 +124,8 @@ def _is_control(token: dict[str, Any]) -> bool:
     return bool(token["special"]) or len(token["content"].replace(_SPACE_MARK, " ").strip()) > 1
 
 
-def _compile(spec: dict[str, Any]) -> CompiledTokenizer:
-    return Tokenizer.from_str(jsontext.encode(spec).decode()).compile()
-
-
-def _text_ids(tokenizer: CompiledTokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+def _compile(spec: dict[str, Any]) -> TextTokenizer:
+    return TextTokenizer(jsontext.encode(spec).decode())
 
 
 def _without_prefix_space(step: Json) -> Json:

@@ -12,6 +12,7 @@ COMMANDS = {
     "demo": "Start the server and watch a prompt be cached, read and missed",
     "serve": "Serve the Messages API on an open model, with a real prompt cache",
     "models": "List or remove converted models",
+    "check-gpu": "Check that the torch engine computes rightly on this machine's GPU",
     "proxy": "Make any client hit a hosted provider's cache",
     "run": "Run a command with its requests going through the proxy",
     "report": "Explain and price every cache miss in logs",
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=f"{summary}.")
         # Only the chosen command is imported, so none pays for another's libraries.
         if argv and argv[0] == name:
-            module = import_module(f"{__name__}.{name}")
+            module = import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)

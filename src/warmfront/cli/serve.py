@@ -86,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpu-layers",
         type=whole_number,
         metavar="N",
-        help="layers that llama.cpp puts on the GPU (default: all, if it was built for one)",
+        help="layers that llama.cpp puts on the GPU (default: all); 0 keeps any engine off it",
     )
     parser.add_argument(
         "--context",
@@ -136,19 +136,19 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep only what markers ask for, and only until it expires",
     )
-    for flag, default, purpose in (
-        ("--cache-memory", _DEFAULTS.cache_memory_bytes, "memory for cache entries"),
-        ("--working-memory", _DEFAULTS.working_memory_bytes, "memory for running requests"),
-        ("--cache-disk", 0, "disk for entries, which then survive restarts and reveal prompts"),
+    for flag, purpose in (
+        ("--cache-memory", "memory for entries (default: 2GiB, or half of what a GPU has free)"),
+        ("--working-memory", "memory for running requests (default: 4GiB, or the GPU's rest)"),
+        ("--host-memory", "main memory for entries that a GPU has no room for (default: 1/4)"),
     ):
-        shown = f"{default >> 30}GiB" if default else "off"
-        group.add_argument(
-            flag,
-            type=size_bytes,
-            default=default,
-            metavar="SIZE",
-            help=f"{purpose} (default: {shown})",
-        )
+        group.add_argument(flag, type=size_bytes, metavar="SIZE", help=purpose)
+    group.add_argument(
+        "--cache-disk",
+        type=size_bytes,
+        default=0,
+        metavar="SIZE",
+        help="disk for entries, which then survive restarts and reveal prompts (default: off)",
+    )
 
 
 def _add_replica_arguments(parser: argparse.ArgumentParser) -> None:
@@ -176,7 +176,11 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         model=arguments.model,
         engine=arguments.engine,
         hardware=Hardware(
-            arguments.threads, arguments.gpu_layers, arguments.precision, arguments.weights
+            arguments.threads,
+            arguments.gpu_layers,
+            arguments.precision,
+            arguments.weights,
+            arguments.host_memory,
         ),
         host=arguments.host,
         keys=read_keys(arguments.keys) if arguments.keys else None,

@@ -10,14 +10,66 @@ be cut back. Such a model can continue only from a snapshot that was taken at a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from warmfront.engine.choice import Rows
 
-Logits = NDArray[np.float32]
 Precision = Literal["bf16", "f32"]
 WeightBits = Literal[16, 8, 4]
+
+
+class Repeatability(Enum):
+    """What a token's keys, values and logits depend on, beside its prefix."""
+
+    EXACT = auto()
+    """On nothing. They are the same bits in any pass, prefilled or decoded."""
+    EXACT_PREFILL = auto()
+    """Not on where prefill is cut. But a lone decoded token rounds unlike a prefilled one."""
+    CLOSE = auto()
+    """On the pass, by a last rounding that is not worth avoiding."""
+    SAME_CUTS = auto()
+    """On where prefill is cut, so that only prompts that are cut alike give equal answers."""
+
+
+class Costs(NamedTuple):
+    """What work takes on an engine. Unless it says otherwise, the unit is a prompt's token."""
+
+    pass_tokens: int
+    """A pass, before any token is in it."""
+    decoded_row_tokens: int
+    short_tokens: int
+    """A prefill that others hardly notice in their pass."""
+    draft_tokens: int
+    """The most guesses that are worth checking in one pass."""
+    guess_share: float
+    """What one more guess adds to a pass, as a share of it, until that has been measured."""
+    check_passes: float = 1.0
+    """The shortest pass that checks a draft, in plain passes."""
+    check_passes_per_token: float = 0.0
+    """What each token of context adds to that."""
+    least_spare_tokens: int = 0
+    """Work on fewer tokens is cheaper to do again than to keep."""
+    takes_the_cpu: bool = True
+    """Whether a pass leaves no core for anything else."""
+    overlaps: bool = False
+    """Whether `run` returns while the pass is still under way."""
+
+
+CPU_COSTS = Costs(
+    pass_tokens=16, decoded_row_tokens=3, short_tokens=128, draft_tokens=128, guess_share=0.07
+)
+# A pass that checks a draft has prefill's kernels, and OpenVINO's repack every key.
+CPU_LIBRARY_COSTS = CPU_COSTS._replace(check_passes=1.1, check_passes_per_token=1 / 4400)
+# Reading the weights takes a GPU as long as its arithmetic for some 200 tokens.
+GPU_COSTS = Costs(
+    pass_tokens=192,
+    decoded_row_tokens=5,
+    short_tokens=512,
+    draft_tokens=256,
+    guess_share=0.004,
+    takes_the_cpu=False,
+)
 
 
 @dataclass(frozen=True)
@@ -32,14 +84,12 @@ class EngineInfo:
     """The most tokens that one `run` may hold, summed over its feeds."""
     max_running: int
     """The most states that may be writable at once."""
-    split_sensitive: bool
-    """Whether logits depend on where prefill was cut, by more than a last rounding."""
+    repeatability: Repeatability
+    costs: Costs
     recurrent_pages: int = 0
     """What a snapshot of the recurrent state takes."""
-    decoding_rounds_apart: bool = False
-    """Whether it is not split-sensitive, but a lone decoded token rounds unlike a prefilled one."""
-    invariant: bool = False
-    """Whether a token's results are the same bits in any pass, be it prefilled or decoded."""
+    on_device: bool = False
+    """Whether the pages are in a GPU's memory, which they fill unless they were given a size."""
 
 
 class Hardware(NamedTuple):
@@ -49,6 +99,8 @@ class Hardware(NamedTuple):
     gpu_layers: int | None = None
     precision: Precision | None = None
     weight_bits: WeightBits | None = None
+    host_bytes: int | None = None
+    """Main memory for entries that do not fit on the GPU."""
 
 
 @dataclass(eq=False)
@@ -80,13 +132,36 @@ class Feed(NamedTuple):
         return self.want_logits * (len(self.tokens) if self.decoding else 1)
 
 
-def split_logits(feeds: Sequence[Feed], rows: Logits) -> list[Logits | None]:
-    """Each feed's rows, out of those of a whole pass."""
-    results: list[Logits | None] = []
-    for feed in feeds:
-        own, rows = rows[: feed.logit_rows], rows[feed.logit_rows :]
-        results.append((own if len(own) > 1 else own[0]) if len(own) else None)
-    return results
+class HostCopy(Protocol):
+    """A range of a state in host memory, which is freed when the last reference goes."""
+
+    def read(self) -> bytes:
+        """Wait for the copy, and give it as `Engine.export` would. Any thread may call it."""
+
+
+class HostMemory(Protocol):
+    """Main memory beside a device that holds the pages. Copies run while passes do."""
+
+    capacity_bytes: int
+
+    def offload(self, state: State, start: int, stop: int) -> HostCopy:
+        """Begin to copy a range out, or the recurrent state if the range is empty.
+
+        The state may be closed at once.
+        """
+
+    def stage(self, data: bytes, tokens: int) -> HostCopy:
+        """Take exported bytes: of so many tokens, or of a recurrent state. Any thread may."""
+
+    def reload(self, state: State, copy: HostCopy) -> None:
+        """Begin to append a copy to a writable state, as `Engine.restore` would."""
+
+    def is_loading(self, state: State) -> bool:
+        """While it is, the state can only take further copies or be closed."""
+
+
+class OutOfMemoryError(Exception):
+    """The device had too little memory for a pass. The fed states can only be closed."""
 
 
 class OutOfPagesError(Exception):
@@ -98,6 +173,9 @@ class Engine(Protocol):
 
     info: EngineInfo
     total_pages: int
+
+    @property
+    def host(self) -> HostMemory | None: ...
 
     @property
     def free_pages(self) -> int: ...
@@ -114,11 +192,10 @@ class Engine(Protocol):
     def close(self, state: State) -> None:
         """Give up a state. Pages that no other state holds become free."""
 
-    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+    def run(self, feeds: Sequence[Feed]) -> Rows:
         """One forward pass, with the logits after each feed's last token where wanted.
 
-        The logits are the caller's to keep and change. After an error other than
-        `OutOfPagesError`, the fed states can only be closed.
+        After an error other than `OutOfPagesError`, the fed states can only be closed.
         """
 
     def export(self, state: State, start: int, stop: int) -> bytes:

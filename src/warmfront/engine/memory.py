@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.base import State
+from warmfront.engine.base import HostMemory, State
 from warmfront.engine.pages import PagePool
 from warmfront.errors import InputError
 
@@ -68,6 +68,8 @@ class Plane:
 
 class PagedEngine(PagePool):
     """States in memory that becomes real only as it is used. A back end adds `info` and `run`."""
+
+    host: HostMemory | None = None
 
     def __init__(
         self, shapes: Sequence[PlaneShape], pool_bytes: int, recurrent_bytes: int = 0

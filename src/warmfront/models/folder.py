@@ -8,7 +8,6 @@ import msgspec
 from warmfront.errors import InputError
 from warmfront.models.architecture import (
     ARCHITECTURES,
-    HYBRID_TYPES,
     DecoderConfig,
     UnsupportedFeatureError,
     config_from_json,
@@ -45,27 +44,33 @@ def read_text_settings(folder: Path) -> dict[str, Any]:
     """config.json, with the language model's settings on top where they are nested."""
     settings = read_settings(folder / "config.json", required=True)
     nested = settings.get("text_config")
-    if settings.get("model_type") in HYBRID_TYPES and isinstance(nested, dict):
+    if isinstance(nested, dict):
         tied = settings.get("tie_word_embeddings") or nested.get("tie_word_embeddings")
         return settings | nested | {"tie_word_embeddings": tied}
     return settings
 
 
-def read_config(folder: Path) -> DecoderConfig:
-    path = folder / "config.json"
+def parse_config(folder: Path) -> DecoderConfig:
+    """Raises `UnsupportedFeatureError`."""
     try:
         return config_from_json(read_text_settings(folder))
+    except (msgspec.ValidationError, TypeError) as error:
+        path = folder / "config.json"
+        raise InputError(f"{path} has a setting that cannot be used: {error}.") from error
+
+
+def read_config(folder: Path) -> DecoderConfig:
+    try:
+        return parse_config(folder)
     except UnsupportedFeatureError as error:
         raise unsupported_model(folder, str(error)) from error
-    except (msgspec.ValidationError, TypeError) as error:
-        raise InputError(f"{path} has a setting that cannot be used: {error}.") from error
 
 
 def unsupported_model(folder: Path, feature: str) -> InputError:
     return InputError(
-        f"The model in {folder} uses {feature}. From safetensors, warmfront loads plain "
-        f"{', '.join(ARCHITECTURES)} and qwen3_5 models. Get a GGUF file of this one, and run: "
-        "warmfront serve FILE.gguf --engine llama-cpp"
+        f"The model in {folder} uses {feature}. From safetensors, this engine loads plain "
+        f"{', '.join(ARCHITECTURES)} and qwen3_5 models. Use --engine torch, or get a GGUF file "
+        "and run: warmfront serve FILE.gguf --engine llama-cpp"
     )
 
 

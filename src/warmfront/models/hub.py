@@ -21,7 +21,7 @@ def download(
     repository: str,
     first: list[str],
     needed: Callable[[Path], list[Path]],
-    check: Callable[[], object],
+    check: Callable[[], object] = lambda: None,
 ) -> Path:
     """Fetch the files `first`, then those that `needed` names after checking them.
 

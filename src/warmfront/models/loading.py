@@ -2,16 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import CompiledTokenizer, Tokenizer
-
 from warmfront.errors import InputError
-from warmfront.models.architecture import ARCHITECTURES
 from warmfront.models.folder import (
-    read_config,
     read_settings,
     read_text,
     read_text_settings,
@@ -20,7 +15,9 @@ from warmfront.models.folder import (
 from warmfront.models.gguf_file import architecture_in, gguf_parts, read_gguf
 from warmfront.models.gguf_tokenizer import tokenizer_json
 from warmfront.models.model import Model
+from warmfront.models.outline import Outline, outline_of, outline_of_gguf
 from warmfront.models.storage import digest_of, file_digest
+from warmfront.models.tokenizer import load_tokenizer
 
 _SETTINGS_FILES = [
     "config.json",
@@ -29,6 +26,9 @@ _SETTINGS_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "model.safetensors.index.json",
 ]
 _TEMPLATE_TOKENS = {
@@ -52,13 +52,10 @@ _TURN_ENDS = {
 }
 
 
-def load_model(
-    name: str, before_download: Callable[[str | None], object] = lambda _: None
-) -> Model:
+def load_model(name: str, before_download: Callable[[Outline], object] = lambda _: None) -> Model:
     """A local folder or GGUF file, or OWNER/NAME, OWNER/NAME:QUANT or OWNER/NAME/FILE.gguf.
 
-    `before_download` may refuse a model on Hugging Face. It is told of a GGUF architecture that
-    only llama.cpp implements.
+    `before_download` may refuse a model on Hugging Face.
     """
     path = Path(name).expanduser()
     if name and path.exists():
@@ -75,23 +72,20 @@ def load_model(
 
     repository, colon, quantisation = "/".join(parts[:2]).partition(":")
     if not is_gguf and not colon:
-        check = partial(before_download, None)
-        return _from_folder(name, hub.download(name, _SETTINGS_FILES, _checked_weight_files, check))
+
+        def needed(folder: Path) -> list[Path]:
+            before_download(outline_of(folder))
+            _chat_template(folder)
+            return [folder / "tokenizer.json", *weight_files(folder)]
+
+        return _from_folder(name, hub.download(name, _SETTINGS_FILES, needed))
     file = parts[2] if is_gguf else hub.gguf_with(repository, quantisation)
 
     def check_file() -> None:
-        architecture = architecture_in(hub.start_of(repository, file))
-        built = architecture is None or architecture in ARCHITECTURES
-        before_download(None if built else f"the {architecture} architecture")
+        before_download(outline_of_gguf(architecture_in(hub.start_of(repository, file))))
 
     folder = hub.download(repository, [file], lambda folder: gguf_parts(folder / file), check_file)
     return _from_gguf(folder / file)
-
-
-def _checked_weight_files(folder: Path) -> list[Path]:
-    read_config(folder)
-    _chat_template(folder)
-    return [folder / "tokenizer.json", *weight_files(folder)]
 
 
 def _from_local_folder(folder: Path) -> Model:
@@ -102,7 +96,7 @@ def _from_local_folder(folder: Path) -> Model:
 
 
 def _from_folder(name: str, folder: Path) -> Model:
-    config = read_config(folder)
+    config = outline_of(folder).config
     settings = read_text_settings(folder)
     template = _chat_template(folder)
     tokenizer_text = read_text(folder / "tokenizer.json")
@@ -117,9 +111,9 @@ def _from_folder(name: str, folder: Path) -> Model:
     digest = digest_of(settings, tokenizer_text, template, template_tokens, sorted(stops))
     return Model(
         name=name,
-        architecture=config.model_type,
+        architecture=config.model_type if config else str(settings.get("model_type")),
         path=folder,
-        context_tokens=config.max_position_embeddings,
+        context_tokens=_context_tokens(settings, folder),
         tokenizer_json=tokenizer_text,
         chat_template=template,
         template_tokens=template_tokens,
@@ -129,10 +123,20 @@ def _from_folder(name: str, folder: Path) -> Model:
     )
 
 
+def _context_tokens(settings: Mapping[str, Any], folder: Path) -> int:
+    # Gemma 3's checkpoints leave out every setting that has its default.
+    default = 131_072 if settings.get("model_type") == "gemma3_text" else None
+    tokens = settings.get("max_position_embeddings") or settings.get("n_positions") or default
+    if not isinstance(tokens, int) or tokens <= 0:
+        raise InputError(f"{folder / 'config.json'} has no usable max_position_embeddings.")
+    return tokens
+
+
 def _chat_template(folder: Path) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     template = read_settings(folder / "tokenizer_config.json").get("chat_template")
+    template = template or read_settings(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         named = {each.get("name"): each.get("template") for each in template if type(each) is dict}
         template = named.get("default")
@@ -208,9 +212,9 @@ def _token_ids(*settings: object) -> frozenset[int]:
     return frozenset(each for ids in lists for each in ids if isinstance(each, int) and each >= 0)
 
 
-def _parse_tokenizer(text: str, source: Path) -> CompiledTokenizer:
+def _parse_tokenizer(text: str, source: Path) -> Any:
     try:
-        return Tokenizer.from_str(text).compile()
+        return load_tokenizer(text)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"The tokenizer in {source} cannot be used: {error}.") from error
 

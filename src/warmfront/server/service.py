@@ -3,7 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,14 +13,15 @@ from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import Rules
 from warmfront.chat.formats import load_chat_format
 from warmfront.engine.base import Engine, Feed, Hardware
+from warmfront.engine.hardware import memory_budgets
 from warmfront.engine.loader import EngineKind, find_model, load_engine
 from warmfront.errors import InputError
 from warmfront.monitor import CacheView, LiveEntry
-from warmfront.server.http.workspaces import KeyGroups
+from warmfront.server.cuts import coarse_step_tokens
+from warmfront.server.jobs import JobRunner
+from warmfront.server.planning.days import CachedDays
+from warmfront.server.planning.planner import Planner
 from warmfront.server.scheduling.admission import pages_at_most
-from warmfront.server.scheduling.days import CachedDays
-from warmfront.server.scheduling.jobs import JobRunner
-from warmfront.server.scheduling.planning import Planner
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.scheduling.worker import EngineThread
 from warmfront.server.store.disk import Disk, delete_expired
@@ -32,6 +33,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Its rules are the automatic caching that OpenAI clients expect.
 _AUTOMATIC_MODEL = "gpt-4o"
 _LONG_RETENTION_S = 24 * 3600
+
+KeyGroups = Mapping[bytes, str | None]
+"""By the digest of each allowed key, its workspace's name, or None for one of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +52,9 @@ class Settings:
     allow_origins: tuple[str, ...] = ()
     context_tokens: int | None = None
     min_tokens: int = Rules().min_tokens
-    cache_memory_bytes: int = 2 * 2**30
-    working_memory_bytes: int = 4 * 2**30
+    cache_memory_bytes: int | None = None
+    working_memory_bytes: int | None = None
+    """None leaves these two to the engine."""
     cache_disk_bytes: int = 0
     max_queue: int = 256
     auto_cache: bool = False
@@ -95,15 +100,14 @@ class Service(Backend):
                 entry.expires_s,
                 stored.length * info.page_bytes // info.page_tokens
                 + info.recurrent_pages * info.page_bytes,
-                "memory" if stored.state else "disk",
+                "memory" if stored.state or stored.host_segments else "disk",
             )
             for stored, entry in self.store.listing()
         ]
-        disk = self.store.disk
+        disk, host = self.store.disk, self.store.host
+        memory_bytes = self.store.memory.used_bytes + (host.used_bytes if host else 0)
         prefills = self.worker.scheduler.prefills().values()
-        return CacheView(
-            entries, self.store.memory.used_bytes, disk.used_bytes if disk else None, list(prefills)
-        )
+        return CacheView(entries, memory_bytes, disk.used_bytes if disk else None, list(prefills))
 
 
 @contextmanager
@@ -115,9 +119,11 @@ def open_service(settings: Settings) -> Iterator[Service]:
         raise InputError(f"--context: {model.name} takes at most {model.context_tokens} tokens.")
     budgets = settings.cache_memory_bytes, settings.working_memory_bytes
     engine = load_engine(model, kind, *budgets, context_tokens, settings.hardware)
-    context_tokens = _context_that_fits(engine, settings, context_tokens)
+    pool_bytes = engine.total_pages * engine.info.page_bytes
+    cache_bytes, _ = memory_budgets(*budgets, pool_bytes if engine.info.on_device else None)
+    context_tokens = _context_that_fits(engine, cache_bytes, settings, context_tokens)
     _warm_up(engine)
-    room = settings.cache_memory_bytes // engine.info.page_bytes * engine.info.page_tokens
+    room = cache_bytes // engine.info.page_bytes * engine.info.page_tokens
     logger.info("The engine is %s.", kind)
     logger.info("The context is %d tokens, and --cache-memory holds %d.", context_tokens, room)
     if recurrent_tokens := engine.info.recurrent_pages * engine.info.page_tokens:
@@ -129,7 +135,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         if settings.cache_disk_bytes:
             disk = Disk(folder, settings.cache_disk_bytes, engine.info)
             stack.callback(disk.close)
-        store = Store(engine, settings.cache_memory_bytes, disk, strict=settings.strict_cache)
+        store = Store(engine, cache_bytes, disk, strict=settings.strict_cache)
         store.recover(settings.clock())
         scheduler = Scheduler(engine, store, settings.clock, drafts=settings.drafts)
         worker = EngineThread(scheduler, store)
@@ -140,7 +146,14 @@ def open_service(settings: Settings) -> Iterator[Service]:
                 days.note([stored.key, *stored.aliases], stored.day, entry.ttl_s, entry.used_s)
         recurrent = bool(engine.info.recurrent_pages)
         planner = Planner(
-            chat, model.name, context_tokens, rules, days, recurrent, settings.strict_cache
+            chat,
+            model.name,
+            context_tokens,
+            rules,
+            days,
+            recurrent,
+            settings.strict_cache,
+            coarse_step_tokens(engine.info),
         )
         yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
 
@@ -158,10 +171,12 @@ def _rules(min_tokens: int) -> dict[Provider, Rules]:
     return {Provider.ANTHROPIC: marked, Provider.OPENAI: automatic}
 
 
-def _context_that_fits(engine: Engine, settings: Settings, wanted_tokens: int) -> int:
+def _context_that_fits(
+    engine: Engine, cache_bytes: int, settings: Settings, wanted_tokens: int
+) -> int:
     """The longest request that can run while the cache is full."""
     info = engine.info
-    pages = engine.total_pages - settings.cache_memory_bytes // info.page_bytes
+    pages = engine.total_pages - cache_bytes // info.page_bytes
     tokens = (pages - pages_at_most(1, 1, info)) * info.page_tokens
     if tokens >= wanted_tokens:
         return wanted_tokens

@@ -13,7 +13,8 @@ import llama_cpp as llama
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from warmfront.engine.base import Hardware, Logits
+from warmfront.engine.base import Hardware
+from warmfront.engine.choice import Logits
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.memory import Bytes
 from warmfront.errors import InputError

@@ -8,8 +8,9 @@ Copying between the two is put off for as long as it can be:
 
 - A slot keeps its tokens after its state closes. A state that continues them takes the slot over,
   and copies nothing.
-- Tokens past a state's `saved` exist only in its `slot`. They go to its pages in idle time, or
-  when they are about to be needed elsewhere, overwritten or left behind by a sliding window.
+- Tokens past a state's `saved` exist only in its `slot`. They go to its pages when they are about
+  to be needed elsewhere, overwritten or left behind by a sliding window. On a CPU they also go in
+  idle time. On a GPU that would be a long copy of the whole slot, which a request might wait for.
 - A recurrent state is the exception. It is copied out by a snapshot, and back in by every hit.
 """
 
@@ -22,10 +23,19 @@ from pathlib import Path
 
 import numpy as np
 
-from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State, split_logits
+from warmfront.engine.base import (
+    CPU_LIBRARY_COSTS,
+    GPU_COSTS,
+    EngineInfo,
+    Feed,
+    Hardware,
+    Repeatability,
+    State,
+)
 from warmfront.engine.llama.context import BATCH_TOKENS, Append, LlamaContext, LlamaModel, quantise
 from warmfront.engine.llama.state import SAMPLE_TOKENS, StateFormat, learn_format
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, token_bytes
+from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.conversions import convert_once
 from warmfront.models.gguf_export import as_gguf
@@ -37,6 +47,8 @@ logger = logging.getLogger(__name__)
 _MAX_SLOTS = 8
 # Kernels take rows in groups of up to 16, and BLAS takes over from 32.
 _TRIAL_CUTS = (0, 2, 5, 12, 41)
+# To keep one question's work while the next overwrites it, the whole slot would have to be copied.
+_GPU_COSTS = GPU_COSTS._replace(least_spare_tokens=BATCH_TOKENS, guess_share=0.02, draft_tokens=128)
 
 
 @dataclass(eq=False)
@@ -95,6 +107,7 @@ class LlamaEngine(PagedEngine):
         self._slots = [_Slot(sequence) for sequence in range(count)]
         self._records: dict[State, _StateRecord] = {}
         self._window_tokens = weights.window_tokens
+        self._is_exact, self._on_gpu = exact, weights.on_gpu
         longest = min(BATCH_TOKENS, weights.window_tokens or BATCH_TOKENS)
         self.info = EngineInfo(
             fingerprint=digest_of(
@@ -104,9 +117,9 @@ class LlamaEngine(PagedEngine):
             page_bytes=self._page_bytes,
             chunk_tokens=1 << (longest.bit_length() - 1),
             max_running=count,
-            split_sensitive=not exact,
+            repeatability=Repeatability.EXACT_PREFILL if exact else Repeatability.SAME_CUTS,
+            costs=_GPU_COSTS if weights.on_gpu else CPU_LIBRARY_COSTS,
             recurrent_pages=self._recurrent_pages,
-            decoding_rounds_apart=exact,
         )
 
     def open(self, prefix: State | None = None) -> State:
@@ -119,7 +132,7 @@ class LlamaEngine(PagedEngine):
         super().close(state)
         self._leave_slot(self._records.pop(state))
 
-    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+    def run(self, feeds: Sequence[Feed]) -> ArrayRows:
         records = [self._records[feed.state] for feed in feeds]
         slots = [self._assign_slot(record) for record in records]
         appends = []
@@ -129,7 +142,7 @@ class LlamaEngine(PagedEngine):
             if self._window_tokens and any(r.saved // chunk < last_chunk for r in slot.unsaved):
                 self._save(slot)
             # A lone token would get the decoding kernels, which round differently.
-            padded = len(feed.tokens) == 1 and not (feed.decoding or self.info.split_sensitive)
+            padded = len(feed.tokens) == 1 and not feed.decoding and self._is_exact
             appends.append(Append(slot.sequence, start, feed.tokens, feed.logit_rows, padded))
         self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         # llama.cpp batches only sequences that come in order.
@@ -139,7 +152,7 @@ class LlamaEngine(PagedEngine):
             record.lineage[record.writer_id] = slot.lineage[record.writer_id] = record.state.length
             slot.unsaved.add(record)
         logits = {append.sequence: each for append, each in zip(appends, results, strict=True)}
-        return split_logits(feeds, np.array([row for x in slots for row in logits[x.sequence]]))
+        return ArrayRows(np.array([row for x in slots for row in logits[x.sequence]]))
 
     def export(self, state: State, start: int, stop: int) -> bytes:
         self._make_saved(self._records[state])
@@ -154,7 +167,7 @@ class LlamaEngine(PagedEngine):
 
     def tidy(self) -> bool:
         for slot in self._slots:
-            if slot.unsaved and not slot.writer:
+            if slot.unsaved and not slot.writer and not self._on_gpu:
                 self._save(slot)
                 return True
         return super().tidy()

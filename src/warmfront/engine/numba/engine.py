@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, split_logits
+from warmfront.engine.base import CPU_COSTS, EngineInfo, Feed, Hardware, Repeatability
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
@@ -21,6 +21,7 @@ from warmfront.engine.numba.runtime import FEATURES
 from warmfront.engine.numba.tickets import new_counters
 from warmfront.engine.numba.weights import PACKING_VERSION, read_weights, write_weights
 from warmfront.engine.openvino.identity import state_fingerprint
+from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import read_checkpoint
 from warmfront.models.conversions import convert_once
@@ -59,8 +60,8 @@ class NumbaEngine(PagedEngine):
             page_bytes=self._page_bytes,
             chunk_tokens=_CHUNK_TOKENS,
             max_running=_MAX_RUNNING,
-            split_sensitive=False,
-            invariant=True,
+            repeatability=Repeatability.EXACT,
+            costs=CPU_COSTS,
         )
         with progress(f"Loading {model.name} (the first start also compiles for this CPU)"):
             self._weights = read_weights(folder, config)
@@ -71,7 +72,7 @@ class NumbaEngine(PagedEngine):
                 self._write_tokens(state.pages, 0, 1, np.frombuffer(self.export(state, 0, 1), "u1"))
                 self.close(state)
 
-    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+    def run(self, feeds: Sequence[Feed]) -> ArrayRows:
         tokens = [token for feed in feeds for token in feed.tokens]
         # Kernels check no index.
         if len(tokens) > _CHUNK_TOKENS or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
@@ -87,7 +88,7 @@ class NumbaEngine(PagedEngine):
         own()
         rows, panels, width = batch.logits.shape
         logits = batch.logits.reshape(rows, panels * width)
-        return split_logits(feeds, logits[:, : self._vocabulary])
+        return ArrayRows(logits[:, : self._vocabulary])
 
     def _read_tokens(self, pages: Sequence[int], start: int, stop: int) -> bytes:
         data = np.empty((stop - start) * self._page_bytes // PAGE_TOKENS, np.uint8)

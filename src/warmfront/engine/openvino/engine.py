@@ -1,4 +1,4 @@
-"""The default engine: OpenVINO on the CPU, attending straight to the pool's pages."""
+"""OpenVINO on the CPU, attending straight to the pool's pages."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.base import EngineInfo, Feed, Hardware, Logits, State, split_logits
+from warmfront.engine.base import (
+    CPU_LIBRARY_COSTS,
+    EngineInfo,
+    Feed,
+    Hardware,
+    Repeatability,
+    State,
+)
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import quota_cores, usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
@@ -15,6 +22,7 @@ from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, recurrent
 from warmfront.engine.openvino.identity import state_fingerprint
 from warmfront.engine.openvino.rows import RecurrentRows
 from warmfront.engine.openvino.runtime import ov
+from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import Checkpoint, read_checkpoint
 from warmfront.models.conversions import convert_once
@@ -70,9 +78,9 @@ class OpenVinoEngine(PagedEngine):
             max_running=rows.count,
             # In 32 bits, some CPUs order a matrix product's sums by its number of rows. That moves
             # a logit by a ten-thousandth of their spread, which is not worth a pass for each block.
-            split_sensitive=False,
+            repeatability=Repeatability.EXACT_PREFILL if has_bf16 else Repeatability.CLOSE,
+            costs=CPU_LIBRARY_COSTS,
             recurrent_pages=self._recurrent_pages,
-            decoding_rounds_apart=has_bf16,
         )
         if self.total_pages:
             # The first pass repacks the weights, and should not fall to a request.
@@ -88,7 +96,7 @@ class OpenVinoEngine(PagedEngine):
         super().restore(state, data, tokens)
         self._rows.owners.pop(state, None)
 
-    def run(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+    def run(self, feeds: Sequence[Feed]) -> ArrayRows:
         for state in (feed.state for feed in feeds if self._rows.tables):
             if state not in self._rows.owners:
                 self._rows.assign(state, self._read_recurrent(state) if state.length else None)
@@ -97,7 +105,8 @@ class OpenVinoEngine(PagedEngine):
         for name, values in self._inputs(feeds, starts).items():
             self._request.set_tensor(name, ov.Tensor(values))
         self._request.infer(share_outputs=True)
-        return split_logits(feeds, self._request.get_output_tensor().data.copy())
+        rows = sum(feed.logit_rows for feed in feeds)
+        return ArrayRows(self._request.get_output_tensor().data[:rows].copy())
 
     def _fetch_recurrent(self, state: State, target: Bytes) -> bool:
         if running := state in self._rows.owners:

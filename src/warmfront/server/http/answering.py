@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -21,9 +21,9 @@ from warmfront.errors import InputError
 from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
 from warmfront.prompt.jsontext import Fields
-from warmfront.server.http.ask import Ask, Endpoint
 from warmfront.server.http.door import Door, Place
 from warmfront.server.http.explaining import Explainer, Received, cache_headers
+from warmfront.server.http.mailbox import Mailbox
 from warmfront.server.http.response_store import ResponseStore
 from warmfront.server.http.wire import (
     api_key,
@@ -33,6 +33,7 @@ from warmfront.server.http.wire import (
     parse_body,
 )
 from warmfront.server.http.workspaces import Workspaces
+from warmfront.server.planning.ask import Ask, Endpoint
 from warmfront.server.service import Backend
 
 PING_S = 3.0
@@ -75,6 +76,10 @@ class Answerer:
         self._policy = Policy() if service.settings.auto_cache else None
         self._responses = ResponseStore(service.settings.clock, service.context_tokens)
         self._door = Door(service.settings.max_queue)
+
+    @cached_property
+    def _mailbox(self) -> Mailbox:
+        return Mailbox(asyncio.get_running_loop())
 
     def workspace_of(self, request: Request) -> str:
         workspace = self._workspaces.of(api_key(request.headers))
@@ -129,13 +134,8 @@ class Answerer:
         decision = self._place_markers(ask, workspace, start_s)
         if decision:
             ask = replace(ask, prompt=decision.prompt)
-        loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Sequence[Update] | None] = asyncio.Queue()
-
-        def notify(updates: Sequence[Update]) -> None:
-            with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
-                loop.call_soon_threadsafe(inbox.put_nowait, updates)
-
+        notify = partial(self._mailbox.post, inbox.put_nowait)
         options = ask.options
         constrained = options.tool_choice in ("any", "tool") or options.output_schema is not None
         slow = large or constrained or bool(options.grammar or options.template_variables)

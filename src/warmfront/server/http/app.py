@@ -21,10 +21,10 @@ from warmfront.console.routes import routes as monitor_routes
 from warmfront.monitor import Monitor
 from warmfront.server.http import messages_requests, openai_requests, responses_requests
 from warmfront.server.http.answering import Answerer
-from warmfront.server.http.ask import Endpoint
 from warmfront.server.http.explaining import MISS_HEADER, REUSED_HEADER, Explainer
 from warmfront.server.http.wire import error_response, json_response
 from warmfront.server.http.workspaces import Workspaces
+from warmfront.server.planning.ask import Endpoint
 from warmfront.server.service import Backend, Settings
 from warmfront.web.guard import BrowserGuard
 

@@ -21,8 +21,8 @@ from warmfront.diagnosis.pricing import cost_of
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.monitor import Monitor
 from warmfront.prompt.model import Feature, Prompt, memory_bytes
-from warmfront.server.http.ask import Ask
-from warmfront.server.scheduling.jobs import Job
+from warmfront.server.jobs import Job
+from warmfront.server.planning.ask import Ask
 from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)

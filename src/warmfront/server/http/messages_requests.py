@@ -11,14 +11,14 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.validation import rejections
 from warmfront.chat.base import ReplyOptions
 from warmfront.prompt.model import Prompt, Tier
-from warmfront.server.http.ask import (
+from warmfront.server.http.options import CommonFields, refuse_unsupported, reply_options
+from warmfront.server.http.validation import validated
+from warmfront.server.planning.ask import (
     MAX_MESSAGES,
     MAX_MODEL_CHARS,
     MAX_STOP_SEQUENCES,
     Ask,
 )
-from warmfront.server.http.options import CommonFields, refuse_unsupported, reply_options
-from warmfront.server.http.validation import validated
 
 
 class _ToolChoice(BaseModel):

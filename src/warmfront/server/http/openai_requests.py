@@ -9,7 +9,6 @@ from warmfront.apis.errors import ApiError
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ReplyOptions
 from warmfront.prompt.jsontext import Fields
-from warmfront.server.http.ask import MAX_MESSAGES, MAX_STOP_SEQUENCES, Ask
 from warmfront.server.http.options import refuse_unsupported, reply_options
 from warmfront.server.http.translation import (
     TOOL_CHOICES,
@@ -25,6 +24,7 @@ from warmfront.server.http.translation import (
     thought_block,
 )
 from warmfront.server.http.validation import validated
+from warmfront.server.planning.ask import MAX_MESSAGES, MAX_STOP_SEQUENCES, Ask
 
 
 def _string_as_list(value: object) -> object:

@@ -16,7 +16,6 @@ from warmfront.apis.openai_responses.response import ECHOED, FREEFORM_KEY
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ReplyOptions
 from warmfront.prompt.jsontext import Fields
-from warmfront.server.http.ask import MAX_MESSAGES, Ask
 from warmfront.server.http.options import refuse_unsupported, reply_options
 from warmfront.server.http.translation import (
     TOOL_CHOICES,
@@ -32,6 +31,7 @@ from warmfront.server.http.translation import (
     thought_block,
 )
 from warmfront.server.http.validation import validated
+from warmfront.server.planning.ask import MAX_MESSAGES, Ask
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,11 @@
 """Which workspace an API key belongs to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
 
 from warmfront.errors import InputError
-
-KeyGroups = Mapping[bytes, str | None]
-"""By the digest of each allowed key, its workspace's name, or None for one of its own."""
+from warmfront.server.service import KeyGroups
 
 
 def read_keys(path: Path) -> KeyGroups:

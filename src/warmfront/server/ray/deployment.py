@@ -48,8 +48,11 @@ def deployed(
     # A front that was killed leaves its replicas behind on a cluster.
     serve.delete(name)
     nodes = list(available_resources_per_node().values())
-    use_gpus = settings.engine == "llama-cpp" and settings.hardware.gpu_layers != 0
-    resources = resources_per_replica(nodes, replicas, use_gpus=use_gpus)
+    use_gpus = settings.engine in ("torch", "llama-cpp") and settings.hardware.gpu_layers != 0
+    # The torch engine fills its GPU's memory, so it cannot share one.
+    resources = resources_per_replica(
+        nodes, replicas, use_gpus=use_gpus, one_gpu_each=settings.engine == "torch"
+    )
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas,

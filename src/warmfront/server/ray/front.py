@@ -12,11 +12,11 @@ from ray.serve.handle import DeploymentHandle
 
 from warmfront.apis.answer import Admitted, Failed, Finished, Started, Update
 from warmfront.monitor import CacheView
-from warmfront.server.http.ask import Ask
+from warmfront.server.jobs import Job, Tokens
+from warmfront.server.planning.ask import Ask
+from warmfront.server.planning.planner import Planner
 from warmfront.server.ray.placement import CachedPrefix, JobRoute
 from warmfront.server.ray.replica import pack
-from warmfront.server.scheduling.jobs import Job, Tokens
-from warmfront.server.scheduling.planning import Planner
 from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import pickle
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import ray
@@ -16,13 +16,15 @@ from ray.serve._private import replica as ray_replica
 from warmfront.apis.answer import Failed, Finished, Update
 from warmfront.apis.api import Provider
 from warmfront.cache.rules import Rules
+from warmfront.engine.base import EngineInfo
+from warmfront.engine.hardware import default_host_bytes
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
-from warmfront.server.http.ask import Ask
+from warmfront.server.jobs import Job, Scope, Tokens
+from warmfront.server.planning.ask import Ask
 from warmfront.server.ray.placement import JobRoute
 from warmfront.server.ray.resources import pin_to_cores
-from warmfront.server.scheduling.jobs import Job, Scope, Tokens
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
 
@@ -32,7 +34,7 @@ logger = logging.getLogger(__name__)
 class ReplicaInfo(NamedTuple):
     context_tokens: int
     rules: dict[Provider, Rules]
-    recurrent: bool
+    engine: EngineInfo
 
 
 def pack(job: Job, ask: Ask) -> bytes:
@@ -46,6 +48,9 @@ class Replica:
         self._stack = ExitStack()
         _bind_grpc_to_loopback()
         pin_to_cores(serve.get_replica_context().rank.local_rank, per_node)
+        if settings.hardware.host_bytes is None:
+            hardware = settings.hardware._replace(host_bytes=default_host_bytes() // per_node)
+            settings = replace(settings, hardware=hardware)
         try:
             # The front makes the tokens, which would mean something else to another model.
             if load_model(settings.model).fingerprint != fingerprint:
@@ -73,8 +78,9 @@ class Replica:
         return {"recovered": recovered}
 
     async def describe(self) -> ReplicaInfo:
-        recurrent = bool(self._service.engine.info.recurrent_pages)
-        return ReplicaInfo(self._service.context_tokens, self._service.rules, recurrent)
+        return ReplicaInfo(
+            self._service.context_tokens, self._service.rules, self._service.engine.info
+        )
 
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()

@@ -19,7 +19,11 @@ class ReplicaResources(NamedTuple):
 
 
 def resources_per_replica(
-    nodes: Sequence[Mapping[str, float]], replicas: int, *, use_gpus: bool
+    nodes: Sequence[Mapping[str, float]],
+    replicas: int,
+    *,
+    use_gpus: bool,
+    one_gpu_each: bool = False,
 ) -> ReplicaResources:
     """Spread replicas evenly over nodes with these free resources: those with GPUs, if any."""
     usable = [node for node in nodes if node.get("CPU")]
@@ -28,6 +32,15 @@ def resources_per_replica(
     with_gpus = [node for node in usable if use_gpus and node.get("GPU", 0) >= 1]
     usable = with_gpus or usable
     per_node = math.ceil(replicas / len(usable))
+    if with_gpus and one_gpu_each:
+        counts = [int(node["GPU"]) for node in with_gpus]
+        if sum(counts) < replicas:
+            raise InputError(f"--replicas: each needs a GPU, and {sum(counts)} are free.")
+        while sum(min(count, per_node) for count in counts) < replicas:
+            per_node += 1
+        return ReplicaResources(
+            per_node, min(1, _divide(min(n["CPU"] for n in usable), per_node)), 1
+        )
     cpus = min(1, _divide(min(node["CPU"] for node in usable), per_node))
     gpus = _divide(min(int(node["GPU"]) for node in with_gpus), per_node) if with_gpus else 0
     return ReplicaResources(per_node, cpus, gpus)

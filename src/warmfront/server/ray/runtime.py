@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
+from warmfront.engine.extras import install_command
 from warmfront.errors import InputError
 
 _CONNECT_TIMEOUT_S = 5
@@ -50,10 +51,7 @@ _LOCAL_ENVIRONMENT = {
 
 def require_ray() -> None:
     if not (find_spec("ray") and find_spec("fastapi")):
-        raise InputError(
-            "--replicas needs Ray Serve. Install warmfront with its ray extra "
-            "(in a clone: pip install '.[ray]')."
-        )
+        raise InputError(f"--replicas needs Ray Serve. Run: {install_command('ray')}")
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from warmfront.chat.formats import load_chat_format
 from warmfront.engine.loader import find_model
 from warmfront.errors import InputError
+from warmfront.server.cuts import coarse_step_tokens
+from warmfront.server.planning.days import CachedDays
 from warmfront.server.ray.runtime import joined_ray, local_ray, require_ray
-from warmfront.server.scheduling.days import CachedDays
 from warmfront.server.service import Settings
 
 if TYPE_CHECKING:
@@ -61,9 +62,16 @@ def open_cluster(
         ):
             found = handle.broadcast("describe").results()
             context_tokens, rules = min(each.context_tokens for each in found), found[0].rules
-            days, recurrent = CachedDays(settings.clock), found[0].recurrent
+            days, info = CachedDays(settings.clock), found[0].engine
             planner = PackingPlanner(
-                chat, model.name, context_tokens, rules, days, recurrent, settings.strict_cache
+                chat,
+                model.name,
+                context_tokens,
+                rules,
+                days,
+                bool(info.recurrent_pages),
+                settings.strict_cache,
+                coarse_step_tokens(info),
             )
             jobs = RemoteJobs(handle)
             yield Front(settings, model.name, context_tokens, rules, planner, jobs, handle)

@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from warmfront.engine.base import EngineInfo
-from warmfront.server.scheduling.jobs import Tokens
 
-# A rest this short shares a pass with others. A longer one would delay their first tokens.
-SHORT_TOKENS = 128
 # Big chunks prefill fastest, but everyone else waits for them. After the last sign of anyone who
 # is in a hurry, chunks stay small for this many passes.
 _CROWDED_PASSES = 8
@@ -29,26 +24,11 @@ class Prefilling(Protocol):
 Chosen = TypeVar("Chosen", bound=Prefilling)
 
 
-def feed_size(tokens: Tokens, position: int, most: int, info: EngineInfo) -> int:
-    """How many tokens to feed from `position`.
-
-    On an engine whose results depend on where prefill is cut, a feed stops wherever any request
-    could resume. So cold, cached and unmarked runs of one prompt are cut alike.
-    """
-    if not info.split_sensitive:
-        return most
-    following = int(np.searchsorted(tokens.cuts, position, side="right"))
-    stops = [position + most, (position // info.chunk_tokens + 1) * info.chunk_tokens]
-    stops += tokens.cuts[following : following + 1].tolist()
-    # A prompt that is cached to its very end resumes one token early, for the logits.
-    if tokens.cuts.size and position + 1 < len(tokens.ids) == tokens.cuts[-1]:
-        stops.append(len(tokens.ids) - 1)
-    return min(stops) - position
-
-
 class Batcher:
-    def __init__(self, chunk_tokens: int) -> None:
-        self._chunk_tokens = chunk_tokens
+    def __init__(self, info: EngineInfo) -> None:
+        self._chunk_tokens = info.chunk_tokens
+        # A rest this short shares a pass with others. A longer one would delay their first tokens.
+        self._short_tokens = info.costs.short_tokens
         self._passed_over = 0
 
     def choose(
@@ -57,7 +37,7 @@ class Batcher:
         """Share a pass among prefilling tasks, given oldest first, beside `taken` reply tokens."""
         if not tasks:
             return []
-        short = [task for task in tasks if task.tokens_left <= SHORT_TOKENS]
+        short = [task for task in tasks if task.tokens_left <= self._short_tokens]
         if short or streaming:
             for task in tasks:
                 task.crowded_passes = _CROWDED_PASSES
@@ -69,7 +49,7 @@ class Batcher:
             task = tasks[0] if starved else min(tasks, key=lambda task: task.tokens_left)
             if task.crowded_passes:
                 task.crowded_passes -= 1
-                budget = min(budget, SHORT_TOKENS)
+                budget = min(budget, self._short_tokens)
             chosen = _fill([task], budget)
         self._passed_over = 0 if chosen[0][0] is tasks[0] else self._passed_over + 1
         return chosen

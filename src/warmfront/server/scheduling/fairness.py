@@ -1,22 +1,21 @@
 """How workspaces share the engine: who is admitted next, and who takes part in the next pass."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 
 from cachetools import TTLCache
 
-from warmfront.server.scheduling.jobs import Job
+from warmfront.engine.base import Costs, Feed
+from warmfront.server.jobs import Job
 
-# Work is counted in prompt tokens. On a CPU, these are about what a pass and a decoded row take.
-_PASS_TOKENS = 16
-DECODED_ROW_TOKENS = 3
-# Workspaces that are this close to the least served one share its pass.
-_SLACK_TOKENS = 24
 _REMEMBERED_S = 3600
 
 
 class Shares:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    """Work is counted in prompt tokens."""
+
+    def __init__(self, costs: Costs, clock: Callable[[], float]) -> None:
+        self._costs = costs
         self._recent: TTLCache[str, None] = TTLCache(2, _REMEMBERED_S, clock)
         self._ahead_tokens: dict[str, float] = {}
 
@@ -41,8 +40,16 @@ class Shares:
         ahead = {workspace: self._ahead_tokens.get(workspace, 0) for workspace in workspaces}
         least = min(ahead.values(), default=0)
         self._ahead_tokens = {workspace: tokens - least for workspace, tokens in ahead.items()}
-        return {each for each, tokens in self._ahead_tokens.items() if tokens <= _SLACK_TOKENS}
+        # Those that are this close to the least served one share its pass.
+        slack = 1.5 * self._costs.pass_tokens
+        return {each for each, tokens in self._ahead_tokens.items() if tokens <= slack}
 
-    def charge(self, tokens: Mapping[str, int]) -> None:
-        for workspace, count in tokens.items():
-            self._ahead_tokens[workspace] += count + _PASS_TOKENS / len(tokens)
+    def charge(self, feeds: Iterable[tuple[str, Feed]]) -> None:
+        """Count a pass against the workspaces whose feeds are in it."""
+        work = Counter[str]()
+        for workspace, feed in feeds:
+            work[workspace] += len(feed.tokens) * (
+                self._costs.decoded_row_tokens if feed.decoding else 1
+            )
+        for workspace, tokens in work.items():
+            self._ahead_tokens[workspace] += tokens + self._costs.pass_tokens / len(work)

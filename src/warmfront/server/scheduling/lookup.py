@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 MAX_DRAFT_TOKENS = 64
-USUAL_COST = 0.07
-"""What one more guess adds to a checking pass, as a share of it, until that has been measured."""
 
 _LONGEST_MATCH = 32
 _MOST_SOURCES = 24
@@ -42,12 +40,17 @@ class _Vote(NamedTuple):
 class Lookup:
     """One reply's guesses, and how often a match of each length has been right."""
 
-    def __init__(self, earlier: list[Ids], prompt: Ids, max_tokens: int, overhead: float) -> None:
-        """A run of checked tokens begins only if it promises more than `overhead` plain passes."""
+    def __init__(
+        self, earlier: list[Ids], prompt: Ids, max_tokens: int, overhead: float, guess_share: float
+    ) -> None:
+        """A run of checked tokens begins only if it promises more than `overhead` plain passes.
+
+        `guess_share` is what each guess usually adds to a pass.
+        """
         room = np.empty(max_tokens + MAX_DRAFT_TOKENS + 1, np.int32)
         self._ids = np.concatenate([*earlier, prompt, room])
         self._reply_start = self._length = len(self._ids) - len(room)
-        self._overhead = overhead
+        self._overhead, self.guess_share = overhead, guess_share
         self._sources: list[_Source] = []
         self._votes: list[_Vote] = []
         """On the next tokens, as far as anyone has asked."""
@@ -60,6 +63,10 @@ class Lookup:
     @property
     def reply(self) -> Ids:
         return self._ids[self._reply_start : self._length].copy()
+
+    @property
+    def reply_tokens(self) -> int:
+        return self._length - self._reply_start
 
     def add(self, token_id: int) -> None:
         vote = self._vote(0) if self._sources else None
@@ -76,8 +83,8 @@ class Lookup:
             resumed = [_Source(one.position + 1, _RESUMED_TOKENS) for one in copied[:1]]
             self._sources, self._votes, self.copying = self._search() + resumed, [], False
         if not self.copying:
-            size, expected = self._best_size(MAX_DRAFT_TOKENS, USUAL_COST)
-            self.copying = expected > self._overhead * (1 + size * USUAL_COST)
+            size, expected = self._best_size(MAX_DRAFT_TOKENS, self.guess_share)
+            self.copying = expected > self._overhead * (1 + size * self.guess_share)
 
     def guess(self, most: int, cost: float) -> list[int]:
         size, _ = self._best_size(most, cost)

@@ -1,6 +1,6 @@
 """Finished replies, prefilled in idle time so that the next turn computes only its new text.
 
-The result is a spare. Unless the engine is invariant, the whole reply is prefilled afresh: the keys
+The result is a spare. Unless the engine is exact, the whole reply is prefilled afresh: the keys
 and values from decoding differ slightly from prefill's, and would change later answers.
 """
 
@@ -8,8 +8,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from warmfront.engine.base import Engine, Feed
-from warmfront.server.scheduling.batching import feed_size
-from warmfront.server.scheduling.jobs import Scope, Tokens
+from warmfront.server.cuts import feed_size, idle_feed_tokens
+from warmfront.server.jobs import Scope, Tokens
 from warmfront.server.scheduling.resuming import open_at
 from warmfront.server.store.spare import Spare, Spares
 
@@ -17,8 +17,6 @@ LEAST_TOKENS = 8
 """Fewer cost the next turn less than the wait for an idle pass could."""
 
 _MAX_WAITING = 32
-# A request that arrives waits for one such pass at most.
-_PASS_TOKENS = 64
 
 
 @dataclass
@@ -49,7 +47,7 @@ class NextTurns:
 
     def _advance(self, turn: _Turn) -> bool:
         engine, info, ids = self._engine, self._engine.info, turn.tokens.ids
-        budget = info.chunk_tokens if info.split_sensitive else min(_PASS_TOKENS, info.chunk_tokens)
+        budget = idle_feed_tokens(info)
         if not self._spares.make_room(budget // info.page_tokens + 2):
             return False
         found = self._spares.find(turn.scope, turn.tokens, len(ids))
@@ -57,6 +55,8 @@ class NextTurns:
             return False
         source, start = found
         if not turn.done_tokens and len(ids) - start < LEAST_TOKENS:
+            return False
+        if min(budget, len(ids) - start) <= info.costs.least_spare_tokens:
             return False
         turn.done_tokens = start + feed_size(
             turn.tokens, start, min(budget, len(ids) - start), info

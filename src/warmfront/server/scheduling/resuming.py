@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.engine.base import Engine, EngineInfo, State
-from warmfront.server.scheduling.batching import SHORT_TOKENS
-from warmfront.server.scheduling.jobs import Job
-from warmfront.server.store.disk import SEGMENT_TOKENS, Segment
+from warmfront.server.cuts import snapshot_point
+from warmfront.server.jobs import Job
 from warmfront.server.store.entries import Store
+from warmfront.server.store.segments import SEGMENT_TOKENS, Segment
 from warmfront.server.store.tiers import Stored
+
+LEAST_SAVING_TOKENS = 128
+"""Neither a recurrent snapshot nor a wait for another job is worth it for fewer."""
 
 
 class Resumption(NamedTuple):
@@ -69,15 +72,9 @@ def spare_points(job: Job, reused_tokens: int, store: Store, info: EngineInfo) -
     parting = snapshot_point(store.spares.closest(job.scope, job.tokens, most)[1], info)
     points = [reused_tokens]
     for point in sorted({parting, *job.likely_ends}):
-        if points[-1] + SHORT_TOKENS <= point <= most:
+        if points[-1] + LEAST_SAVING_TOKENS <= point <= most:
             points.append(point)
     return set(points[1:])
-
-
-def snapshot_point(shared_tokens: int, info: EngineInfo) -> int:
-    """A little early, since a third prompt may part from two others a few tokens sooner."""
-    free_to_choose = info.recurrent_pages and not info.split_sensitive
-    return shared_tokens - shared_tokens % info.page_tokens if free_to_choose else shared_tokens
 
 
 def resume_at(job: Job, reusable_tokens: int) -> int:
@@ -111,7 +108,11 @@ def _from_entries(
     if overshoots:
         return nearest, length, ()
     length -= length % SEGMENT_TOKENS
-    return nearest, length, [each for each in stored.segments if each.lies_in(length, hit.tokens)]
+    return (
+        nearest,
+        length,
+        [each for each in stored.copied_segments if each.lies_in(length, hit.tokens)],
+    )
 
 
 def _parting(
@@ -124,4 +125,4 @@ def _parting(
     if not shared or any(write.prefix == shared for write in job.writes):
         return []
     saving = shared.tokens - max(resumed_tokens, hit.tokens if hit else 0)
-    return [Write(shared, job.rules.short_ttl_s)] if saving >= SHORT_TOKENS else []
+    return [Write(shared, job.rules.short_ttl_s)] if saving >= LEAST_SAVING_TOKENS else []

@@ -2,8 +2,10 @@
 
 Invariants:
 
-- A job is admitted only with pages in reserve for its whole prompt and reply. So a running job
-  never runs out, and none is ever preempted. Spares may use those pages until they are needed.
+- A running job has pages in reserve for its whole prompt and its next pass. Spares may use them
+  until they are needed. On an exact engine a reply reserves as it goes, and when pages run out the
+  newest is paused: its work becomes a spare, and a new job goes on with it later. On other engines
+  that would change the reply, so it reserves all at the start.
 - A job waits while a running job is about to compute a longer part of its prompt. Running jobs wait
   for nobody, so this cannot deadlock; and if the writer goes, the first waiter is the next writer.
 - Usage counts a write only once the store has taken it.
@@ -15,18 +17,19 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from functools import partial
 
-from warmfront.apis.answer import Admitted, Failed, Finished, Stop, Update
+from warmfront.apis.answer import Admitted, Failed, Finished, Stop
 from warmfront.cache.lookup import Prefix
-from warmfront.engine.base import Engine, Feed, Logits, State
+from warmfront.chat.base import Reply
+from warmfront.engine.base import Engine, Feed, OutOfMemoryError, State
 from warmfront.monitor import Prefill
+from warmfront.server.cuts import replies_equal_prefill
+from warmfront.server.jobs import Job
 from warmfront.server.scheduling.admission import Admission
-from warmfront.server.scheduling.batching import SHORT_TOKENS, Batcher
+from warmfront.server.scheduling.batching import Batcher
+from warmfront.server.scheduling.choosing import choose_tokens
 from warmfront.server.scheduling.drafts import Drafts
-from warmfront.server.scheduling.fairness import DECODED_ROW_TOKENS, Shares
-from warmfront.server.scheduling.jobs import Job
-from warmfront.server.scheduling.lookup import MAX_DRAFT_TOKENS
+from warmfront.server.scheduling.fairness import Shares
 from warmfront.server.scheduling.next_turns import NextTurns
 from warmfront.server.scheduling.resuming import (
     Resumption,
@@ -36,13 +39,16 @@ from warmfront.server.scheduling.resuming import (
     spare_points,
 )
 from warmfront.server.scheduling.tasks import Task
-from warmfront.server.store.disk import SEGMENT_TOKENS
 from warmfront.server.store.entries import Store
+from warmfront.server.store.segments import pages_of
 from warmfront.server.store.tiers import payers_after
 
 logger = logging.getLogger(__name__)
 
 _RESTORED_SEGMENTS_PER_PASS = 8
+# Where a pass takes every core, a first token would otherwise queue for one on its way out.
+_FLUSH_S = 0.0015
+_COPY_POLL_S = 0.0002
 
 
 class Scheduler:
@@ -54,10 +60,12 @@ class Scheduler:
         self._clock = clock
         self.next_turns = NextTurns(engine, store.spares)
         self._drafts = Drafts(engine.info, enabled=drafts, remember=not store.spares.strict)
-        self._batcher = Batcher(engine.info.chunk_tokens)
-        self._shares = Shares(clock)
+        self._batcher = Batcher(engine.info)
+        self._shares = Shares(engine.info.costs, clock)
         self._waiting: list[Job] = []
         self._running: dict[Job, Task] = {}
+        self._paused: dict[Reply, Job] = {}
+        """By its reply, the job that goes on with each one that was paused."""
         self._admission = Admission(engine, store, self._running.values())
         self._promised: Counter[bytes] = Counter()
         self._worth_admitting = False
@@ -81,8 +89,9 @@ class Scheduler:
 
     def cancel(self, job: Job) -> None:
         """End a job. The entries that it has written stay, and its work becomes a spare."""
+        job = self._paused.get(job.reply, job)
         task = self._running.get(job)
-        if task and not task.output_tokens and not task.to_restore:
+        if task and not task.output_tokens and not task.restoring:
             self._spares.keep(job.scope, job.tokens, task.state)
         elif task:
             self._keep_reply(task)
@@ -92,14 +101,15 @@ class Scheduler:
         for job in [*self._waiting, *self._running]:
             self._fail(job)
 
-    def step(self) -> bool:
-        """Admit whom it can, then run one pass. True if it ended a prompt with a first token."""
-        for task in [task for task in self._running.values() if task.to_restore]:
+    def step(self) -> float:
+        """Admit whom it can, then run one pass. Returns the seconds to wait before the next."""
+        for task in [task for task in self._running.values() if task.restoring]:
             self._guarded(task, self._restore)
+        self._extend_reserves()
         if self._worth_admitting:
             self._worth_admitting = False
             self._admit()
-        ready = [task for task in self._running.values() if not task.to_restore]
+        ready = [task for task in self._running.values() if not task.restoring]
         due = self._shares.due({task.job.workspace for task in ready})
         streaming = any(task.unfed for task in ready)
         ready = [task for task in ready if task.job.workspace in due]
@@ -109,9 +119,11 @@ class Scheduler:
         taken = sum(len(feed.tokens) for _, feed in batch)
         chosen = self._batcher.choose(prefilling, taken, streaming=streaming)
         batch += [(task, task.prompt_feed(size)) for task, size in chosen]
-        if batch:
-            self._run(batch)
-        return any(feed.want_logits and not feed.decoding for _, feed in batch)
+        if not batch:
+            return _COPY_POLL_S if self._engine.host else 0.0
+        self._run(batch)
+        first_token = any(feed.want_logits and not feed.decoding for _, feed in batch)
+        return _FLUSH_S if first_token and self._info.costs.takes_the_cpu else 0.0
 
     def idle(self) -> bool:
         """Do one short chore, while no job is running. True if there may be more."""
@@ -150,7 +162,7 @@ class Scheduler:
         return key in self._promised or self._store.find(key) is not None
 
     def _start(self, job: Job, hit: Prefix | None, start: Resumption, now_s: float) -> None:
-        if hit and (stored := self._store.find(hit.key)):
+        if hit and not job.said_tokens and (stored := self._store.find(hit.key)):
             self._store.read(stored, hit, now_s)
         longer = (one for one in job.candidates if hit is None or one.tokens > hit.tokens)
         self._running[job] = task = Task(
@@ -161,15 +173,18 @@ class Scheduler:
             reused_tokens=start.reused_tokens,
             payers=payers_after(start.base, self._info),
             to_restore=deque(start.segments),
+            restoring=bool(start.segments),
+            announced=bool(job.said_tokens),
+            reply_room=self._admission.first_room(job),
             to_write=deque(start.writes),
             to_keep=spare_points(job, start.reused_tokens, self._store, self._info),
             state=open_at(self._engine, start.source, start.length),
         )
         self._waiting.remove(job)
         self._promise(task)
-        if task.tokens_left > SHORT_TOKENS:
+        if task.tokens_left > self._info.costs.short_tokens and not task.announced:
             job.notify([Admitted(task.started(start.writes))])
-        if task.to_restore:
+        if task.restoring:
             self._restore(task)
             return
         if hit and hit.tokens <= task.state.length:
@@ -184,7 +199,7 @@ class Scheduler:
         keys = [key for key in keys if self._store.find(key) is None]
         if task.to_write:
             keys += [key for key in task.job.aliases if not self._store.has_seen(key)]
-        if task.hit and task.to_restore:
+        if task.hit and task.restoring:
             keys.append(task.hit.key)
         self._promised -= Counter(task.promised)
         self._promised += Counter(keys)
@@ -192,73 +207,134 @@ class Scheduler:
         task.promised = keys
 
     def _restore(self, task: Task) -> None:
-        for _ in range(min(len(task.to_restore), _RESTORED_SEGMENTS_PER_PASS)):
-            segment = task.to_restore.popleft()
-            pages = self._info.recurrent_pages * segment.is_recurrent
-            self._spares.make_room(pages or SEGMENT_TOKENS // self._info.page_tokens + 1)
-            if not self._store.restore(segment, task.state):
-                self._end(task.job)
-                self._waiting.insert(0, task.job)
+        host = self._engine.host
+        # Copies from host memory take no time here. Reading files does.
+        for _ in range(len(task.to_restore) if host else _RESTORED_SEGMENTS_PER_PASS):
+            if not task.to_restore:
+                break
+            self._spares.make_room(pages_of(task.to_restore[0], self._info) + 1)
+            restored = self._store.restore(task.to_restore[0], task.state)
+            if restored is None:
                 return
-        if task.hit and not task.to_restore:
+            if not restored:
+                self._requeue(task)
+                return
+            task.to_restore.popleft()
+        if task.hit and not task.to_restore and not (host and host.is_loading(task.state)):
+            task.restoring = False
             self._store.bring_back(task.hit, task.job, task.state, task.payers)
             if (length := resume_at(task.job, task.hit.tokens)) < task.state.length:
-                restored, task.state = task.state, open_at(self._engine, task.state, length)
-                self._engine.close(restored)
+                self._spares.make_room(1)
+                whole, task.state = task.state, open_at(self._engine, task.state, length)
+                self._engine.close(whole)
             self._promise(task)
             self._settle(task)
 
+    def _extend_reserves(self) -> None:
+        admission, contested = self._admission, self._shares.contested
+        for task in [task for task in self._running.values() if task.unfed]:
+            while task.job in self._running and not admission.extend_room(
+                task, contested=contested
+            ):
+                newest = admission.next_to_pause()
+                self._guarded(newest, self._pause)
+
+    def _pause(self, task: Task) -> None:
+        self._keep_reply(task)
+        self._requeue(task)
+
+    def _requeue(self, task: Task) -> None:
+        """Give up a job's place and pages. It is the next to get them again."""
+        job = task.job
+        task.deliver()
+        self._end(job)
+        if task.reply_ids:
+            job = job.continued(task.reply_ids)
+        if job.said_tokens:
+            self._paused[job.reply] = job
+        self._waiting.insert(0, job)
+
     def _draft(self, task: Task, streams: int) -> list[int]:
-        task.lookup = task.lookup or self._drafts.begin(task.job, task.unfed[0])
-        share = min(SHORT_TOKENS, self._info.chunk_tokens // 4) // streams - len(task.unfed)
-        most = min(MAX_DRAFT_TOKENS, share, task.job.max_tokens - task.output_tokens - 1)
-        draft = self._drafts.draft(task.job, task.lookup, most, streams)
+        job = task.job
+        task.lookup = task.lookup or self._drafts.begin(job, task.reply_ids[0])
+        # A search for something to copy can wait until the next pass is under way.
+        if task.lookup.copying or streams == 1 or not self._info.costs.overlaps:
+            task.update_lookup()
+        most = self._drafts.longest(streams, len(task.unfed))
+        most = min(most, job.max_tokens - task.output_tokens - 1)
+        draft = self._drafts.draft(job, task.lookup, most, streams)
         pages = 0 if task.state.recurrent else self._info.recurrent_pages
         return draft if draft and self._spares.make_room(pages) else []
 
     def _run(self, batch: list[tuple[Task, Feed]]) -> None:
-        feeds, work = [feed for _, feed in batch], Counter[str]()
-        for task, feed in batch:
-            work[task.job.workspace] += len(feed.tokens) * (feed.decoding * DECODED_ROW_TOKENS or 1)
-        self._shares.charge(work)
+        feeds = [feed for _, feed in batch]
+        self._shares.charge((task.job.workspace, feed) for task, feed in batch)
         self._spares.make_room(sum(len(f.tokens) // self._info.page_tokens + 1 for f in feeds))
         began_s = time.perf_counter()
         try:
-            results = self._engine.run(feeds)
-        except Exception:
+            rows = self._engine.run(feeds)
+            passed_s = time.perf_counter()
+            failed = choose_tokens(rows, batch, self._use_the_wait)
+        except Exception as error:
             logger.exception("a forward pass failed")
-            for task, _ in batch:
-                self._fail(task.job)
+            self._recover(batch, error)
             return
         if len(feeds) == 1 and feeds[0].decoding:
-            self._drafts.time(batch[0][0].job, len(feeds[0].tokens), time.perf_counter() - began_s)
-        for (task, _), logits in zip(batch, results, strict=True):
-            self._guarded(task, partial(self._settle, logits=logits))
+            ended_s = time.perf_counter() if self._info.costs.overlaps else passed_s
+            self._drafts.time(batch[0][0].job, len(feeds[0].tokens), ended_s - began_s)
+        for task, _ in batch:
+            self._fail(task.job) if task in failed else self._guarded(task, self._settle)
 
-    def _settle(self, task: Task, logits: Logits | None = None) -> None:
+    def _use_the_wait(self) -> None:
+        """Work that a pass on a GPU hides. Streaming is last, as it takes the GIL from the rest."""
+        if self._info.costs.overlaps:
+            for task in self._running.values():
+                task.update_lookup()
+            for task in self._running.values():
+                task.deliver()
+
+    def _recover(self, batch: list[tuple[Task, Feed]], error: Exception) -> None:
+        """If memory ran out, the largest feed is to blame, and the others can be computed again."""
+        blamed = [task for task, _ in batch]
+        if isinstance(error, OutOfMemoryError):
+            blamed = [max(reversed(batch), key=lambda pair: len(pair[1].tokens))[0]]
+        for task, _ in reversed(batch):
+            changes = task.reply_ids and not replies_equal_prefill(self._info)
+            if task in blamed or changes or task.taken:
+                self._fail(task.job)
+            else:
+                self._requeue(task)
+
+    def _settle(self, task: Task) -> None:
         """Store what is ready to store, and answer if the prompt is done."""
         job = task.job
-        self._write_entries(task, {})
+        if task.to_write:
+            self._write_entries(task, {})
         if reached := {point for point in task.to_keep if point <= task.state.length}:
             task.to_keep -= reached
             self._spares.keep(job.scope, job.tokens, task.state)
             self._worth_admitting = True
-        if logits is None and (job.max_tokens or task.to_write):
-            return
-        updates: list[Update] = []
-        if not task.output_tokens:
-            updates.append(task.started(task.written))
-        self._spares.make_room(bool(task.draft))  # A wrong draft copies the last page.
-        updates += [Finished(Stop("max_tokens"), 0)] if logits is None else task.answer(logits)
-        if updates and isinstance(updates[-1], Finished):
+        if not task.taken:
+            if job.max_tokens or task.to_write:
+                return
+            task.updates.append(Finished(Stop("max_tokens"), 0))
+        urgent = task.finished or not task.announced or not self._info.costs.overlaps
+        if not task.announced:
+            task.announced = True
+            task.updates.insert(0, task.started(task.written))
+        if task.finished:
             self._keep_reply(task)
             self._end(job)
-        if updates:
-            job.notify(updates)
+        else:
+            if task.draft:
+                self._spares.make_room(1)  # A wrong draft copies the last page.
+            task.end_pass()
+        if urgent:
+            task.deliver()
 
     def _keep_reply(self, task: Task) -> None:
         """Only where its keys and values are the very ones that the next turn would compute."""
-        if self._info.invariant and task.output_tokens > 1:
+        if replies_equal_prefill(self._info) and task.output_tokens > 1:
             self._spares.keep(task.job.scope, task.fed_tokens(), task.state)
 
     def _write_entries(self, task: Task, passed: Mapping[int, State]) -> None:
@@ -288,9 +364,11 @@ class Scheduler:
         job.notify([Failed()])
 
     def _end(self, job: Job) -> None:
+        self._paused.pop(job.reply, None)
         if task := self._running.pop(job, None):
             self._promised -= Counter(task.promised)
             if task.lookup:
+                task.update_lookup()
                 self._drafts.end(job, task.lookup)
             task.close()
         elif job in self._waiting:

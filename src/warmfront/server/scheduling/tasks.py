@@ -3,16 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from warmfront.apis.answer import Finished, Started, Stop, Update
 from warmfront.cache.lookup import Prefix, Write, split_usage
-from warmfront.engine.base import Engine, Feed, Logits, State
-from warmfront.server.scheduling.batching import feed_size
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.engine.base import Engine, Feed, State
+from warmfront.engine.choice import Chosen
+from warmfront.server.cuts import feed_size
+from warmfront.server.jobs import Job, Tokens
 from warmfront.server.scheduling.lookup import Lookup
-from warmfront.server.store.disk import Segment
+from warmfront.server.store.segments import Segment
 from warmfront.server.store.tiers import Payers
 
 
@@ -29,6 +31,13 @@ class Task:
     to_write: deque[Write]
     to_keep: set[int]
     """The lengths at which its state is to become a spare."""
+    reply_room: int
+    """For how many tokens of its reply it has pages in reserve."""
+    restoring: bool = False
+    announced: bool = False
+    """Whether the client has been told that the prompt is done."""
+    updates: list[Update] = field(default_factory=list)
+    """Those that the client has yet to be given."""
     written: list[Write] = field(default_factory=list)
     promised: list[bytes] = field(default_factory=list)
     """Keys that other jobs wait for."""
@@ -38,6 +47,8 @@ class Task:
     """Tokens of the reply that its state lacks: the last, or more after a wrong draft."""
     lookup: Lookup | None = None
     draft: list[int] = field(default_factory=list)
+    taken: int = 0
+    """How many tokens the last pass has added to the reply."""
     before_draft: State | None = None
     """A recurrent state cannot be cut back, so a wrong draft returns to this snapshot."""
 
@@ -53,10 +64,14 @@ class Task:
     def tokens_left(self) -> int:
         return self.job.computed_tokens - self.state.length
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.updates) and isinstance(self.updates[-1], Finished)
+
     def fed_tokens(self) -> Tokens:
         """The prompt and the reply, but for its last token, which has only been chosen."""
-        ids, cuts = self.job.tokens
-        return Tokens(np.concatenate([ids, np.array(self.reply_ids[:-1], np.int32)]), cuts)
+        tokens, reply = self.job.tokens, np.array(self.reply_ids[:-1], np.int32)
+        return tokens._replace(ids=np.concatenate([tokens.ids, reply]))
 
     def started(self, written: Sequence[Write]) -> Started:
         usage = split_usage(self.read_tokens, written, len(self.job.tokens.ids), self.job.rules)
@@ -80,35 +95,24 @@ class Task:
         self.draft = draft
         return Feed(self.state, self.unfed + draft, decoding=True, want_logits=True)
 
-    def answer(self, logits: Logits) -> list[Update]:
-        """Choose a token from each row of logits, for as long as the draft was right."""
-        updates: list[Update] = []
-        chosen: list[int] = []
-        rows = np.atleast_2d(logits)[-1 - len(self.draft) :]
-        for row, guess in zip(rows, [*self.draft, None], strict=True):
-            last = self.output_tokens + 1 >= self.job.max_tokens
-            token, events = self.job.reply.step(row, last=last)
-            self.reply_ids.append(token)
-            chosen.append(token)
-            if self.lookup:
-                self.lookup.add(token)
-            updates += [
-                Finished(event, self.output_tokens) if isinstance(event, Stop) else event
-                for event in events
-            ]
-            if updates and isinstance(updates[-1], Finished):
-                return updates
-            if token != guess:
-                break
-        self._take_back(len(rows) - len(chosen), chosen)
-        return updates
+    def take(self, chosen: Chosen) -> bool:
+        """Add a token to the reply. True if the draft had guessed it, so the next row counts."""
+        job, reply_ids = self.job, self.reply_ids
+        token, events = job.reply.take(chosen.token, last=len(reply_ids) + 1 >= job.max_tokens)
+        reply_ids.append(token)
+        self.taken += 1
+        if events and isinstance(stop := events[-1], Stop):
+            self.updates += cast(list[Update], events[:-1])
+            self.updates.append(Finished(stop, job.said_tokens + len(reply_ids)))
+            return False
+        self.updates += cast(list[Update], events)
+        return self.taken <= len(self.draft) and token == self.draft[self.taken - 1]
 
-    def close(self) -> None:
-        self._forget_snapshot()
-        self.engine.close(self.state)
-
-    def _take_back(self, wrong_tokens: int, chosen: list[int]) -> None:
+    def end_pass(self) -> None:
+        """Take the draft's wrong tokens back out of the state."""
+        wrong_tokens, chosen = len(self.draft) + 1 - self.taken, self.reply_ids[-self.taken :]
         self.unfed = self.unfed + chosen if wrong_tokens and self.before_draft else chosen[-1:]
+        self.taken = 0
         if wrong_tokens:
             self.before_draft = self.before_draft or self.engine.snapshot(
                 self.state, self.state.length - wrong_tokens
@@ -116,6 +120,20 @@ class Task:
             wrong, self.state = self.state, self.engine.open(self.before_draft)
             self.engine.close(wrong)
         self._forget_snapshot()
+
+    def update_lookup(self) -> None:
+        if self.lookup:
+            for token in self.reply_ids[self.lookup.reply_tokens :]:
+                self.lookup.add(token)
+
+    def deliver(self) -> None:
+        if self.updates:
+            updates, self.updates = self.updates, []
+            self.job.notify(updates)
+
+    def close(self) -> None:
+        self._forget_snapshot()
+        self.engine.close(self.state)
 
     def _forget_snapshot(self) -> None:
         if self.before_draft:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from warmfront.server.scheduling.jobs import Job, Scope, Tokens
+from warmfront.server.jobs import Job, Scope, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.store.entries import Store
 
@@ -18,8 +18,6 @@ _SETTLE_S = 0.025
 _EXPIRY_CHECK_S = 1.0
 # A server that is never idle still writes a piece of the disk tier this often.
 _BUSY_SAVE_S = 0.05
-# A pass takes every core. Without this pause, a first token would queue for one on its way out.
-_FLUSH_S = 0.0015
 PROGRESS_S = 10.0
 
 
@@ -72,8 +70,8 @@ class EngineThread:
         self._store.close()
 
     def _step(self) -> None:
-        if self.scheduler.step():
-            time.sleep(_FLUSH_S)
+        if pause_s := self.scheduler.step():
+            time.sleep(pause_s)
         if time.monotonic() >= self._next_save_s:
             self._store.save_some()
             self._next_save_s = time.monotonic() + _BUSY_SAVE_S

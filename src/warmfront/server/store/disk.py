@@ -1,8 +1,6 @@
 """The files of the disk tier.
 
-An entry is one `.entry` record and a list of `.kv` segments of up to 512 tokens. A segment is named
-by the workspace and every token up to its end, so the entries of a conversation share segments. A
-recurrent model's entry ends with one more, of no tokens, which holds its recurrent state.
+An entry is one `.entry` record and a `.kv` file for each of its segments.
 
 Each file is a 16-byte XXH3 checksum and a payload. The checksum also covers the format version, the
 engine's fingerprint and the file's name. So a file that is torn, damaged, renamed or from another
@@ -19,9 +17,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
-from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -30,14 +26,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 from warmfront.cache.prompt_cache import Entry
 from warmfront.engine.base import EngineInfo
 from warmfront.errors import InputError
-from warmfront.server.scheduling.jobs import Tokens
 from warmfront.server.store.quota import Quota, Units
+from warmfront.server.store.segments import Segment, identity_of, units_of
 
-FORMAT_VERSION = 1
-SEGMENT_TOKENS = 512
-
-# Each turn of a conversation writes the last segment again, so those at the end are short.
-_TAIL_SEGMENT_TOKENS = 128
 _CHECKSUM_BYTES = 16
 _DRAFT_NAME = "writing"
 _OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.(kv|entry)|{_DRAFT_NAME}")
@@ -45,20 +36,6 @@ _OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.(kv|entry)|{_DRAFT_NAME}")
 _PIECE_BYTES = 1 << 20
 # Per segment: the engine's own framing, the file system's rounding and a share of the record.
 _OVERHEAD_BYTES = 16_384
-
-
-class Segment(NamedTuple):
-    name: str
-    start: int
-    stop: int
-
-    @property
-    def is_recurrent(self) -> bool:
-        """Whether it holds no tokens, but the recurrent state after `stop` of them."""
-        return self.start == self.stop
-
-    def lies_in(self, start: int, stop: int) -> bool:
-        return self.stop == stop if self.is_recurrent else start <= self.start < stop
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -83,7 +60,7 @@ class Disk:
     def __init__(self, root: Path, capacity_bytes: int, info: EngineInfo) -> None:
         self.quota = Quota(capacity_bytes)
         self._info = info
-        self._identity = f"warmfront-kv-{FORMAT_VERSION}\n{info.fingerprint}\n".encode()
+        self._identity = identity_of(info)
         self._written: set[str] = set()
         try:
             self._folder, self._lock = self._claim_folder(root)
@@ -93,31 +70,8 @@ class Disk:
     def close(self) -> None:
         self._lock.release()
 
-    def segments_of(self, workspace: str, tokens: Tokens) -> tuple[Segment, ...]:
-        chain = sha256(self._identity + sha256(workspace.encode()).digest())
-        segments, length = [], len(tokens.ids)
-        tail = length - length % SEGMENT_TOKENS
-        # Where cuts matter, only a place at which every prompt is cut can end a shared segment.
-        step = SEGMENT_TOKENS if self._info.split_sensitive else _TAIL_SEGMENT_TOKENS
-        starts = [*range(0, tail, SEGMENT_TOKENS), *range(tail, length, step)]
-        for start, stop in itertools.pairwise([*starts, length]):
-            chain.update(sha256(tokens.ids[start:stop].tobytes()).digest())
-            if self._info.split_sensitive:
-                cuts = tokens.cuts[(start < tokens.cuts) & (tokens.cuts < stop)]
-                chain.update(sha256(cuts.tobytes()).digest())
-            segments.append(Segment(f"{chain.hexdigest()}.kv", start, stop))
-        if self._info.recurrent_pages:
-            chain.update(b"recurrent")
-            segments.append(Segment(f"{chain.hexdigest()}.kv", len(tokens.ids), len(tokens.ids)))
-        return tuple(segments)
-
     def units_of(self, segments: Iterable[Segment]) -> Units:
-        info = self._info
-        pages = {
-            name: -(-(stop - start) // info.page_tokens) or info.recurrent_pages
-            for name, start, stop in segments
-        }
-        return {name: count * info.page_bytes + _OVERHEAD_BYTES for name, count in pages.items()}
+        return units_of(segments, self._info, _OVERHEAD_BYTES)
 
     def recover(self) -> list[Record]:
         """The sound records whose segments exist, the last used first. Follow with `sweep`."""

@@ -1,8 +1,9 @@
 """The server's cache entries, and which of them get room.
 
-A lifetime is a promise. A live entry may move from memory to disk, but it is dropped only if its
-files are damaged, or if its workspace holds more than a fair share of a full tier that another
-workspace needs. When there is no room by those means, the new write is declined.
+A lifetime is a promise. A live entry may move down the tiers: from the engine's pages to host
+memory, if those are on a GPU, and then to disk. It is dropped only if its files are damaged, or if
+its workspace holds more than a fair share of a full tier that another workspace needs. When there
+is no room by those means, the new write is declined.
 """
 
 import math
@@ -11,11 +12,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.prompt_cache import Entry, PromptCache
 from warmfront.engine.base import Engine, State
-from warmfront.server.scheduling.jobs import Job
-from warmfront.server.store.disk import Disk, Segment
+from warmfront.server.jobs import Job
+from warmfront.server.store.disk import Disk
 from warmfront.server.store.quota import Quota, Units
+from warmfront.server.store.segments import Segment
 from warmfront.server.store.spare import Spares
-from warmfront.server.store.tiers import DiskTier, MemoryTier, Payers, Stored
+from warmfront.server.store.tiers import DiskTier, HostTier, MemoryTier, Payers, Stored
 
 # The scheduler makes readers wait for a writer, so an entry is visible as soon as it exists.
 _ALWAYS = -math.inf
@@ -36,11 +38,16 @@ class Store:
         self._engine = engine
         self._recurrent = bool(engine.info.recurrent_pages)
         self._memory = MemoryTier(engine, memory_bytes, self.spares)
-        self._disk = DiskTier(engine, disk, self._lifetimes) if disk else None
+        self._host = HostTier(engine.host, engine.info) if engine.host else None
+        self._disk = DiskTier(engine, disk, self._lifetimes, self._host) if disk else None
 
     @property
     def memory(self) -> Quota:
         return self._memory.quota
+
+    @property
+    def host(self) -> Quota | None:
+        return self._host.quota if self._host else None
 
     @property
     def disk(self) -> Quota | None:
@@ -123,19 +130,21 @@ class Store:
         self._save_later(stored)
         return True
 
-    def restore(self, segment: Segment, state: State) -> bool:
-        """Append a segment to a state. If it is unsound, every entry that needs it loses it."""
-        assert self._disk is not None
-        data = self._disk.disk.read_segment(segment)
-        if data is not None:
-            if segment.is_recurrent:
-                self._engine.restore_recurrent(state, data)
-            else:
-                self._engine.restore(state, data, segment.stop - segment.start)
+    def restore(self, segment: Segment, state: State) -> bool | None:
+        """Append a segment to a state. None if it is still being read, so ask again.
+
+        False if it has gone or is unsound. Every entry that needs it then loses it.
+        """
+        reading = self._disk and self._disk.is_reading_for(state)
+        if self._host and segment.name in self._host.copies and not reading:
+            assert self._engine.host is not None
+            self._engine.host.reload(state, self._host.copies[segment.name])
             return True
-        for stored in [stored for stored in self._stored.values() if segment in stored.segments]:
-            self._leave_disk(stored)
-        return False
+        restored = self._disk.restore(segment, state) if self._disk else False
+        if restored is False:
+            for stored in [each for each in self._stored.values() if segment in each.segments]:
+                self._leave_disk(stored)
+        return restored
 
     def bring_back(self, prefix: Prefix, job: Job, state: State, payers: Payers) -> None:
         """Keep an entry that was just restored in memory too, if others can make way."""
@@ -167,8 +176,8 @@ class Store:
 
     def close(self) -> None:
         """Finish writing to disk, and free the memory."""
-        while self.save_some():
-            pass
+        if self._disk:
+            self._disk.close()
         for stored in self._stored.values():
             self._memory.release(stored)
         self.spares.clear()
@@ -177,13 +186,22 @@ class Store:
         """Find a new entry a tier. Another workspace's entries go only as the last resort."""
         units = self._memory.units_of(state, stored.length, payers)
         if not self._make_room(units):
-            if self._disk and self._disk.save_now(stored, state):
+            if self._copy_down(stored, state):
                 return True
             in_memory = [other for other in self._stored.values() if other.state]
             if not _claim(self.memory, units, stored, in_memory, self._leave_memory):
-                return self._claim_disk(stored, state)
+                return self._claim_host(stored, state) or self._claim_disk(stored, state)
         self._memory.hold(stored, state, payers)
         return True
+
+    def _claim_host(self, stored: Stored, state: State) -> bool:
+        if self._host is None:
+            return False
+        in_host = [other for other in self._stored.values() if other.host_segments]
+        units = self._host.units_of(stored)
+        if claimed := _claim(self._host.quota, units, stored, in_host, self._leave_host):
+            self._host.hold(stored, state)
+        return claimed
 
     def _claim_disk(self, stored: Stored, state: State) -> bool:
         if self._disk is None:
@@ -195,27 +213,56 @@ class Store:
         return claimed and self._disk.save_now(stored, state)
 
     def _make_room(self, units: Units) -> bool:
-        """Move the least recently used entries to disk until some pages fit in memory."""
+        """Move the least recently used entries down until some pages fit in memory."""
         if self.memory.fits(units):
             return True
-        if self._disk is None or sum(units.values()) > self.memory.capacity_bytes:
+        if not (self._host or self._disk) or sum(units.values()) > self.memory.capacity_bytes:
             return False
         for stored in self._stored.values():
-            if stored.state and self._disk.save_now(stored, stored.state):
+            if stored.state and self._copy_down(stored, stored.state):
                 self._memory.release(stored)
                 if self.memory.fits(units):
                     return True
         return False
 
+    def _copy_down(self, stored: Stored, state: State) -> bool:
+        """Make sure that the entry is in the first lower tier that has room."""
+        if stored.host_segments:
+            return True
+        if self._host and self._make_host_room(self._host, self._host.units_of(stored)):
+            self._host.hold(stored, state)
+            return True
+        return self._disk is not None and self._disk.save_now(stored, state)
+
+    def _make_host_room(self, host: HostTier, units: Units) -> bool:
+        """Give up the copies of the least recently used entries that have another home."""
+        if sum(units.values()) > host.quota.capacity_bytes:
+            return False
+        for stored in self._stored.values():
+            if host.quota.fits(units):
+                break
+            if stored.host_segments and (
+                stored.state or (self._disk and self._disk.save_now(stored, None))
+            ):
+                host.release(stored)
+        return host.quota.fits(units)
+
     def _leave_memory(self, stored: Stored) -> None:
-        # `_make_room` has moved all it could to disk, so this entry has no other home.
+        # `_make_room` has moved down all that it could, so this entry has no other home.
         self._mark_lost(stored)
         self._remove(stored)
+
+    def _leave_host(self, stored: Stored) -> None:
+        assert self._host is not None
+        if stored.state or (self._disk and self._disk.save_now(stored, None)):
+            self._host.release(stored)
+        else:
+            self._leave_memory(stored)
 
     def _leave_disk(self, stored: Stored) -> None:
         assert self._disk is not None
         self._disk.release(stored)
-        if stored.state is None:
+        if stored.state is None and not stored.host_segments:
             self._leave_memory(stored)
 
     def _mark_lost(self, stored: Stored) -> None:
@@ -231,8 +278,9 @@ class Store:
             if self._aliases.get(alias) is stored:
                 del self._aliases[alias]
         self._memory.release(stored)
-        if self._disk:
-            self._disk.release(stored)
+        for tier in (self._host, self._disk):
+            if tier:
+                tier.release(stored)
 
     def _touch(self, stored: Stored) -> None:
         self._stored.pop(stored.key, None)

@@ -11,8 +11,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from warmfront.engine.base import Engine, EngineInfo, State
-from warmfront.server.scheduling.jobs import Scope, Tokens
+from warmfront.engine.base import Engine, State
+from warmfront.server.cuts import are_cut_alike, equal_tokens, shared_tokens
+from warmfront.server.jobs import Scope, Tokens
 
 # Spares that share their pages cost little but their lists of tokens, so those have a limit too.
 _MAX_LISTED_TOKENS = 1 << 24
@@ -97,14 +98,15 @@ class Spares:
         self.make_room(self._engine.total_pages + 1)
 
     def _adopt(self, spare: Spare) -> Spare | None:
-        """Take a snapshot over, unless another holds all that it does."""
+        """Take a snapshot over, unless another holds about all that it does."""
         length = spare.state.length
         if self._recurrent:
             other = self._longest_whole(spare.scope, spare.tokens, length)
             shared = other.state.length if other else 0
         else:
             other, shared = self.closest(spare.scope, spare.tokens, length)
-        if self.strict or shared == length or (self._recurrent and not spare.state.recurrent):
+        adds_little = length - shared <= self._engine.info.costs.least_spare_tokens
+        if self.strict or adds_little or (self._recurrent and not spare.state.recurrent):
             self._engine.close(spare.state)
             if other:
                 self._touch(other)
@@ -121,10 +123,9 @@ class Spares:
         listed = self._sorted.get(scope, [])
         while at := bisect_right(listed, tokens.ids[:most].tobytes(), key=_order):
             spare = listed[at - 1]
-            most = _equal_tokens(spare.tokens, tokens, most)
+            most = equal_tokens(spare.tokens, tokens, most)
             if most == spare.state.length:
-                sensitive = self._engine.info.split_sensitive
-                if not sensitive or np.array_equal(spare.tokens.cuts, tokens.first(most).cuts):
+                if are_cut_alike(spare.tokens, tokens.first(most), self._engine.info):
                     return spare
                 most -= 1
         return None
@@ -147,24 +148,6 @@ class Spares:
             del self._droppable[spare]
             self._listed_tokens -= spare.state.length + _OVERHEAD_TOKENS
         return True
-
-
-def shared_tokens(first: Tokens, second: Tokens, most: int, info: EngineInfo) -> int:
-    """How far, up to `most`, the work on one prompt is the very work that the other needs."""
-    length = _equal_tokens(first, second, most)
-    if not info.split_sensitive:
-        return length
-    # Both must have been cut alike up to there, and must both stop there.
-    odd = np.setxor1d(first.cuts, second.cuts)
-    length = min(length, int(odd[0])) if odd.size else length
-    cuts = np.intersect1d(first.cuts, second.cuts)
-    return int(cuts[cuts <= length].max(initial=length - length % info.chunk_tokens))
-
-
-def _equal_tokens(first: Tokens, second: Tokens, most: int) -> int:
-    length = min(most, len(first.ids), len(second.ids))
-    differing = np.flatnonzero(first.ids[:length] != second.ids[:length])
-    return int(differing[0]) if differing.size else length
 
 
 def _spare(scope: Scope, tokens: Tokens, snapshot: State) -> Spare:

@@ -1,21 +1,26 @@
-"""Where an entry's keys and values lie: in memory, on disk, or both."""
+"""Where an entry's keys and values lie: in the engine's pages, in host memory or on disk."""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Generator, Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import repeat
+from weakref import WeakKeyDictionary
 
 from warmfront.cache.prompt_cache import PromptCache
-from warmfront.engine.base import Engine, EngineInfo, State
-from warmfront.server.scheduling.jobs import Tokens
-from warmfront.server.store.disk import Disk, Record, Segment
+from warmfront.engine.base import Engine, EngineInfo, HostCopy, HostMemory, State
+from warmfront.server.jobs import Tokens
+from warmfront.server.store.disk import Disk, Record
 from warmfront.server.store.quota import Quota, Units
+from warmfront.server.store.segments import Segment, segments_of, units_of
 from warmfront.server.store.spare import Spare, Spares
 
 logger = logging.getLogger(__name__)
+
+_POLL_S = 0.0005
 
 Payers = Mapping[int, Hashable]
 """For each page, the job that would have computed it had there been no spares.
@@ -40,7 +45,13 @@ class Stored:
     listed: Spare | None = None
     segments: tuple[Segment, ...] = ()
     """The room reserved for it on disk, written or not."""
+    host_segments: tuple[Segment, ...] = ()
     reads: int = 0
+
+    @property
+    def copied_segments(self) -> tuple[Segment, ...]:
+        """What brings it back into the engine's pages."""
+        return self.host_segments or self.segments
 
     @property
     def state(self) -> State | None:
@@ -55,6 +66,13 @@ def payers_after(base: tuple[Stored, int] | None, info: EngineInfo) -> Payers:
         shared = state.pages[: base[1] // info.page_tokens]
         payers.update((page, base[0].payers[page]) for page in shared)
     return payers
+
+
+def _segments_of(stored: Stored, info: EngineInfo) -> tuple[Segment, ...]:
+    if stored.copied_segments:
+        return stored.copied_segments
+    assert stored.tokens is not None, "only an entry that is on disk lacks its tokens"
+    return segments_of(stored.workspace, stored.tokens, info)
 
 
 class MemoryTier:
@@ -100,20 +118,81 @@ class MemoryTier:
         return listed
 
 
-class DiskTier:
-    """Copies of entries, written a piece at a time so that requests can run in between."""
+class HostTier:
+    """Copies in main memory, of entries that found no room on the GPU."""
 
-    def __init__(self, engine: Engine, disk: Disk, lifetimes: PromptCache) -> None:
+    def __init__(self, host: HostMemory, info: EngineInfo) -> None:
+        self.quota = Quota(host.capacity_bytes)
+        self.copies: dict[Hashable, HostCopy] = {}
+        """By the name of their segment."""
+        self._host, self._info = host, info
+
+    def units_of(self, stored: Stored) -> Units:
+        return units_of(_segments_of(stored, self._info), self._info)
+
+    def hold(self, stored: Stored, source: State) -> None:
+        segments = _segments_of(stored, self._info)
+        self.copies |= {
+            name: self._host.offload(source, start, stop)
+            for name, start, stop in segments
+            if name not in self.copies
+        }
+        stored.host_segments = segments
+        self.quota.hold(stored.workspace, self.units_of(stored))
+
+    def release(self, stored: Stored) -> None:
+        if stored.host_segments:
+            for name in self.quota.release(stored.workspace, self.units_of(stored)):
+                del self.copies[name]
+            stored.host_segments = ()
+
+
+class DiskTier:
+    """Copies of entries in files.
+
+    They are written a piece at a time, so that requests can run in between. Beside a GPU, whose
+    passes leave the CPU free, threads read and write them by way of host memory.
+    """
+
+    def __init__(
+        self, engine: Engine, disk: Disk, lifetimes: PromptCache, host: HostTier | None
+    ) -> None:
         self.disk = disk
         self._engine = engine
         self._lifetimes = lifetimes
+        self._in_host = host.copies if host else {}
         self._unsaved: dict[Stored, None] = {}
         self._writing: tuple[Stored, Generator[bool, None, None]] | None = None
         self._failing = False
+        self._threads = ThreadPoolExecutor(4, "warmfront-disk")
+        self._reading: WeakKeyDictionary[State, Future[HostCopy | None]] = WeakKeyDictionary()
 
     def segments_of(self, stored: Stored) -> tuple[Segment, ...]:
-        assert stored.tokens is not None, "only an entry that is on disk lacks its tokens"
-        return self.disk.segments_of(stored.workspace, stored.tokens)
+        return _segments_of(stored, self._engine.info)
+
+    def restore(self, segment: Segment, state: State) -> bool | None:
+        """Append a segment to a state. False if its file is unsound, and None to be asked again."""
+        engine, tokens = self._engine, segment.stop - segment.start
+        if host := engine.host:
+            if state not in self._reading:
+                self._reading[state] = self._threads.submit(self._stage, segment, host)
+            if not self._reading[state].done():
+                return None
+            if copy := self._reading.pop(state).result():
+                host.reload(state, copy)
+            return copy is not None
+        if (data := self.disk.read_segment(segment)) is None:
+            return False
+        engine.restore(state, data, tokens) if tokens else engine.restore_recurrent(state, data)
+        return True
+
+    def is_reading_for(self, state: State) -> bool:
+        return state in self._reading
+
+    def close(self) -> None:
+        while self.save_some():
+            pass
+        self._threads.shutdown()
 
     def hold(self, stored: Stored, segments: tuple[Segment, ...]) -> bool:
         """Count an entry's segments against the budget, if they fit."""
@@ -131,7 +210,7 @@ class DiskTier:
         self._unsaved[stored] = None
         return True
 
-    def save_now(self, stored: Stored, source: State) -> bool:
+    def save_now(self, stored: Stored, source: State | None) -> bool:
         """Make sure that the entry is whole on disk."""
         if not stored.segments:
             self.save_later(stored)
@@ -163,12 +242,7 @@ class DiskTier:
             if missing is None:
                 self._write_record(stored)
                 return
-            assert source is not None, "an entry leaves memory only once it is whole on disk"
-            if missing.is_recurrent:
-                data = self._engine.export_recurrent(source)
-            else:
-                data = self._engine.export(source, missing.start, missing.stop)
-            self._writing = stored, self.disk.write_segment(missing, data)
+            self._writing = stored, self._pieces(missing, source)
         owner, pieces = self._writing
         try:
             if not next(pieces, False):
@@ -176,6 +250,29 @@ class DiskTier:
         except OSError as error:
             self._warn(error)
             self.release(owner)
+
+    def _pieces(self, segment: Segment, source: State | None) -> Generator[bool, None, None]:
+        engine, (name, start, stop) = self._engine, segment
+        if copy := self._in_host.get(name):
+            return self._in_background(segment, copy)
+        assert source is not None, "an entry leaves memory only once it is whole on disk"
+        if engine.host:
+            return self._in_background(segment, engine.host.offload(source, start, stop))
+        if segment.is_recurrent:
+            return self.disk.write_segment(segment, engine.export_recurrent(source))
+        return self.disk.write_segment(segment, engine.export(source, start, stop))
+
+    def _in_background(self, segment: Segment, copy: HostCopy) -> Generator[bool, None, None]:
+        write = self._threads.submit(lambda: list(self.disk.write_segment(segment, copy.read())))
+        try:
+            while not wait([write], _POLL_S).done:
+                yield True
+        finally:
+            write.result()
+
+    def _stage(self, segment: Segment, host: HostMemory) -> HostCopy | None:
+        data = self.disk.read_segment(segment)
+        return None if data is None else host.stage(data, segment.stop - segment.start)
 
     def _write_record(self, stored: Stored) -> None:
         del self._unsaved[stored]

@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from warmfront.chat.base import Rendering
-from warmfront.server.scheduling.jobs import Tokens
+from warmfront.server.jobs import Tokens
 
 _MAX_TOKENS = 1 << 23
 _OVERHEAD_TOKENS = 128

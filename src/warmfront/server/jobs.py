@@ -1,7 +1,7 @@
 """What the HTTP side hands to the scheduler, and what it hears back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import NamedTuple, Protocol
 
@@ -54,6 +54,21 @@ class Job:
     """Zero only warms the cache."""
     notify: Callable[[Sequence[Update]], None]
     """Called on the scheduler's thread."""
+    said_tokens: int = 0
+    """In a job that goes on with a reply, how many of its last tokens are that reply so far."""
+
+    def continued(self, reply_ids: Sequence[int]) -> "Job":
+        """A job for the rest of the reply. It may read what this one may, and writes nothing."""
+        ids = np.concatenate([self.tokens.ids, np.array(reply_ids, np.int32)])
+        return replace(
+            self,
+            tokens=self.tokens._replace(ids=ids),
+            writes=(),
+            aliases=(),
+            likely_ends=(),
+            max_tokens=self.max_tokens - len(reply_ids),
+            said_tokens=self.said_tokens + len(reply_ids),
+        )
 
     @property
     def scope(self) -> Scope:

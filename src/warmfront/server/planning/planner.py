@@ -18,11 +18,11 @@ from warmfront.chat.base import ChatFormat, Rendering
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Prompt, Tier
-from warmfront.server.http.ask import Ask
-from warmfront.server.scheduling.days import CachedDays
-from warmfront.server.scheduling.jobs import Job, Tokens
+from warmfront.server.jobs import Job, Tokens
+from warmfront.server.planning.ask import Ask
+from warmfront.server.planning.days import CachedDays
+from warmfront.server.planning.tokenizing import SpanCache
 from warmfront.server.scheduling.next_turns import LEAST_TOKENS
-from warmfront.server.scheduling.tokenizing import SpanCache
 
 
 class _Caching(NamedTuple):
@@ -46,7 +46,10 @@ class Planner:
         days: CachedDays,
         recurrent: bool = False,
         strict: bool = False,
+        coarse_step_tokens: int | None = None,
     ) -> None:
+        """With `coarse_step_tokens`, automatic entries end only at such steps and at blocks."""
+        self._coarse_step_tokens = coarse_step_tokens
         self.chat = chat
         self._model = model
         self._context_tokens = context_tokens
@@ -151,6 +154,9 @@ class Planner:
             running.update(ids[prefixes[-1].tokens if prefixes else 0 : stop].tobytes())
             prefixes.append(Prefix(index, running.digest(), stop))
         written, rules = prefixes[-1:], self._automatic_rules
+        if self._coarse_step_tokens and (steps := step_ends(len(ids), rules)):
+            # The shortest that holds all that the rules promise.
+            written = [prefix for prefix in prefixes if prefix.tokens >= steps[-1]][:1] or written
         if self._recurrent:
             ends = {min(end, len(ids) - 1) for end in block_ends[_likely_ends(ask.prompt)].tolist()}
             written = [prefix for prefix in prefixes if prefix.tokens in ends]
@@ -168,7 +174,9 @@ class Planner:
 
     def _automatic_cuts(self, tokens: int, block_ends: NDArray[np.int32]) -> NDArray[np.int32]:
         steps = np.array(step_ends(tokens, self._automatic_rules), np.int32)
-        if not self._recurrent:
+        if self._coarse_step_tokens:
+            steps = steps[steps % self._coarse_step_tokens == 0]
+        elif not self._recurrent:
             return steps
         ends = np.minimum(block_ends, tokens)
         return np.union1d(steps, ends[ends >= self._automatic_rules.min_tokens])

@@ -1,0 +1,1 @@
+"""Turns checked requests into jobs."""
