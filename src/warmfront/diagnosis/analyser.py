@@ -19,7 +19,7 @@ from warmfront.diagnosis.facts import Moment, read_facts
 from warmfront.diagnosis.judging import Context
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.pricing import billed_cost, cost_of
-from warmfront.diagnosis.recall import Recall
+from warmfront.diagnosis.recall import Recall, Sketch
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Diagnosis
 
@@ -35,7 +35,7 @@ class Analyser:
     ) -> None:
         """Without `excerpts`, no diagnosis quotes a prompt. `recall` spans a restart."""
         self._catalog = catalog or Catalog()
-        self._memo = Memo()
+        self._memo, self._recall = Memo(), recall
         self._context = Context(excerpts)
         self._by_body = BodyJudge(self._context, recall)
         self._by_bill = BillJudge(self._context)
@@ -43,6 +43,10 @@ class Analyser:
 
     def live_entries(self, now_s: float) -> Iterator[LiveEntry]:
         return self._by_body.replay.mirror.live(now_s)
+
+    def take_sketches(self) -> list[Sketch]:
+        """What its `recall` has not stored yet."""
+        return self._recall.take_new(self._by_body.replay.mirror) if self._recall else []
 
     def observe(self, exchange: Exchange) -> Diagnosis:
         """Explain an exchange by those before it, and remember it for those to come.

@@ -57,7 +57,7 @@ class BodyJudge:
         if not remember:
             return
         self.replay.commit(case)
-        if self._recall and (facts.bill or facts.response_id):
+        if self._recall:
             self._recall.note(request, case.outcome)
         left = usage.prompt_tokens if rules.automatic else usage.cached_tokens
         context.blind_spots.note(facts.scope, sight, facts.conversation, left, request.start_s)

@@ -80,6 +80,9 @@ def _block_change(
         spot = _Spot((), *(text_of(b) if b.tier == tier else "" for b in (old, new)))
         path = dotted(new.path if new.tier == tier else old.path)
         change = Change(cause, at, path, None, None, _shown(spot.before), _shown(spot.after))
+    elif old.kind == "text" and FORGOTTEN in text_of(old):
+        spot = _Spot(("text",), text_of(old), text_of(new))
+        change = _describe(cause, at, _in_body(new.path, spot.path, body), spot)
     else:
         spot = _descend(old.content, new.content) or _Spot((), old.role, new.role)
         change = _describe(cause, at, _in_body(new.path, spot.path, body), spot)

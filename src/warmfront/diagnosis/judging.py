@@ -55,7 +55,10 @@ class Context:
         return not (facts.bill.counts_cache or facts.omits_zero_counts) and is_long(facts, usage)
 
     def may_hide_miss(self, facts: Facts, sight: Sight, usage: Usage, name: str | None) -> bool:
-        enough = usage.read_tokens + slack_tokens(facts.rules)
+        # An unnamed model's rules are a guess, and so is their slack.
+        enough = usage.read_tokens + (sight is not Sight.BODY_WITHOUT_MODEL) * slack_tokens(
+            facts.rules
+        )
         if usage.prompt_tokens <= enough:
             return False
         start_s = facts.moment.start_s

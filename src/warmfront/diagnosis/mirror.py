@@ -15,6 +15,7 @@ _MOST_ENTRIES = 60_000
 """Expired entries count too: they are what tells an expiry from new content."""
 _MOST_READ_CANDIDATES = 8
 _SIZE_TOLERANCE = 0.5
+_CLOSE_SHARE = 0.1
 
 
 @dataclass(slots=True)
@@ -169,6 +170,11 @@ class Mirror:
                 return block
             if not self._is_certain(request, block):
                 unsure.append(block)
+        if len(unsure) > 1 and not self.cache.is_live(request.keys[unsure[0]], request.start_s):
+            # Where estimates cannot tell two entries apart, the one that was alive was read.
+            live = [at for at in unsure if self.cache.is_live(request.keys[at], request.start_s)]
+            if live and abs(sizes.through(live[0]) - read) <= _CLOSE_SHARE * read:
+                unsure = live
         nearest = min(sizes.nearest(read), below - 1)
         if markers and not billed.written_tokens and not sizes.is_pinned(markers[-1].block):
             # Had it stopped short of the last marker, the rest would have been written.

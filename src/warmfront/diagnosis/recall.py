@@ -5,19 +5,20 @@ When a later request matches one, the earlier request is rebuilt from the later 
 with blanks where the two differ, and replayed. Diagnosis then goes on as it would have anyway.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from hashlib import blake2b, sha256
 
 from cachetools import LRUCache
 from msgspec import Struct
 
+from warmfront.cache.prompt_cache import Entry
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.chunks import pieces, utf8
 from warmfront.diagnosis.explain import Case
-from warmfront.diagnosis.mirror import Outcome
+from warmfront.diagnosis.mirror import EntryNote, Mirror, Outcome
 from warmfront.diagnosis.paths import is_api_word, public_path
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.request import TrackedRequest
@@ -28,6 +29,7 @@ from warmfront.prompt.model import Block, Marker, Setting, Tier
 MOST_SKETCHES = 500
 """The latest request of this many conversations is kept."""
 _DIGEST_BYTES = 8
+_CANDIDATES = 3
 _CUT_MESSAGES = 2
 _MOST_CUT_CHARS = 2**18
 _MOST_UNSAVED = 64
@@ -48,7 +50,7 @@ class _BlockSketch(Struct, array_like=True):
 
 class Sketch(Struct, eq=False):
     name: bytes
-    """A digest of its conversation, whose later sketch replaces it."""
+    """A digest of its conversation and head, whose later sketch replaces it."""
     scope: tuple[str, str]
     model: str
     conversation: str
@@ -60,6 +62,8 @@ class Sketch(Struct, eq=False):
     settings: list[tuple[Tier, str, bytes]]
     usage: Usage
     billed: bool
+    entries: list[tuple[int, int, Entry]]
+    """Those that its earlier turns left: the block, the tokens and the lifetime."""
 
 
 class Recall:
@@ -69,19 +73,21 @@ class Recall:
         self._unsaved: LRUCache[object, tuple[TrackedRequest, Outcome]] = LRUCache(_MOST_UNSAVED)
         self._pieces: LRUCache[bytes, list[_Piece]] = LRUCache(200_000, lambda each: len(each) + 1)
         self._holders: dict[tuple[str, bytes], Sketch] = {}
-        """By workspace and digest, the latest sketch with that block or piece."""
-        self._replayed_tokens: dict[Sketch, int] = {}
+        """By workspace and digest, the latest sketch with that start, block or piece."""
+        self._replays: defaultdict[Sketch, list[set[bytes]]] = defaultdict(list)
+        """For each time that one was replayed, the blocks that were filled in."""
         for sketch in earlier:
-            for block in sketch.blocks:
-                for digest in (block.digest, *(piece for piece, _ in block.pieces)):
+            starts = _starts(sketch.model, (block.digest for block in sketch.blocks))
+            for block, start in zip(sketch.blocks, starts, strict=True):
+                for digest in (start, block.digest, *(piece for piece, _ in block.pieces)):
                     self._holders[sketch.scope[1], digest] = sketch
 
     def note(self, request: TrackedRequest, outcome: Outcome) -> None:
-        self._unsaved[request.scope, request.conversation] = request, outcome
+        self._unsaved[_version(request)] = request, outcome
 
-    def take_new(self) -> list[Sketch]:
+    def take_new(self, mirror: Mirror) -> list[Sketch]:
         """Of the conversations that have gone on since the last call."""
-        found = [self._sketch(*each) for each in self._unsaved.values()]
+        found = [self._sketch(*each, mirror) for each in self._unsaved.values()]
         self._unsaved.clear()
         return found
 
@@ -90,23 +96,35 @@ class Recall:
         request = case.request
         if not self._holders or (case.parent and case.parent.is_extended):
             return False
-        votes: Counter[Sketch] = Counter()
-        own = {self._digest(block.digest): block for block in request.prompt.blocks}
-        for at, block in enumerate(request.prompt.blocks):
-            if holder := self._holders.get((request.scope[1], self._digest(block.digest))):
-                votes[holder] += block.tokens
-                continue
-            for piece, size_bytes in self._cut(request, at):
-                if holder := self._holders.get((request.scope[1], piece)):
-                    votes[holder] += size_bytes // _BYTES_PER_TOKEN
-        restored = False
-        for sketch in sorted((each for each, _ in votes.most_common(3)), key=lambda s: s.start_s):
-            # Each is replayed again only for a request that can fill in more of its blanks.
-            known = sum(block.tokens for block in sketch.blocks if block.digest in own)
-            if sketch.scope == request.scope and known > self._replayed_tokens.get(sketch, -1):
-                self._replayed_tokens[sketch], restored = known, True
+        digests = [self._digest(block.digest) for block in request.prompt.blocks]
+        own, restored = dict(zip(digests, request.prompt.blocks, strict=True)), False
+        for sketch in sorted(self._most_alike(request, digests), key=lambda each: each.start_s):
+            # Each is replayed again only for a request that can fill in other blanks.
+            known, earlier = (
+                own.keys() & {each.digest for each in sketch.blocks},
+                self._replays[sketch],
+            )
+            if sketch.scope == request.scope and not any(known <= each for each in earlier):
+                earlier.append(known)
+                restored = True
                 _replay(self._rebuilt(sketch, request, own), sketch, replay, case.rules)
         return restored
+
+    def _most_alike(self, request: TrackedRequest, digests: list[bytes]) -> set[Sketch]:
+        """Those that share its longest start, its latest blocks, and the most text."""
+
+        def holders(keys: Iterable[bytes]) -> list[Sketch]:
+            found = (self._holders.get((request.scope[1], key)) for key in keys)
+            return list(dict.fromkeys(filter(None, found)))
+
+        votes: Counter[Sketch] = Counter()
+        for at, block in enumerate(request.prompt.blocks):
+            for digest, size_bytes in self._cut(request, at) or [(digests[at], block.size_bytes)]:
+                if holder := self._holders.get((request.scope[1], digest)):
+                    votes[holder] += size_bytes
+        by_start = holders(reversed(list(_starts(request.model, digests))))
+        by_text = [sketch for sketch, _ in votes.most_common(_CANDIDATES)]
+        return {*by_start[:_CANDIDATES], *holders(reversed(digests))[:_CANDIDATES], *by_text}
 
     def _digest(self, data: bytes) -> bytes:
         hasher = self._hasher.copy()
@@ -122,10 +140,10 @@ class Recall:
             found = self._pieces[block.digest] = [(self._digest(p), len(p)) for p in cut]
         return found
 
-    def _sketch(self, request: TrackedRequest, outcome: Outcome) -> Sketch:
+    def _sketch(self, request: TrackedRequest, outcome: Outcome, mirror: Mirror) -> Sketch:
         prompt = request.prompt
         return Sketch(
-            self._digest(encode([request.scope, request.conversation])),
+            self._digest(encode(_version(request))),
             request.scope,
             request.model,
             "" if request.given_conversation else request.conversation,
@@ -146,6 +164,11 @@ class Recall:
             [(s.tier, public_path(s.name), self._digest(encode(s))) for s in prompt.settings],
             outcome.usage,
             outcome.billed,
+            [
+                (at, mirror.notes[key].tokens, entry)
+                for at, key in enumerate(request.keys)
+                if key in mirror.notes and (entry := mirror.cache.get(key))
+            ],
         )
 
     def _rebuilt(
@@ -155,7 +178,7 @@ class Recall:
         texts = {self._digest(p): p for b in cut for p in pieces(utf8(text_of(b)))}
         settings = {self._digest(encode(each)): each for each in later.prompt.settings}
         blocks = tuple(
-            own.get(each.digest) or _blank(each, later.prompt.blocks[at : at + 1], texts)
+            own.get(each.digest) or _blank(each, _in_place_of(sketch, at, own, later), texts)
             for at, each in enumerate(sketch.blocks)
         )
         prompt = replace(
@@ -173,15 +196,38 @@ class Recall:
         return request
 
 
-def _blank(
-    sketch: _BlockSketch, in_its_place: tuple[Block, ...], texts: dict[bytes, bytes]
-) -> Block:
+def _version(request: TrackedRequest) -> tuple[object, ...]:
+    """A conversation under other tools or instructions is kept apart: new ones may start so."""
+    head = request.keys[request.first_message - 1].hex() if request.first_message else ""
+    return request.scope, request.conversation, head
+
+
+def _starts(model: str, digests: Iterable[bytes]) -> Iterator[bytes]:
+    """A digest of each of a prompt's prefixes."""
+    start = utf8(model)
+    for digest in digests:
+        yield (start := blake2b(start + digest, digest_size=_DIGEST_BYTES).digest())
+
+
+def _in_place_of(
+    sketch: Sketch, at: int, own: dict[bytes, Block], later: TrackedRequest
+) -> Block | None:
+    """The later request's block that follows the same one, or that is first as well."""
+    before = own.get(sketch.blocks[at - 1].digest) if at else None
+    if at and before is None:
+        return None
+    place = later.digests.index(before.digest) + 1 if before else 0
+    return later.prompt.blocks[place] if place < len(later.digests) else None
+
+
+def _blank(sketch: _BlockSketch, in_its_place: Block | None, texts: dict[bytes, bytes]) -> Block:
     """A block that the later request lacks, with as much of its text as that still holds."""
     known = b"".join(texts.get(piece) or utf8(FORGOTTEN) * size for piece, size in sketch.pieces)
     text = known.decode(errors="ignore") or FORGOTTEN
     content, path = {"text": text}, (sketch.tier.name.lower(),)
-    if in_its_place and in_its_place[0].kind == sketch.kind == "text":
-        content = in_its_place[0].content | content
+    if in_its_place and in_its_place.kind == sketch.kind != "tool":
+        # What stands in its place lends it the id of its call, and its other fields.
+        content = in_its_place.content | content
     digest, size_bytes = sha256(sketch.digest).digest(), sketch.tokens * _BYTES_PER_TOKEN
     return Block(
         sketch.tier,
@@ -201,3 +247,8 @@ def _replay(request: TrackedRequest, sketch: Sketch, replay: Replay, rules: Rule
     if sketch.billed:
         case.outcome = replay.mirror.settle(request, sketch.usage, rules)
     replay.commit(case)
+    mirror = replay.mirror
+    for at, tokens, entry in sketch.entries:
+        if mirror.cache.get(key := request.keys[at]) is None:
+            mirror.cache.put(key, entry)
+            mirror.notes[key] = EntryNote(request.scope[1], request.model, tokens)

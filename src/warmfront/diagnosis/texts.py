@@ -96,9 +96,14 @@ def spot_in_blank(before: str, after: str, offset: int) -> tuple[Pattern, int] |
     return spot and (spot[0], start + spot[1])
 
 
+def has_timestamp(text: str) -> bool:
+    """Whether a text holds a date or a time, in any spelling that a finding calls a timestamp."""
+    return _TIMESTAMP.search(text) is not None
+
+
 def is_dated_line(text: str) -> bool:
     """Whether a text that came or went is little more than a timestamp."""
-    return len(text) <= 2 * _NEARBY_CHARS and _TIMESTAMP.search(text) is not None
+    return len(text) <= 2 * _NEARBY_CHARS and has_timestamp(text)
 
 
 def volatile_spot(text: str) -> tuple[Pattern, int] | None:

@@ -42,23 +42,23 @@ class Analyst:
 
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog, self._settings = catalog, settings
-        self._started: tuple[Analyser, Recall] | None = None
+        self._analyser: Analyser | None = None
 
     def diagnose(self, exchange: Exchange, read_request: ReadRequest | None) -> Diagnosis:
-        if self._started is None:
+        if self._analyser is None:
             recall = Recall(self._settings.secret, self._settings.sketches.read())
-            self._started = Analyser(self._catalog, self._settings.excerpts, recall), recall
+            self._analyser = Analyser(self._catalog, self._settings.excerpts, recall)
         if read_request:
             exchange.request = read_request()
-        return self._started[0].observe(exchange)
+        return self._analyser.observe(exchange)
 
     def live_entries(self, now_s: float) -> list[LiveEntry]:
-        return list(self._started[0].live_entries(now_s)) if self._started else []
+        return list(self._analyser.live_entries(now_s)) if self._analyser else []
 
     def save(self) -> bool:
         """Store the digests by which the next process will judge."""
-        if self._started:
-            self._settings.sketches.write(self._started[1].take_new())
+        if self._analyser:
+            self._settings.sketches.write(self._analyser.take_sketches())
         return True
 
 

@@ -21,7 +21,8 @@ def read_bill(usage: Fields) -> Bill | None:
     used_tools = "server_tool_use" in usage and any(object_at(usage, "server_tool_use").values())
     splits = bool(get("cache_creation"))
     bill = Bill(_counts(usage), STANDARD, splits, used_tools, None, counts_cache or splits)
-    if splits or get("cache_creation_input_tokens") is not None:
+    written = get("cache_creation_input_tokens")
+    if written is not None or "ephemeral_5m_input_tokens" in object_at(usage, "cache_creation"):
         return bill
     return bill._replace(counts_writes=False)
 
