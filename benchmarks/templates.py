@@ -46,6 +46,8 @@ TAG = re.compile(
     r"|</?(?:\w+:)?(?:think|tool_call|tool_response|arg_key|arg_value)>|</?s>"
 )
 STOPS = re.compile(r"</s>|\[e~\[|.*(im_end|eot_id|end.of.(text|sentence)|\|call\||return|turn\|).*")
+ANY_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+CLOSES_A_PART = re.compile(r"<\|end\|>|close|sep\||END_(RESPONSE|TEXT)|end_message")
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SCHEMA = {
     "type": "object",
@@ -115,9 +117,14 @@ class Subject:
     """One template, as transformers runs it and as warmfront does."""
 
     def __init__(self, source, renderer):
-        self.source, self.renderer = source, renderer
-        self.tags = sorted({*TAG.findall(source), *TOKENS.values()}, key=len, reverse=True)
-        self.stops = [256 + at for at, tag in enumerate(self.tags) if STOPS.fullmatch(tag)]
+        self.source, self.renderer, self.misread = source, renderer, []
+        # A real model stops at the tag that ends its turn, and has a token for it.
+        turn = self.theirs([ASKED, said("Answer one."), user("Question two?")], False, False) or ""
+        ends = ANY_TAG.findall(turn.partition("Answer one.")[2].partition("Question")[0])
+        ends = [tag for tag in ends if not CLOSES_A_PART.search(tag)][:1]
+        self.tags = sorted({*TAG.findall(source), *TOKENS.values(), *ends}, key=len, reverse=True)
+        stopping = [tag for tag in self.tags if STOPS.fullmatch(tag)]
+        self.stops = [256 + self.tags.index(tag) for tag in dict.fromkeys(ends + stopping)]
         self.size = 256 + len(self.tags)
         stops = frozenset(self.stops)
         model = Model("any", "llama", Path(), 8192, self._tokenizer(), source, TOKENS, stops, "")
@@ -144,6 +151,11 @@ class Subject:
             [256 + self.tags.index(x)] if at % 2 else x.encode() for at, x in enumerate(parts)
         )
         return list(chain.from_iterable(tokens))
+
+    def text(self, ids):
+        return b"".join(bytes([x]) if x < 256 else self.tags[x - 256].encode() for x in ids).decode(
+            errors="replace"
+        )
 
     def theirs(self, turns, tools, thinking, *, reply=True):
         """None if the template refuses."""
@@ -190,9 +202,7 @@ class Subject:
     def ours(self, turns, tools, thinking):
         rendering = self.format.render(prompt_of(turns, tools), ReplyOptions(thinking=thinking))
         ids = list(chain.from_iterable(rendering.tokenize()))
-        text = b"".join(
-            bytes([x]) if x < 256 else self.tags[x - 256].encode() for x in ids
-        ).decode()
+        text = self.text(ids)
         return text if self.ids(text) == ids else f"A tag is spelt out in: {text}"
 
     def answer(self, logits_at, max_tokens, **options):
@@ -284,6 +294,8 @@ def parses(subject, turn):
         return [{k: v for k, v in b.items() if k not in ("id", "signature")} for b in blocks]
 
     blocks = subject.answer(logits_at, len(script), temperature=0, thinking=thinking)
+    if plain(blocks) != plain(blocks_of(turn)):
+        subject.misread.append((subject.text(script), plain(blocks)))
     return plain(blocks) == plain(blocks_of(turn))
 
 
@@ -335,9 +347,11 @@ def check(path, renderer, verbose):
         f"{read} replies read. {'; '.join(faults or rules)}"
     )
     for name, rule in prompts.items():
-        if verbose and rule != "same":
+        if verbose and rule is None:
             print(f"    {name} ({rule})")
             show(subject, CONVERSATIONS[name])
+    for written, read in subject.misread if verbose else ():
+        print(f"    {written!r}\n      was read as {read}")
     return not faults
 
 

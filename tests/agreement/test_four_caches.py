@@ -32,6 +32,7 @@ class EstimatedFormat:
     """A chat format whose blocks have just as many tokens as the others estimate."""
 
     min_tokens = 0
+    images = ()
     prints_date = False
 
     def render(self, prompt, options, day=None):

@@ -10,6 +10,7 @@ from tests.chat import templates
 from tests.chat.support import (
     BYTE_LEVEL,
     CLOCK,
+    END,
     WEATHER,
     Chat,
     ask,
@@ -400,3 +401,26 @@ def test_the_generation_tag_of_training_templates_writes_nothing():
     )
 
     assert chat(tagged).text(ask("Hi")) == chat(templates.NO_TOOLS).text(ask("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("prefill", "expected"),
+    [
+        ("The sum is", {"content": "The sum is"}),
+        (
+            "<think>\nEasy.\n</think>\n\nThe sum is",
+            {"content": "The sum is", "reasoning_content": "Easy."},
+        ),
+        ("<think>\n\n</think>\n\nThe sum is", {"content": "The sum is"}),
+        ("<think>Easy.</think>", {"content": "", "reasoning_content": "Easy."}),
+    ],
+)
+def test_a_prefill_has_the_thought_that_the_template_would_give_it(prefill, expected):
+    model, question = chat(templates.REWRITES_HISTORY), "Is <think> a tag?"
+    messages = [{"role": "user", "content": question}, {"role": "assistant", **expected}]
+    whole = written_by(templates.REWRITES_HISTORY, messages).rpartition(END)[0]
+
+    ids = flat_ids(model, ask(question, prefill))
+
+    assert model.text(ask(question, prefill)) == whole
+    assert [ids.count(model.ids(tag)[0]) for tag in ("<think>", "</think>")] == [1, 1]

@@ -146,7 +146,6 @@ def test_a_broken_folder_gets_a_message(tmp_path, name, contents, message):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer, 'novel'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer, 't5'"),
         ({"tokenizer.ggml.eos_token_id": 9999}, "not a whole chat model"),
     ],

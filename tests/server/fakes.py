@@ -17,6 +17,7 @@ from warmfront.engine.pages import PagePool
 from warmfront.engine.sampling import ArrayRows
 from warmfront.server.jobs import Job, Tokens
 from warmfront.server.scheduling.scheduler import Scheduler
+from warmfront.server.side_stores import SideStores
 from warmfront.server.store.disk import Disk
 from warmfront.server.store.entries import Store
 
@@ -242,7 +243,7 @@ class Rig:
         self.now_s = now_s
         self.engine = FakeEngine(memory + working, **engine)
         self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
-        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk, strict=strict)
+        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk, SideStores(strict=strict))
         self.store.recover(now_s)
         self.scheduler = Scheduler(self.engine, self.store, lambda: self.now_s)
 

@@ -66,7 +66,7 @@ def test_earlier_replies_serve_their_own_workspace_alone(strict):
 
 def test_drafts_grow_with_their_success_and_shrink_with_their_cost():
     job, sizes = Call(("file", 1000), max_tokens=200).job, []
-    drafts = Drafts(Rig().engine.info, enabled=True, remember=True)
+    drafts = Drafts(Rig().engine.info, enabled=True, size_bytes=10**6)
     lookup = drafts.begin(job, FILE[0])
     for at, token in enumerate(FILE[1:60], 2):
         lookup.add(token)

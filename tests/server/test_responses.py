@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 
 import openai
 import pytest
@@ -11,6 +12,7 @@ from tests.engine.tiny import write_tiny_model
 from tests.server.harness import server
 from tests.server.prompts import body, user
 from warmfront.server.http import answering, response_store
+from warmfront.server.side_stores import SideStores
 
 ORIGIN = "http://localhost:3000"
 RULES = "Open the valve before you start the pump. " * 12
@@ -92,12 +94,12 @@ def test_items_are_kept_only_if_stored_for_their_workspace_and_for_a_day(live):
 
     assert_unknown("theirs", kept)
     assert_unknown("mine", unstored)
-    live.clock.advance(response_store.KEPT_S + 1)
+    live.clock.advance(24 * 3600 + 1)
     assert_unknown("mine", kept)
 
 
 def test_references_cannot_multiply_a_prompt_past_the_bodys_limit():
-    store = response_store.ResponseStore(lambda: 0, 8192)
+    store = response_store.ResponseStore(lambda: 0, 8192, 10**8, 60)
     own = store.expand({"input": "Hi"}, "w").own
     store.keep("w", "resp_1", own, [{"id": "msg_1", "content": "a" * 2**20}])
 
@@ -133,7 +135,12 @@ def test_a_websocket_handshake_gets_426(live):
 
 @pytest.mark.parametrize(
     "field",
-    [{"mirostat": 2}, {"typical_p": 0.5}, {"n": 2}, {"chat_template_kwargs": {"a": "<|im_end|>"}}],
+    [
+        {"mirostat": 2},
+        {"typical_p": 0.5},
+        {"best_of": 2},
+        {"chat_template_kwargs": {"a": "<|im_end|>"}},
+    ],
 )
 @pytest.mark.parametrize("route", ["messages", "chat/completions", "responses"])
 def test_a_field_that_would_change_the_answer_is_refused_by_name(live, route, field):
@@ -223,3 +230,81 @@ def test_an_allowed_origin_may_call_the_api_and_nothing_else(live):
         assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (200, ORIGIN)
     assert http.get("/metrics", headers=page).status_code == 403
     assert http.get("/v1/models", headers={"origin": ORIGIN + "1"}).status_code == 403
+
+
+def test_one_workspaces_screenshots_do_not_push_out_anothers_responses():
+    sizes = SideStores()
+    store, history = response_store.ResponseStore(lambda: 0, 8192, sizes.responses_bytes, 60), []
+    store.keep("quiet", "resp_q", store.expand({"input": "Hi"}, "quiet").own, [])
+    for turn in range(12):
+        history.append(
+            {"role": "user", "content": [{"type": "input_image", "image_url": "a" * 2_000_000}]}
+        )
+        store.keep("agent", f"resp_{turn}", store.expand({"input": history}, "agent").own, [])
+
+    assert (
+        store.expand({"previous_response_id": "resp_q"}, "quiet").body["input"][0]["content"]
+        == "Hi"
+    )
+    assert len(store.expand({"previous_response_id": "resp_11"}, "agent").body["input"]) == 12
+    with pytest.raises(Exception, match="was not found"):
+        store.expand({"previous_response_id": "resp_0"}, "agent")
+
+
+def test_under_a_strict_cache_a_stored_response_lives_no_longer_than_an_entry(tiny, tmp_path):
+    with server(tmp_path, tiny, strict_cache=True) as served:
+        ask = partial(
+            served.openai().responses.create, model="any", input="Hi", max_output_tokens=1
+        )
+        second = ask(previous_response_id=ask().id)
+        served.clock.advance(301)
+        with pytest.raises(openai.BadRequestError, match="was not found"):
+            ask(previous_response_id=second.id)
+
+
+def test_codex_can_offer_tools_and_change_settings_through_items(tiny, tmp_path):
+    script = {"type": "custom", "name": "exec", "description": "Run a script."}
+    tools = [{"type": "namespace", "name": "functions", "description": "", "tools": [script]}]
+    found = {
+        "type": "function",
+        "name": "lookup",
+        "parameters": {"type": "object", "properties": {}},
+    }
+    question = {"role": "user", "content": "List the files."}
+    search = [
+        {
+            "type": "tool_search_call",
+            "call_id": "s1",
+            "execution": "client",
+            "arguments": {"query": "x"},
+        },
+        {"type": "tool_search_output", "call_id": "s1", "execution": "client", "tools": [found]},
+    ]
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    with server(tmp_path, tiny, min_tokens=64) as served:
+        ask = partial(
+            served.openai().responses.create,
+            model="any",
+            max_output_tokens=60,
+            tool_choice="required",
+        )
+        plain = ask(input=[question], tools=tools)
+        item = ask(
+            input=[
+                {"type": "additional_tools", "role": "developer", "tools": tools},
+                update,
+                question,
+            ]
+        )
+        searched = ask(
+            input=[question, *search],
+            tools=tools,
+            tool_choice={"type": "function", "name": "lookup"},
+        )
+        swap = {"type": "configuration_update", "tools": {"replace": [found]}}
+        swapped = ask(input=[question, swap], tools=tools)
+
+    assert item.usage.input_tokens == plain.usage.input_tokens
+    assert (item.output[0].type, item.output[0].name) == ("custom_tool_call", "exec")
+    assert searched.output[0].name == swapped.output[0].name == "lookup"
+    assert searched.usage.input_tokens_details.cached_tokens > plain.usage.input_tokens - 20

@@ -8,7 +8,9 @@ from typing import Any, Literal, Protocol
 from numpy.typing import ArrayLike
 
 from warmfront.apis.answer import Event
+from warmfront.chat.vocabulary import Vocabulary
 from warmfront.engine.choice import Choice
+from warmfront.engine.images import Image
 from warmfront.errors import InputError
 from warmfront.prompt.model import Prompt
 
@@ -44,6 +46,13 @@ class ReplyOptions:
     """Or a grammar that it must follow, in llama.cpp's notation."""
     template_variables: tuple[tuple[str, str | int], ...] = ()
     """Flags, numbers and single words. Those that the template does not name have no effect."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: float = 0
+    """Before so many tokens, none that ends the reply is chosen."""
+    top_logprobs: int | None = None
+    """Unless None, each token is reported with its log-probability and so many of the likeliest."""
+    is_raw: bool = False
+    """Whether the client wrote the prompt's framing itself, so that tags in the reply are text."""
 
 
 class Reply(Protocol):
@@ -76,6 +85,10 @@ class Rendering(Protocol):
         """For each block, a digest of the spans up to its own: equal digests, equal tokens."""
 
     @property
+    def images(self) -> list[Image]:
+        """In the order of their tokens."""
+
+    @property
     def min_tokens(self) -> int:
         """A quick lower bound on the count of tokens, to refuse a huge prompt untokenised."""
 
@@ -85,6 +98,9 @@ class Rendering(Protocol):
 
 class ChatFormat(Protocol):
     """One model's template, tokenizer and reply syntax. Safe to call from several threads."""
+
+    vocabulary: Vocabulary
+    reads_images: bool
 
     @property
     def prints_date(self) -> bool:

@@ -13,6 +13,8 @@ from warmfront.prompt.model import Block, JsonPath, Prompt, PromptError, Tier, d
 Tools = dict[str, dict[str, Any]]
 """Definitions by name."""
 
+NO_FETCHING = "this server fetches no URL or file. Send the image itself, in base64."
+
 _TOOL_NAME = "^[a-zA-Z0-9_-]{1,128}$"
 _TYPE_NAMES = {str: "string", dict: "dictionary", list: "list", bool: "boolean"}
 _ONLY_ROLES = {
@@ -77,7 +79,7 @@ def check_role(block: Block) -> None:
         )
 
 
-def check_question(blocks: Sequence[Block]) -> None:
+def check_question(blocks: Sequence[Block], *, reads_images: bool) -> None:
     """Refuse media that the user is asking about now. Elsewhere a notice stands for it.
 
     Clients send their history again on every turn, so refusing there would end the conversation.
@@ -87,10 +89,28 @@ def check_question(blocks: Sequence[Block]) -> None:
     if any(block.kind == "tool_result" for block in asked):
         return
     for block in reversed(asked):
-        if block.path[:2] == asked[0].path[:2] and (media := _media(block.content)):
+        if block.path[:2] != asked[0].path[:2] or not (media := _media(block.content)):
+            continue
+        if not (reads_images and block.kind == "image"):
+            reads = "text and images" if reads_images else "text only"
             raise UnsupportedError(
-                f"{dotted(block.path)}: {media} are not supported. This model reads text only."
+                f"{dotted(block.path)}: {media} are not supported. This model reads {reads}."
             )
+        if image_data(block.content) is None:
+            raise UnsupportedError(f"{dotted(block.path)}: {NO_FETCHING}")
+
+
+def image_data(content: Json) -> str | None:
+    """The base64 of an image block that holds its file."""
+    source = (
+        content.get("source")
+        if isinstance(content, dict) and content.get("type") == "image"
+        else None
+    )
+    data = (
+        source.get("data") if isinstance(source, dict) and source.get("type") == "base64" else None
+    )
+    return data if isinstance(data, str) else None
 
 
 def read_call(block: Block) -> tuple[str, str, dict[str, Any]]:
@@ -112,6 +132,21 @@ def read_result(block: Block, tools: Tools) -> str:
     _field(block.content, "tool_use_id", str, path)
     text = _children(block.content.get("content", []), (*block.path, "content"), tools)
     return f"Error: {text}" if _field(block.content, "is_error", bool, path, False) else text
+
+
+def split_result(block: Block, tools: Tools) -> list[tuple[str, str | None]]:
+    """A result's text in parts, each with the base64 of the image that follows it, if one does."""
+    children = block.content.get("content", [])
+    if not isinstance(children, list) or not any(map(image_data, children)):
+        return [(read_result(block, tools), None)]
+    read_result(block, tools)  # For its checks.
+    parts: list[tuple[str, str | None]] = []
+    start, lead = 0, "Error: " if block.content.get("is_error") else ""
+    for at, data in enumerate([*map(image_data, children), None]):
+        if data or at == len(children):
+            parts.append((lead + _children(children[start:at], block.path, tools), data))
+            start, lead = at + 1, ""
+    return parts
 
 
 def read_text(content: Mapping[str, Any], path: JsonPath) -> str:

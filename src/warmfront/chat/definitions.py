@@ -77,7 +77,9 @@ class _TemplateWriter:
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
         pieces = vocabulary.parse(template.source)
-        source = "".join(f"<{_SECRET}{x}{_SECRET}>" if isinstance(x, int) else x for x in pieces)
+        source = "".join(
+            f"<{_SECRET}{x}{_SECRET}>" if isinstance(x, int) else str(x) for x in pieces
+        )
         self._template = Template(source, template.variables)
         probe = next(iter(_probe_texts(self._template)), NAME)
         self._before, _, self._after = _write(self._template, _PROBES[:1]).partition(probe)

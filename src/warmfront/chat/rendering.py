@@ -21,11 +21,14 @@ from warmfront.chat.framing import (
 )
 from warmfront.chat.layout import REPLY, THINKING_REPLY, ChatLayout, Gaps
 from warmfront.chat.syntax import CALL_ID, INDEX, NAME, PLAIN_TOOLS, fill, spaced_json
-from warmfront.chat.vocabulary import Piece, Vocabulary
+from warmfront.chat.vocabulary import ImageRun, Piece, Vocabulary
+from warmfront.engine.images import Image, ImageReader
+from warmfront.errors import InputError
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.model import Block, Prompt, PromptError
 
 Span = list[Piece]
+MAX_IMAGES = 256
 
 _KINDS = {"user": USER, "assistant": ASSISTANT, "system": MID_SYSTEM}
 _THOUGHTS = ("thinking", "redacted_thinking")
@@ -35,7 +38,8 @@ _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 class SpanRendering:
     """A `Rendering`."""
 
-    def __init__(self, spans: list[Span], vocabulary: Vocabulary) -> None:
+    def __init__(self, spans: list[Span], vocabulary: Vocabulary, images: list[Image]) -> None:
+        self.images = images
         self._spans = spans
         self._vocabulary = vocabulary
         running = sha256(b"warmfront-spans-v1")
@@ -48,7 +52,8 @@ class SpanRendering:
     def min_tokens(self) -> int:
         pieces = list(chain.from_iterable(self._spans))
         texts = [len(piece) for piece in pieces if isinstance(piece, str)]
-        return len(pieces) - len(texts) + sum(texts) // self._vocabulary.longest_token_chars
+        whole = sum(isinstance(x, int) for x in pieces) + sum(image.tokens for image in self.images)
+        return whole + sum(texts) // self._vocabulary.longest_token_chars
 
     def tokenize(self, first_span: int = 0) -> list[list[int]]:
         before = next((span[-1] for span in reversed(self._spans[:first_span]) if span), None)
@@ -59,22 +64,27 @@ class SpanRendering:
         return ids
 
 
-def render(prompt: Prompt, layout: ChatLayout, *, thinking: bool) -> SpanRendering:
+def render(
+    prompt: Prompt, layout: ChatLayout, images: ImageReader | None, *, thinking: bool
+) -> SpanRendering:
     tools = content.read_tools(prompt)
     referable = content.read_all_tools(prompt) if prompt.deferred_tools else tools
     blocks = prompt.blocks[len(tools) :]
     system = [_system_text(block) for block in takewhile(_is_system, blocks)]
-    writer = _SpanWriter(layout, layout.gaps(tools=bool(tools), system=any(system)))
+    writer = _SpanWriter(layout, layout.gaps(tools=bool(tools), system=any(system)), images)
     spans = writer.head(list(tools.values()), system)
     messages = blocks[len(system) :]
-    content.check_question(messages)
+    content.check_question(messages, reads_images=images is not None)
+    prefill = _prefill_start(messages)
     turns = [
-        writer.block(block, kind, referable)
-        for block, kind in zip(messages, _text_kinds(messages), strict=True)
+        writer.prefill(block.content["text"])
+        if at == prefill
+        else writer.block(block, kind, referable)
+        for at, (block, kind) in enumerate(zip(messages, _text_kinds(messages), strict=True))
     ]
     if not any(turns):
         raise PromptError("messages: at least one message with content is required")
-    return SpanRendering([*spans, *turns, writer.reply(thinking)], layout.vocabulary)
+    return SpanRendering([*spans, *turns, writer.reply(thinking)], layout.vocabulary, writer.images)
 
 
 def last_kind(prompt: Prompt, layout: ChatLayout) -> str:
@@ -86,6 +96,13 @@ def last_kind(prompt: Prompt, layout: ChatLayout) -> str:
         elif block.kind != "text" or block.content["text"]:
             return RESULT if block.kind == "tool_result" else _KINDS.get(block.role, USER)
     return USER
+
+
+def _prefill_start(blocks: Sequence[Block]) -> int | None:
+    """Where the last turn begins, if it is the assistant's and holds nothing but text."""
+    turn = list(takewhile(lambda block: block.role == "assistant", reversed(blocks)))
+    is_text = turn and all(block.kind == "text" for block in turn)
+    return len(blocks) - len(turn) if is_text else None
 
 
 def _text_kinds(blocks: Sequence[Block]) -> list[str]:
@@ -110,7 +127,9 @@ def _system_text(block: Block) -> str:
 class _SpanWriter:
     """Each method returns a block's span. The next turn may still add its closing framing."""
 
-    def __init__(self, layout: ChatLayout, gaps: Gaps) -> None:
+    def __init__(self, layout: ChatLayout, gaps: Gaps, reader: ImageReader | None) -> None:
+        self.images: list[Image] = []
+        self._reader = reader
         self._layout = layout
         self._gaps = gaps
         self._kind = START
@@ -148,11 +167,53 @@ class _SpanWriter:
         if block.kind == "tool_use":
             return self._call(*content.read_call(block))
         if block.kind == "tool_result":
-            return self._result(content.read_result(block, tools), block.content["tool_use_id"])
+            parts = (
+                content.split_result(block, tools)
+                if self._reader
+                else [(content.read_result(block, tools), None)]
+            )
+            pieces = [
+                x for text, data in parts for x in (text, *(self._image(data) if data else ()))
+            ]
+            return self._result(pieces, block.content["tool_use_id"])
+        if (
+            self._reader
+            and block.role == "user"
+            and (data := content.image_data(block.content)) is not None
+        ):
+            span = self._next_span(kind)
+            if self._reader.follows_colon and span and isinstance(span[-1], str):
+                span[-1] = span[-1].removesuffix(" ")
+            span += self._image(data)
+            self._last_char, self._pending_space = "\n", ""
+            return span
         if block.kind in _THOUGHTS:
             thought = content.read_thought(block)
             return self._text(THOUGHT, thought) if self._layout.thought else []
         return self._text(kind, content.read_text(block.content, block.path))
+
+    def prefill(self, text: str) -> Span:
+        """The first text of a reply that the client has begun, perhaps with a whole thought."""
+        syntax, thought = self._layout.thought, ""
+        if syntax is None or syntax.header_end or not text or self._kind == START:
+            return self._text(ASSISTANT, text)
+        if text.lstrip().startswith(syntax.opener) and syntax.closer in text:
+            thought, _, text = text.lstrip().removeprefix(syntax.opener).partition(syntax.closer)
+            thought, text = thought.strip("\n"), text.lstrip("\n")
+        if thought.strip():
+            start = self._text(THOUGHT, thought)
+            opening = self._turn(ASSISTANT, ASSISTANT)
+            start += opening
+        else:
+            # It starts as a reply does when thinking is off, perhaps with an empty thought.
+            start = self._turn(ASSISTANT, self._prefill_target())
+        start += self._text(ASSISTANT, text)
+        self._span = start
+        return start
+
+    def _prefill_target(self) -> str:
+        history, reply = (self._gaps[self._kind, target].opening for target in (ASSISTANT, REPLY))
+        return REPLY if len(reply) > len(history) else ASSISTANT
 
     def reply(self, thinking: bool) -> Span:
         if self._kind == ASSISTANT:
@@ -160,6 +221,25 @@ class _SpanWriter:
         if self._kind == CALL:
             return list(self._layout.parse(self._layout.calls.closer))
         return self._turn(ASSISTANT, THINKING_REPLY if thinking else REPLY)
+
+    def _image(self, data: str) -> Span:
+        assert self._reader is not None
+        if len(self.images) == MAX_IMAGES:
+            raise PromptError(f"messages: a request may hold at most {MAX_IMAGES} images")
+        try:
+            image = self._reader.read(data)
+        except InputError as error:
+            raise PromptError(f"Image {len(self.images) + 1} cannot be read: {error}.") from None
+        self.images.append(image)
+        first, *gaps = map(
+            self._layout.vocabulary.parse, image.framing.split(self._reader.placeholder)
+        )
+        for at, gap in enumerate(gaps):
+            first += [
+                ImageRun(image.digest, at * image.run_tokens, (at + 1) * image.run_tokens),
+                *gap,
+            ]
+        return first
 
     def _turn(self, kind: str, target: str) -> Span:
         gap = self._gaps[self._kind, target]
@@ -222,14 +302,17 @@ class _SpanWriter:
             call_id = sha256(encode(call_id)).hexdigest()[:9]
         return {NAME: name, CALL_ID: call_id, INDEX: str(self._call_index)}
 
-    def _result(self, text: str, call_id: str) -> Span:
+    def _result(self, pieces: Span, call_id: str) -> Span:
         parse, native = self._layout.parse, self._layout.native_tools
         if native is None:
             opener, closer = parse(syntax.PLAIN_RESULT_OPEN), parse(syntax.PLAIN_RESULT_CLOSE)
-            return self._framed(USER, [*opener, text, *closer])
+            return self._framed(USER, [*opener, *pieces, *closer])
         span, trim = self._turn(RESULT, RESULT), self._layout.trims[RESULT]
         span[:] = fill(span, self._calls.get(call_id) or self._blanks(call_id, "unknown"))
-        text = spaced_json(text)[1:-1] if native.quotes_results else text
-        if text := text.lstrip(trim.left).rstrip(trim.right):
-            span.append(text)
+        if native.quotes_results:
+            pieces = [spaced_json(x)[1:-1] if isinstance(x, str) else x for x in pieces]
+        # It starts and ends with text, even if that is empty.
+        pieces[0] = str(pieces[0]).lstrip(trim.left)
+        pieces[-1] = str(pieces[-1]).rstrip(trim.right)
+        span += filter(lambda piece: piece != "", pieces)
         return span

@@ -52,6 +52,7 @@ class SampledReply:
         self._forced_tokens: deque[int] = deque()
         """Tokens to write whatever the logits say."""
         self._choice = Choice()
+        self._tokens_owed, self._top_logprobs = options.min_tokens, options.top_logprobs
 
         tools = _callable_tools(prompt, options)
         self._forced = options.tool_choice in ("any", "tool")
@@ -75,7 +76,9 @@ class SampledReply:
         fields = [each for each in calls.fields or () if isinstance(each, str)]
         self._call_tags = self._controls(calls.tail, calls.closer, calls.opener, calls.separator)
         self._call_tags += self._controls(*calls.frame, *fields, layout.answer_lead)
-        thought_tags = self._controls(*self._thought) if layout.thought else []
+        thought_tags = (
+            self._controls(*self._thought) if layout.thought and not options.is_raw else []
+        )
         if self._thought.header_end:
             # The same tokens frame every part, so none can be ruled out.
             self._call_tags, thought_tags = self._call_tags + thought_tags, []
@@ -83,6 +86,7 @@ class SampledReply:
         self._silent = self._vocabulary.special_ids - tags
         self._foreign = {*self._vocabulary.control_ids.values()} - tags
         self._thought_tags = thought_tags
+        self._ends = [each for each in self._vocabulary.stop_ids if each < self._vocabulary.size]
         no_calls = options.tool_choice == "none" and not self._thought.header_end
         self._banned = self._controls(calls.opener + calls.head)[:1] if no_calls else []
         hidden = tags & self._vocabulary.special_ids
@@ -99,8 +103,13 @@ class SampledReply:
 
     def choice(self) -> Choice:
         self._choice = self._sampler.choice() if self._is_between_calls() else self._next_choice()
-        self._choice.vocabulary = self._vocabulary.size
-        return self._choice
+        choice = self._choice
+        choice.vocabulary, choice.top_logprobs = self._vocabulary.size, self._top_logprobs
+        # A grammar may leave nothing but the end.
+        if self._tokens_owed > 0 and not self._constraint and choice.allowed is None:
+            choice.banned = [*choice.banned, *self._ends]
+        self._tokens_owed -= 1
+        return choice
 
     def take(self, token_id: int, *, last: bool) -> tuple[int, list[Event]]:
         if self._constraint and self._is_between_calls():

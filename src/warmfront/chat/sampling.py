@@ -29,8 +29,10 @@ class Sampler:
         self._repetition = setting("repetition_penalty", 1)
         self._presence, self._frequency = options.presence_penalty, options.frequency_penalty
         self._seen = np.unique(np.asarray(prompt_ids if self._repetition != 1 else (), np.intp))
+        self._seen = self._seen[self._seen >= 0]  # Not an image's tokens.
         self._counts: Counter[int] = Counter()
-        self._bias: dict[int, float] = {}
+        self._stated_bias = dict(options.logit_bias)
+        self._bias = dict(options.logit_bias)
         # As a string, since Python seeds with an integer's absolute value.
         self._random = random.Random(None if options.seed is None else str(options.seed))
 
@@ -47,4 +49,5 @@ class Sampler:
             self._seen = np.append(self._seen, token_id)
         if self._presence or self._frequency:
             self._counts[token_id] += 1
-            self._bias[token_id] = -self._presence - self._frequency * self._counts[token_id]
+            penalty = self._presence + self._frequency * self._counts[token_id]
+            self._bias[token_id] = self._stated_bias.get(token_id, 0) - penalty

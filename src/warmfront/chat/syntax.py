@@ -141,7 +141,7 @@ PLAIN_TOOLS = ToolSyntax(wrapped=False, indent=None)
 def fill(pieces: list[Piece], blanks: dict[str, str]) -> list[Piece]:
     """Framing with its blanks filled in. What fills them stays text."""
     return [
-        each if isinstance(each, int) else BLANKS.sub(lambda found: blanks[found[0]], each)
+        BLANKS.sub(lambda found: blanks[found[0]], each) if isinstance(each, str) else each
         for each in pieces
     ]
 

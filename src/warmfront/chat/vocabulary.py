@@ -1,17 +1,28 @@
 """A model's tokenizer, arranged so that text can never become a control token."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
+from warmfront.engine.images import image_ids
 from warmfront.models.model import Model
 from warmfront.models.tokenizer import TextTokenizer, load_tokenizer
 from warmfront.prompt import jsontext
 from warmfront.prompt.jsontext import Json
 
-Piece = str | int
-"""Text, or the id of a control token."""
+
+class ImageRun(NamedTuple):
+    """Some of an image's tokens."""
+
+    digest: str
+    start: int
+    stop: int
+
+
+Piece = str | int | ImageRun
+"""Text, the id of a control token, or part of an image."""
+TextEncoder = Callable[[str], list[int]]
 
 _SPACE_MARK = "\u2581"
 _BARRED = re.compile("[|\uff5c]")
@@ -23,7 +34,9 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 
 
 class Vocabulary:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, borrowed: TextEncoder | None = None) -> None:
+        """`borrowed` encodes text in place of the model's `tokenizer_json`."""
+        self._borrowed = borrowed
         spec = jsontext.decode(model.tokenizer_json) | {"padding": None, "truncation": None}
         added = spec.get("added_tokens") or []
         controls = [token for token in added if _is_control(token)]
@@ -56,6 +69,12 @@ class Vocabulary:
         tokens = self._opening.tokenizer.get_vocab()
         self.size = max(tokens.values()) + 1
         self.longest_token_chars = max(map(len, tokens))
+        bos_id = self.control_ids.get(model.template_tokens.get("bos_token", ""))
+        probe = self._opening.tokenizer.encode("a", add_special_tokens=True).ids[:1]
+        self.bos_ids = (
+            [bos_id] if bos_id is not None and (model.adds_bos or probe == [bos_id]) else []
+        )
+        """What the tokenizer itself puts before a text."""
 
     def parse(self, framing: str) -> list[Piece]:
         """Find the control tokens in text that the template wrote. Never for a user's text."""
@@ -69,6 +88,8 @@ class Vocabulary:
         for at, piece in enumerate(joined, 1):
             if isinstance(piece, int):
                 ids.append(piece)
+            elif isinstance(piece, ImageRun):
+                ids += image_ids(*piece)
             else:
                 text = piece.lstrip() if before in self._eats_space_after else piece
                 if at < len(joined) and joined[at] in self.eats_space_before:
@@ -76,6 +97,14 @@ class Vocabulary:
                 ids += self._encode_text(well_formed(text), before)
             before = piece
         return ids
+
+    def encode_raw(self, text: str, *, add_bos: bool) -> list[int]:
+        """For a client that writes the whole prompt itself, control tokens included."""
+        ids = self.encode(self.parse(text), None)
+        return self.bos_ids + ids if add_bos and ids[:1] != self.bos_ids else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text: not always whole characters."""
@@ -93,7 +122,7 @@ class Vocabulary:
             tokenizer = self._continuing
         else:
             tokenizer = self._opening if before is None else self._after_control
-        ids = tokenizer.ids(text)
+        ids = (self._borrowed or tokenizer.ids)(text)
         if self._untypable.isdisjoint(ids):
             return ids
         # Some vocabularies reach a control token by ordinary merges too.
@@ -146,7 +175,7 @@ def _without_prefix_space(step: Json) -> Json:
 
 def _join_text(pieces: Sequence[Piece]) -> Iterator[Piece]:
     for kind, run in groupby(pieces, type):
-        if kind is int:
+        if kind is not str:
             yield from run
         elif text := "".join(map(str, run)):
             yield text

@@ -42,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_address(parser, default_port=8480)
     add_state_dir(parser, "serve")
     parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help="what responses and /v1/models call the model (default: its own name)",
+    )
+    parser.add_argument(
         "--keys",
         type=Path,
         metavar="FILE",
@@ -143,6 +148,13 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, type=size_bytes, metavar="SIZE", help=purpose)
     group.add_argument(
+        "--side-memory",
+        type=size_bytes,
+        default=_DEFAULTS.side_memory_bytes,
+        metavar="SIZE",
+        help="memory for stored responses, token ids and explaining misses (default: 256MiB)",
+    )
+    group.add_argument(
         "--cache-disk",
         type=size_bytes,
         default=0,
@@ -194,6 +206,8 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         auto_cache=arguments.auto_cache,
         strict_cache=arguments.strict_cache,
         drafts=not arguments.no_drafts,
+        side_memory_bytes=arguments.side_memory,
+        served_name=arguments.served_model_name,
     )
 
 

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 from warmfront.engine.choice import Rows
+from warmfront.engine.images import PlacedImage
 
 Precision = Literal["bf16", "f32"]
 WeightBits = Literal[16, 8, 4]
@@ -126,10 +127,15 @@ class Feed(NamedTuple):
     Several get a row of logits each, and prefill's arithmetic too.
     """
     want_logits: bool
+    every_row: bool = False
+    """Whether a prompt's tokens each get a row of logits too."""
+    images: Sequence[PlacedImage] = ()
+    """All those of the state's prompt, whose tokens are negative."""
 
     @property
     def logit_rows(self) -> int:
-        return self.want_logits * (len(self.tokens) if self.decoding else 1)
+        is_whole = self.every_row or (self.decoding and self.want_logits)
+        return len(self.tokens) if is_whole else int(self.want_logits)
 
 
 class HostCopy(Protocol):
@@ -158,6 +164,14 @@ class HostMemory(Protocol):
 
     def is_loading(self, state: State) -> bool:
         """While it is, the state can only take further copies or be closed."""
+
+
+class BadImageError(Exception):
+    """An image of this state's cannot be decoded. The call that raised this changed nothing."""
+
+    def __init__(self, state: State, message: str) -> None:
+        super().__init__(message)
+        self.state = state
 
 
 class OutOfMemoryError(Exception):

@@ -12,6 +12,7 @@ from warmfront.engine.base import Engine, Hardware
 from warmfront.engine.cores import cpu_flags
 from warmfront.engine.extras import install_command
 from warmfront.engine.hardware import memory_budgets, sees_nvidia_gpu
+from warmfront.engine.images import ImageReader
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.models.model import Model
@@ -181,3 +182,21 @@ def load_engine(
             f"OpenVINO cannot run {model.name} on this machine ({reason}). Run: "
             f"warmfront serve {shlex.quote(str(model.path))} --engine llama-cpp"
         ) from error
+
+
+def image_reader(model: Model, kind: EngineKind) -> ImageReader | None:
+    """None unless the model reads images on this engine."""
+    if kind != "torch":
+        return None
+    from warmfront.engine.torch.image_layouts import image_layout
+
+    return image_layout(model)
+
+
+def borrowed_tokenizer(model: Model) -> Callable[[str], list[int]] | None:
+    """llama.cpp's, for a GGUF file whose way of splitting words only it knows."""
+    if model.unknown_split is None:
+        return None
+    from warmfront.engine.llama.tokenizer import LlamaTokenizer
+
+    return LlamaTokenizer(model.path).ids

@@ -1,7 +1,7 @@
 """Rebuild a tokenizer, in the format of the `tokenizers` library, from GGUF metadata.
 
 GGUF stores the vocabulary, but only a name for the way text is split into words. A wrong split
-gives plausible tokens and a worse model, so an unknown name is refused.
+gives plausible tokens and a worse model, so a file with an unknown name is left to llama.cpp.
 """
 
 import json
@@ -29,6 +29,19 @@ _GPT4O = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"
     rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 )
+# Digits go in threes, counted from the right.
+_TEKKEN_THREES = _TEKKEN.replace(r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|")
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
+_NO_HAN_UPPER, _NO_HAN_LOWER = (rf"(?:(?!\p{{Han}}){each})" for each in (_UPPER, _LOWER))
+_KIMI = (
+    rf"\p{{Han}}+|{_LEAD}{_NO_HAN_UPPER}*{_NO_HAN_LOWER}+{_SUFFIX}?"
+    rf"|{_LEAD}{_NO_HAN_UPPER}+{_NO_HAN_LOWER}*{_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+)
 
 
 class _WordSplit(NamedTuple):
@@ -48,10 +61,16 @@ _WORD_SPLITS = {
         ("qwen2 deepseek-r1-qwen stablelm2 hunyuan", _WordSplit((_QWEN2,))),
         ("qwen35", _WordSplit((_QWEN35,))),
         ("tekken pixtral", _WordSplit((_TEKKEN,), whole_words=True)),
+        ("tekken-num3", _WordSplit((_TEKKEN_THREES,), whole_words=True)),
+        ("deepseek-v3 joyai-llm hunyuan-dense", _WordSplit(_DEEPSEEK3)),
+        ("kimi-k2", _WordSplit((_KIMI,))),
         ("gpt-4o llama4 minimax-m2", _WordSplit((_GPT4O,))),
     ]
     for name in names.split()
 }
+# With these, llama.cpp starts a prompt with BOS unless the file says otherwise.
+_BOS_BY_DEFAULT = {*("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2", "pixtral")}
+_BOS_BY_DEFAULT |= {"tekken", "tekken-num3"}
 _BYTE_LEVEL = {
     "type": "ByteLevel",
     "add_prefix_space": False,
@@ -73,7 +92,9 @@ def tokenizer_json(metadata: Mapping[str, Any]) -> str:
     vocabulary: dict[str, int] = {}
     for token_id, token in enumerate(fields["tokens"]):
         vocabulary.setdefault(token, token_id)
-    pipeline = _byte_level(fields) if family == "gpt2" else _sentence_piece(fields, vocabulary)
+    pipeline = (
+        _byte_level(fields, vocabulary) if family == "gpt2" else _sentence_piece(fields, vocabulary)
+    )
     pipeline["model"] |= {"type": "BPE", "vocab": vocabulary}
     added = [
         {"id": token_id, "content": token, "special": kind != TokenType.USER_DEFINED}
@@ -86,12 +107,26 @@ def tokenizer_json(metadata: Mapping[str, Any]) -> str:
     return json.dumps({"version": "1.0", "added_tokens": added, **pipeline}, ensure_ascii=False)
 
 
-def _byte_level(fields: Mapping[str, Any]) -> dict[str, Any]:
-    if not (split := _WORD_SPLITS.get(fields.get("pre", ""))):
-        raise InputError(
-            f"This GGUF file's pre-tokenizer, {fields.get('pre', 'unnamed')!r}, is not supported. "
-            f"Use the model's safetensors form, or a file with one of: {', '.join(_WORD_SPLITS)}."
-        )
+def unknown_split(metadata: Mapping[str, Any]) -> str | None:
+    """The name of the file's pre-tokenizer, if `tokenizer_json` lacks its rule."""
+    name = str(metadata.get("tokenizer.ggml.pre", "unnamed"))
+    is_byte_level = metadata.get("tokenizer.ggml.model") == "gpt2"
+    return name if is_byte_level and name not in _WORD_SPLITS else None
+
+
+def adds_bos(metadata: Mapping[str, Any]) -> bool:
+    family, split = (metadata.get(f"tokenizer.ggml.{name}") for name in ("model", "pre"))
+    usual = family in ("llama", "gemma4") or split in _BOS_BY_DEFAULT
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", usual))
+
+
+def _byte_level(fields: Mapping[str, Any], vocabulary: Mapping[str, int]) -> dict[str, Any]:
+    # Without a rule, it still tells the tokens' bytes.
+    split = _WORD_SPLITS.get(fields.get("pre", ""), _WordSplit(()))
+    if fields.get("pre") == "kimi-k2" and "merges" not in fields:
+        merges = _merges_by_score(vocabulary, [-at for at in range(len(fields["tokens"]))])
+    else:
+        merges = _stored_merges(fields)
     steps = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns
@@ -99,7 +134,7 @@ def _byte_level(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, _BYTE_LEVEL]},
         "decoder": _BYTE_LEVEL,
-        "model": {"merges": _stored_merges(fields), "ignore_merges": split.whole_words},
+        "model": {"merges": merges, "ignore_merges": split.whole_words},
     }
 
 

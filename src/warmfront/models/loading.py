@@ -13,7 +13,7 @@ from warmfront.models.folder import (
     weight_files,
 )
 from warmfront.models.gguf_file import architecture_in, gguf_parts, read_gguf
-from warmfront.models.gguf_tokenizer import tokenizer_json
+from warmfront.models.gguf_tokenizer import adds_bos, tokenizer_json, unknown_split
 from warmfront.models.model import Model
 from warmfront.models.outline import Outline, outline_of, outline_of_gguf
 from warmfront.models.storage import digest_of, file_digest
@@ -178,6 +178,8 @@ def _from_gguf(path: Path) -> Model:
                 for name, role in _TEMPLATE_TOKENS.items()
                 for token_id in _token_ids(metadata.get(f"tokenizer.ggml.{role}_token_id"))
             },
+            adds_bos=adds_bos(metadata),
+            unknown_split=unknown_split(metadata),
             stop_token_ids=_gguf_stop_ids(metadata),
             fingerprint=digest_of(tokenizer_text, _weights_digest(gguf_parts(path))),
             sampling=_sampling(

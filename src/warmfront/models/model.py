@@ -24,3 +24,7 @@ class Model:
     """Changes whenever the weights, the configuration, the tokenizer or the template do."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """Those of temperature, top_p, top_k, min_p and repetition_penalty that its makers state."""
+    adds_bos: bool = False
+    """Whether a prompt starts with `bos_token`, even if the template does not write it."""
+    unknown_split: str | None = None
+    """A pre-tokenizer that `tokenizer_json` lacks, so that it cannot encode text."""

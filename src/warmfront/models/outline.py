@@ -6,6 +6,8 @@ from typing import NamedTuple
 from warmfront.models.architecture import ARCHITECTURES, DecoderConfig, UnsupportedFeatureError
 from warmfront.models.checkpoint import read_checkpoint, unsupported_in_gguf
 from warmfront.models.folder import parse_config, read_text_settings
+from warmfront.models.gguf_file import read_gguf
+from warmfront.models.gguf_tokenizer import unknown_split
 
 
 class Outline(NamedTuple):
@@ -20,7 +22,8 @@ class Outline(NamedTuple):
 
 def outline_of(path: Path) -> Outline:
     if not path.is_dir():
-        unsupported = unsupported_in_gguf(path)
+        split = unknown_split(read_gguf(path).metadata)
+        unsupported = unsupported_in_gguf(path) or (split and f"the {split} pre-tokenizer")
         return Outline(True, unsupported, None if unsupported else read_checkpoint(path).config)
     stated = read_text_settings(path).get("quantization_config")
     method = str(stated.get("quant_method", "such")) if isinstance(stated, dict) else None

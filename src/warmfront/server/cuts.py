@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfront.engine.base import EngineInfo, Repeatability
+from warmfront.engine.images import IDENTIFYING_TOKENS
 from warmfront.server.jobs import Tokens
 
 
@@ -54,7 +55,12 @@ def idle_feed_tokens(info: EngineInfo) -> int:
 def equal_tokens(first: Tokens, second: Tokens, most: int) -> int:
     length = min(most, len(first.ids), len(second.ids))
     differing = np.flatnonzero(first.ids[:length] != second.ids[:length])
-    return int(differing[0]) if differing.size else length
+    length = int(differing[0]) if differing.size else length
+    # The first few tokens of an image could be another's too.
+    last = first.ids[max(length - IDENTIFYING_TOKENS, 0) : length]
+    if length and last[-1] < 0 and (texts := np.flatnonzero(last >= 0)).size:
+        return length - len(last) + int(texts[-1]) + 1
+    return length
 
 
 def shared_tokens(first: Tokens, second: Tokens, most: int, info: EngineInfo) -> int:

@@ -8,13 +8,52 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.apis.answer import Update
+from warmfront.apis.answer import Failed, Finished, Update
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import Reply
+from warmfront.engine.choice import Choice, Chosen
+from warmfront.engine.images import PlacedImage
 
 Scope = tuple[str, str]
 """Who may reuse a job's work: its workspace and its cache key."""
+
+
+class Scored(NamedTuple):
+    """A token of the reply with its log-probabilities. It comes before the token's events."""
+
+    chosen: Chosen
+
+
+class PromptScored(NamedTuple):
+    """Each token of the prompt but the first."""
+
+    tokens: list[Chosen]
+
+
+class Refused(NamedTuple):
+    """The request turned out to be at fault."""
+
+    message: str
+
+
+class OfSibling(NamedTuple):
+    """News of one of a job's further replies, counted from 1."""
+
+    number: int
+    news: "News"
+
+
+News = Update | Scored | PromptScored | Refused | OfSibling
+
+
+def is_last(news: News) -> bool:
+    """Whether it ends one reply."""
+    return (
+        is_last(news.news)
+        if isinstance(news, OfSibling)
+        else isinstance(news, Finished | Failed | Refused)
+    )
 
 
 class Tokens(NamedTuple):
@@ -49,10 +88,15 @@ class Job:
     """Keeps its work apart from that of other keys in its workspace."""
     day: date | None = None
     """The date that the template printed, if it prints one."""
+    images: Sequence[PlacedImage] = ()
     reply: Reply
+    siblings: Sequence[Reply] = ()
+    """Further replies to the same prompt. Each becomes a job of its own once that is computed."""
+    scoring: Choice | None = None
+    """Unless None, each of the prompt's tokens is computed, and scored as this asks."""
     max_tokens: int
     """Zero only warms the cache."""
-    notify: Callable[[Sequence[Update]], None]
+    notify: Callable[[Sequence[News]], None]
     """Called on the scheduler's thread."""
     said_tokens: int = 0
     """In a job that goes on with a reply, how many of its last tokens are that reply so far."""
@@ -66,9 +110,17 @@ class Job:
             writes=(),
             aliases=(),
             likely_ends=(),
+            siblings=(),
+            scoring=None,
             max_tokens=self.max_tokens - len(reply_ids),
             said_tokens=self.said_tokens + len(reply_ids),
         )
+
+    def sibling(self, number: int) -> "Job":
+        def notify(news: Sequence[News]) -> None:
+            self.notify([OfSibling(number, each) for each in news])
+
+        return replace(self.continued([]), reply=self.siblings[number - 1], notify=notify)
 
     @property
     def scope(self) -> Scope:

@@ -11,19 +11,27 @@ from pathlib import Path
 from warmfront.apis.api import Provider
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.rules import Rules
+from warmfront.chat.base import ChatFormat
 from warmfront.chat.formats import load_chat_format
 from warmfront.engine.base import Engine, Feed, Hardware
 from warmfront.engine.hardware import memory_budgets
-from warmfront.engine.loader import EngineKind, find_model, load_engine
+from warmfront.engine.loader import (
+    EngineKind,
+    borrowed_tokenizer,
+    find_model,
+    image_reader,
+    load_engine,
+)
 from warmfront.errors import InputError
+from warmfront.models.model import Model
 from warmfront.monitor import CacheView, LiveEntry
-from warmfront.server.cuts import coarse_step_tokens
 from warmfront.server.jobs import JobRunner
 from warmfront.server.planning.days import CachedDays
 from warmfront.server.planning.planner import Planner
 from warmfront.server.scheduling.admission import pages_at_most
 from warmfront.server.scheduling.scheduler import Scheduler
 from warmfront.server.scheduling.worker import EngineThread
+from warmfront.server.side_stores import DEFAULT_SIDE_BYTES, SideStores
 from warmfront.server.store.disk import Disk, delete_expired
 from warmfront.server.store.entries import Store
 
@@ -60,7 +68,14 @@ class Settings:
     auto_cache: bool = False
     strict_cache: bool = False
     drafts: bool = True
+    side_memory_bytes: int = DEFAULT_SIDE_BYTES
+    served_name: str | None = None
+    """What responses call the model, in place of its own name."""
     clock: Callable[[], float] = time.time
+
+    @property
+    def side_stores(self) -> SideStores:
+        return SideStores(self.side_memory_bytes, self.strict_cache)
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,7 @@ class Service(Backend):
 @contextmanager
 def open_service(settings: Settings) -> Iterator[Service]:
     model, kind = find_model(settings.model, settings.engine, settings.hardware)
-    chat = load_chat_format(model)
+    chat = chat_format(model, kind)
     context_tokens = settings.context_tokens or model.context_tokens
     if context_tokens > model.context_tokens:
         raise InputError(f"--context: {model.name} takes at most {model.context_tokens} tokens.")
@@ -135,7 +150,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         if settings.cache_disk_bytes:
             disk = Disk(folder, settings.cache_disk_bytes, engine.info)
             stack.callback(disk.close)
-        store = Store(engine, cache_bytes, disk, strict=settings.strict_cache)
+        store = Store(engine, cache_bytes, disk, settings.side_stores)
         store.recover(settings.clock())
         scheduler = Scheduler(engine, store, settings.clock, drafts=settings.drafts)
         worker = EngineThread(scheduler, store)
@@ -144,18 +159,15 @@ def open_service(settings: Settings) -> Iterator[Service]:
         for stored, entry in store.listing():
             if stored.day:
                 days.note([stored.key, *stored.aliases], stored.day, entry.ttl_s, entry.used_s)
-        recurrent = bool(engine.info.recurrent_pages)
         planner = Planner(
-            chat,
-            model.name,
-            context_tokens,
-            rules,
-            days,
-            recurrent,
-            settings.strict_cache,
-            coarse_step_tokens(engine.info),
+            chat, model.name, context_tokens, rules, days, engine.info, settings.side_stores
         )
-        yield Service(settings, model.name, context_tokens, rules, planner, worker, store, engine)
+        name = settings.served_name or model.name
+        yield Service(settings, name, context_tokens, rules, planner, worker, store, engine)
+
+
+def chat_format(model: Model, kind: EngineKind) -> ChatFormat:
+    return load_chat_format(model, image_reader(model, kind), borrowed_tokenizer(model))
 
 
 def _rules(min_tokens: int) -> dict[Provider, Rules]:

@@ -39,6 +39,16 @@ def _last_errors() -> str:
     return text
 
 
+def load_file(path: Path, settings: Any) -> Any:
+    llama.llama_log_set(_keep_errors, ctypes.c_void_p())
+    if handle := llama.llama_model_load_from_file(os.fsencode(path), settings):
+        return handle
+    raise InputError(
+        f"llama.cpp cannot load {path}: {_last_errors()}. If the file is whole, a newer "
+        "llama-cpp-python may know its architecture."
+    )
+
+
 class Append(NamedTuple):
     """Tokens for one sequence."""
 
@@ -66,12 +76,7 @@ class LlamaModel:
             )
         self.hardware = hardware
         self.on_gpu = bool(settings.n_gpu_layers and llama.llama_supports_gpu_offload())
-        self.handle = llama.llama_model_load_from_file(os.fsencode(path), settings)
-        if not self.handle:
-            raise InputError(
-                f"llama.cpp cannot load {path}: {_last_errors()}. If the file is whole, a newer "
-                "llama-cpp-python may know its architecture."
-            )
+        self.handle = load_file(path, settings)
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(
             llama.llama_model_get_vocab(self.handle)

@@ -28,12 +28,14 @@ from warmfront.engine.torch import layers
 from warmfront.engine.torch.arithmetic import TILE_LANES, Arithmetic
 from warmfront.engine.torch.batch import Batch
 from warmfront.engine.torch.host import HostPages
+from warmfront.engine.torch.image_layouts import image_layout, processor_settings
 from warmfront.engine.torch.network import Network
 from warmfront.engine.torch.on_cpu import TILE_ROWS, PlainArithmetic, WideActivations
 from warmfront.engine.torch.pages import DevicePages, PageLayout
 from warmfront.engine.torch.plan import SHORT_PASS_TOKENS, Append, Ints, plan_pass
 from warmfront.engine.torch.rows import DeviceRows
 from warmfront.engine.torch.runtime import Tensor, gpu_obstacle, to_device
+from warmfront.engine.torch.vision import Vision, both_ways, rotary_positions
 from warmfront.engine.trial import COMPARED_ROWS, run_trial, trial_prompt
 from warmfront.errors import InputError
 from warmfront.models.model import Model
@@ -68,6 +70,10 @@ class TorchEngine(DevicePages):
             self._network = network = Network(model, device, dtype, context_tokens)
             expected = network.plain_logits(prompt, COMPARED_ROWS).float().cpu().numpy()
             layout = PageLayout(*network.use_pages(), dtype)
+        images = image_layout(model)
+        self._vision = images and Vision(network, images, device)
+        # A pass goes on to the end of an image whose tokens see each other.
+        self._max_rows = chunk_tokens + getattr(network.module.config, "mm_tokens_per_image", 0)
         self._arithmetic = _arithmetic(device, layout, max_running)
         free_bytes = _free_bytes(network, chunk_tokens, max_running) if on_gpu else None
         cache_bytes, working_bytes = memory_budgets(cache_bytes, working_bytes, free_bytes)
@@ -84,7 +90,7 @@ class TorchEngine(DevicePages):
         trial_pages = len(prompt) // PAGE_TOKENS + 4 + layout.recurrent_pages
         super().__init__(layout, device, max(pages, trial_pages), rows)
         table_pages = max_running * min(context_tokens // PAGE_TOKENS + 4, self.total_pages)
-        self._batch = Batch(device, chunk_tokens, table_pages, self.total_pages, rows)
+        self._batch = Batch(device, self._max_rows + TILE_ROWS, table_pages, self.total_pages, rows)
         self._memory = layers.Memory(
             self._arithmetic, self._batch, self.attention_layers(), self.recurrent_layers()
         )
@@ -119,12 +125,14 @@ class TorchEngine(DevicePages):
     def close(self, state: State) -> None:
         super().close(state)
         self._tables.pop(state, None)
+        if self._vision:
+            self._vision.forget(state)
 
     def run(self, feeds: Sequence[Feed]) -> DeviceRows:
-        tokens = [token for feed in feeds for token in feed.tokens]
+        tokens = [max(x, 0) if feed.images else x for feed in feeds for x in feed.tokens]
         # On a GPU, a bad index would end every later pass too.
         known = 0 <= min(tokens) <= max(tokens) < self._network.vocabulary
-        if len(tokens) > self.info.chunk_tokens or not known:
+        if len(tokens) > self._max_rows or not known:
             raise ValueError("a pass has too many tokens, or one that the model does not know")
         try:
             return self._run(feeds)
@@ -135,27 +143,32 @@ class TorchEngine(DevicePages):
         return self.host is not None and self.host.pin_ahead()
 
     def _run(self, feeds: Sequence[Feed]) -> DeviceRows:
+        patches = self._vision.patches(feeds) if self._vision else []
         recurrent_rows = [self.row_of(feed.state) for feed in feeds if self.info.recurrent_pages]
         self.extend((feed.state, len(feed.tokens)) for feed in feeds)
         appends = [
             Append(feed.state.length - len(feed.tokens), feed.tokens, self._table(feed.state))
             for feed in feeds
         ]
-        plan = plan_pass(appends, self._tile_rows)
+        plan = plan_pass(appends, self._tile_rows, both_ways(feeds, appends))
+        plan.ids.clip(min=0, out=plan.ids)
+        rotary = rotary_positions(feeds, plan)
         wanted = [
             first + row
             for feed, first in zip(feeds, plan.first_rows.tolist(), strict=True)
             for row in range(len(feed.tokens) - feed.logit_rows, len(feed.tokens))
         ]
         used = len(plan.ids)
-        if self._graphs and plan.is_split:
+        if self._graphs and plan.is_split and not patches:
             rows = next(rows for rows in _GRAPH_ROWS if rows >= used)
-            self._batch.load(plan, appends, rows, recurrent_rows)
+            self._batch.load(plan, appends, rows, recurrent_rows, rotary)
             graph, logits = self._graphs[rows]
             graph.replay()
             return DeviceRows(logits, wanted)
-        self._batch.load(plan, appends, used + -used % TILE_ROWS, recurrent_rows)
-        logits = self._forward(to_device(np.array(wanted or [0]), self.device))
+        self._batch.load(plan, appends, used + -used % TILE_ROWS, recurrent_rows, rotary)
+        vision = self._vision
+        with vision.inserted(patches, plan, appends) if vision and patches else nullcontext():
+            logits = self._forward(to_device(np.array(wanted or [0]), self.device))
         return DeviceRows(logits, range(len(wanted)))
 
     def _forward(self, wanted: Tensor | None) -> Tensor:
@@ -241,8 +254,9 @@ def _free_bytes(network: Network, chunk_tokens: int, max_running: int) -> int:
     logits = network.vocabulary * (2 * sum(_GRAPH_ROWS) + 40 * max_running)
     width = config.hidden_size * (getattr(config, "num_experts_per_tok", None) or 4)
     kernels_and_graphs = 2**30
+    vision_tower = 2**31 * hasattr(network.module.config, "vision_config")
     free_bytes: int = torch.cuda.mem_get_info()[0]
-    return int(free_bytes - logits - 16 * chunk_tokens * width - kernels_and_graphs)
+    return int(free_bytes - logits - 16 * chunk_tokens * width - kernels_and_graphs - vision_tower)
 
 
 def _fingerprint(model: Model, network: Network, device: Any, dtype: Any) -> str:
@@ -252,5 +266,11 @@ def _fingerprint(model: Model, network: Network, device: Any, dtype: Any) -> str
     else:
         unit = torch.backends.cpu.get_cpu_capability()
     return digest_of(
-        model.fingerprint, ARITHMETIC_VERSION, versions, unit, str(dtype), network.long_rope
+        model.fingerprint,
+        ARITHMETIC_VERSION,
+        versions,
+        unit,
+        str(dtype),
+        network.long_rope,
+        processor_settings(model),
     )

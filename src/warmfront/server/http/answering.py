@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from warmfront.apis.answer import Admitted, Answer, Failed, Started, Update
+from warmfront.apis.answer import Admitted, Answer, Failed, Started
 from warmfront.apis.anthropic.response import content
 from warmfront.apis.api import Dialect, Provider
 from warmfront.apis.errors import ApiError
@@ -21,6 +21,7 @@ from warmfront.errors import InputError
 from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
 from warmfront.prompt.jsontext import Fields
+from warmfront.server.http.choices import Choices, OneReply, Writer
 from warmfront.server.http.door import Door, Place
 from warmfront.server.http.explaining import Explainer, Received, cache_headers
 from warmfront.server.http.mailbox import Mailbox
@@ -33,6 +34,7 @@ from warmfront.server.http.wire import (
     parse_body,
 )
 from warmfront.server.http.workspaces import Workspaces
+from warmfront.server.jobs import Job, News, Refused
 from warmfront.server.planning.ask import Ask, Endpoint
 from warmfront.server.service import Backend
 
@@ -44,14 +46,17 @@ _INLINE_BYTES = 128 * 1024
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 Result = TypeVar("Result")
+_Inbox = asyncio.Queue[tuple[int, Sequence[News]] | None]
+"""The number of a job with its news, and None when the client has left."""
 
 
 @dataclass
 class _InFlight:
     received: Received
+    jobs: list[Job]
     answer: Answer
-    inbox: asyncio.Queue[Sequence[Update] | None]
-    """The job's updates, and None when the client has left."""
+    writer: Writer
+    inbox: _Inbox
     large: bool
     decision: Decision | None
     keep: Callable[[list[Fields]], None] | None
@@ -60,12 +65,13 @@ class _InFlight:
     started: Started | None = None
     """Or until then, what is expected of its prefill."""
     place: Place | None = None
-    displaced: bool = False
+    refusal: ApiError | None = None
+    """Why it failed, if not by a fault of the model."""
     stream_open: bool = False
 
-    def displace(self) -> None:
-        self.displaced = True
-        self.inbox.put_nowait([Failed()])
+    def displace(self, refusal: ApiError) -> None:
+        self.refusal = refusal
+        self.inbox.put_nowait((0, [Failed()]))
 
 
 class Answerer:
@@ -74,7 +80,12 @@ class Answerer:
         self._workspaces = workspaces
         self._explainer = explainer
         self._policy = Policy() if service.settings.auto_cache else None
-        self._responses = ResponseStore(service.settings.clock, service.context_tokens)
+        self._responses = ResponseStore(
+            service.settings.clock,
+            service.context_tokens,
+            service.settings.side_stores.responses_bytes,
+            service.settings.side_stores.kept_s,
+        )
         self._door = Door(service.settings.max_queue)
 
     @cached_property
@@ -88,21 +99,30 @@ class Answerer:
         return workspace
 
     async def count_tokens(self, endpoint: Endpoint, request: Request) -> Response:
-        workspace, service = self.workspace_of(request), self._service
-
-        def count(raw: bytes) -> int:
-            body = parse_body(raw, service.context_tokens) | {"max_tokens": 1}
+        def count(service: Backend, body: Fields) -> Fields:
+            body = body | {"max_tokens": 1}
             if endpoint.api.dialect is Dialect.OPENAI_RESPONSES:
-                body = self._responses.expand(body, workspace).body
-            ask = endpoint.read(body, service.rules[endpoint.api.provider])
-            return service.planner.count_tokens(ask)
+                body = self._responses.expand(body, self.workspace_of(request)).body
+            is_openai = endpoint.api.provider is Provider.OPENAI
+            kind = {"object": "response.input_tokens"} if is_openai else {}
+            return {
+                **kind,
+                "input_tokens": len(service.planner.prompt_ids(self._read(endpoint, body))),
+            }
 
+        return await self.compute(count, request)
+
+    async def compute(
+        self, work: Callable[[Backend, Fields], Fields], request: Request
+    ) -> Response:
+        """Answer a request that needs no pass of the model."""
+        workspace, service = self.workspace_of(request), self._service
         raw = await self._door.read_body(request, workspace)
         with self._door.place(workspace):
-            tokens = await _compute(partial(count, raw), slow=True)
-        is_openai = endpoint.api.provider is Provider.OPENAI
-        kind = {"object": "response.input_tokens"} if is_openai else {}
-        return json_response({**kind, "input_tokens": tokens})
+            result = await _compute(
+                lambda: work(service, parse_body(raw, service.context_tokens)), slow=True
+            )
+        return json_response(result)
 
     async def answer(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -128,24 +148,41 @@ class Answerer:
         if endpoint.api.dialect is Dialect.OPENAI_RESPONSES:
             large = True  # A short body may name a long history.
             body, own = await _compute(partial(self._responses.expand, body, workspace), slow=True)
-        ask = await _compute(
-            partial(endpoint.read, body, service.rules[endpoint.api.provider]), slow=large
-        )
+        ask = await _compute(partial(self._read, endpoint, body), slow=large)
         decision = self._place_markers(ask, workspace, start_s)
         if decision:
             ask = replace(ask, prompt=decision.prompt)
-        inbox: asyncio.Queue[Sequence[Update] | None] = asyncio.Queue()
-        notify = partial(self._mailbox.post, inbox.put_nowait)
+        inbox: _Inbox = asyncio.Queue()
+        mailbox, planner = self._mailbox, service.planner
+
+        def notify(number: int, news: Sequence[News]) -> None:
+            mailbox.post(inbox.put_nowait, (number, news))
+
+        def plan() -> list[Job]:
+            return [
+                planner.raw_job(ask, raw, workspace, partial(notify, number))
+                for number, raw in enumerate(ask.raw_prompts)
+            ] or [planner.job(ask, workspace, partial(notify, 0))]
+
         options = ask.options
         constrained = options.tool_choice in ("any", "tool") or options.output_schema is not None
         slow = large or constrained or bool(options.grammar or options.template_variables)
-        job = await _compute(partial(service.planner.job, ask, workspace, notify), slow=slow)
+        jobs = await _compute(plan, slow=slow or ask.choices > 1 or len(ask.raw_prompts) > 1)
         on_trial = decision is not None and decision.marks_on_trial
-        received = Received(endpoint.api, start_s, body, ask, job, on_trial)
+        received = Received(endpoint.api, start_s, body, ask, jobs[0], on_trial)
         answer_id, model = new_id(endpoint.id_prefix), service.model_name
         answer = Answer(answer_id, model, start_s, ask.reports_usage, ask.echo, ask.call_fields)
         keep = partial(self._responses.keep, workspace, answer_id, own) if own else None
-        return _InFlight(received, answer, inbox, large, decision, keep)
+        writer: Writer = OneReply(endpoint.api, answer, ask.stream)
+        if ask.raw_prompts or ask.choices > 1 or options.top_logprobs is not None:
+            writer = Choices(ask, jobs, answer, planner.chat.vocabulary)
+        return _InFlight(received, jobs, answer, writer, inbox, large, decision, keep)
+
+    def _read(self, endpoint: Endpoint, body: Fields) -> Ask:
+        service = self._service
+        return endpoint.read(
+            body, service.rules[endpoint.api.provider], service.planner.chat.reads_images
+        )
 
     def _place_markers(self, ask: Ask, workspace: str, now_s: float) -> Decision | None:
         if self._policy is None or ask.automatic_key is not None or ask.prompt.marker_slots:
@@ -161,8 +198,9 @@ class Answerer:
     def _running(self, call: _InFlight, place: Place, receive: Receive) -> Iterator[None]:
         """Run the job while the client listens, and put it on record however it ends."""
         worker = self._service.worker
-        worker.submit(call.received.job)
-        call.place, place.displace = place, call.displace
+        for job in call.jobs:
+            worker.submit(job)
+        call.place, place.displace = place, lambda: call.displace(self._door.overloaded())
         watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
         if self._policy and call.decision:
             self._policy.send(call.decision, call.received.start_s)
@@ -171,48 +209,47 @@ class Answerer:
         finally:
             watcher.cancel()
             place.displace = None
-            if call.answer.stop is None:
-                worker.cancel(call.received.job)
+            for job in call.jobs if call.answer.stop is None else ():
+                worker.cancel(job)
             if self._policy and call.decision:
                 self._policy.withdraw(call.decision)
-            self._explainer.record(
-                call.received, call.answer, call.diagnosis, displaced=call.displaced
-            )
+            self._explainer.record(call.received, call.answer, call.diagnosis, call.refusal)
 
     async def _relay(self, call: _InFlight, scope: Scope, receive: Receive, send: Send) -> None:
-        ask, answer, api = call.received.ask, call.answer, call.received.api
+        ask, answer = call.received.ask, call.answer
         while answer.stop is None and not answer.failed:
             try:
                 async with asyncio.timeout(PING_S if ask.stream else None):
-                    updates = await call.inbox.get()
+                    letter = await call.inbox.get()
             except TimeoutError:
                 await self._keep_alive(call, send)
                 continue
             except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
                 if not call.stream_open:
                     raise ApiError(529, "The server is stopping.") from None
-                updates = [Failed()]
-            if updates is None:
+                letter = 0, [Failed()]
+            if letter is None:
                 return
             events = b""
-            for update in updates:
+            number, news = letter
+            for update in news:
+                if isinstance(update, Refused):
+                    call.refusal, update = ApiError(400, update.message), Failed()
                 if isinstance(update, Admitted):
                     call.started = update.expected
                     continue
-                if isinstance(update, Started):
+                if isinstance(update, Started) and not answer.started_s:
                     await self._begin(call, update)
-                answer.add(update)
-                events += api.stream(answer, update) if ask.stream else b""
+                events += call.writer.add(number, update)
             if answer.stop and call.keep:
                 call.keep(output(answer))
             if ask.stream and (answer.started_s or call.stream_open):
                 await _stream(call, send, events)
             elif answer.failed:
-                failure = ApiError(500, "The model failed on this request.")
-                raise self._door.overloaded() if call.displaced else failure
+                raise call.refusal or ApiError(500, "The model failed on this request.")
         if not ask.stream:
             response = json_response(
-                api.whole(answer), headers=cache_headers(call.diagnosis, call.started)
+                call.writer.whole(), headers=cache_headers(call.diagnosis, call.started)
             )
             await response(scope, receive, send)
 

@@ -19,7 +19,13 @@ from warmfront.apis.openai_chat import CHAT
 from warmfront.apis.openai_responses import RESPONSES
 from warmfront.console.routes import routes as monitor_routes
 from warmfront.monitor import Monitor
-from warmfront.server.http import messages_requests, openai_requests, responses_requests
+from warmfront.server.http import (
+    completions_requests,
+    messages_requests,
+    openai_requests,
+    responses_requests,
+    tokens,
+)
 from warmfront.server.http.answering import Answerer
 from warmfront.server.http.explaining import MISS_HEADER, REUSED_HEADER, Explainer
 from warmfront.server.http.wire import error_response, json_response
@@ -31,9 +37,10 @@ from warmfront.web.guard import BrowserGuard
 _ENDPOINTS = {
     "/messages": Endpoint(MESSAGES, "msg_", "/count_tokens", messages_requests.read),
     "/chat/completions": Endpoint(CHAT, "chatcmpl-", "/input_tokens", openai_requests.read),
+    "/completions": Endpoint(CHAT, "cmpl-", None, completions_requests.read),
     "/responses": Endpoint(RESPONSES, "resp_", "/input_tokens", responses_requests.read),
 }
-_API_PATHS = (*_ENDPOINTS, "/models", "/health")
+_API_PATHS = (*_ENDPOINTS, "/models", "/health", "/tokenize", "/detokenize")
 
 
 @dataclass(eq=False)
@@ -64,6 +71,8 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
             "created_at": loaded,
             "max_input_tokens": service.context_tokens,
             "max_tokens": service.context_tokens,
+            "max_model_len": service.context_tokens,
+            "context_length": service.context_tokens,
             "object": "model",
             "created": int(loaded.timestamp()),
             "owned_by": "warmfront",
@@ -101,6 +110,11 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
                     base + path + x.count_path, partial(answerer.count_tokens, x), methods=["POST"]
                 )
                 for path, x in _ENDPOINTS.items()
+                if x.count_path
+            ),
+            *(
+                Route(f"{base}/{work.__name__}", partial(answerer.compute, work), methods=["POST"])
+                for work in (tokens.tokenize, tokens.detokenize)
             ),
             Route(f"{base}/models", models),
             Route(f"{base}/models/{{name:path}}", model),

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from cachetools import FIFOCache
+from cachetools import TTLCache
 
 from warmfront.apis.answer import Answer, Started
 from warmfront.apis.api import Api, Provider
-from warmfront.apis.errors import Failure
+from warmfront.apis.errors import ApiError, Failure
 from warmfront.apis.exchange import Exchange
 from warmfront.apis.table import parse_prompt
 from warmfront.cache.bill import Bill
@@ -31,7 +31,6 @@ MISS_HEADER = "warmfront-cache-miss"
 REUSED_HEADER = "warmfront-reused-tokens"
 
 _MAX_PATH_CHARS = 300
-_REMEMBERED_BYTES = 64 * 2**20
 
 
 class Received(NamedTuple):
@@ -57,14 +56,18 @@ class Explainer:
         self._model = service.model_name
         self._monitor = monitor
         monitor.catalog.rates(Provider.ANTHROPIC, self._model)  # The first look-up is slow.
+        sizes, most = service.settings.side_stores, service.settings.side_stores.diagnostics_bytes
         self._analysers = {
             provider: Analyser(
                 Catalog(rules, monitor.catalog.prices), excerpts=monitor.store_excerpts
             )
             for provider, rules in service.rules.items()
         }
-        self._earlier: FIFOCache[tuple[str, str], _Earlier] = FIFOCache(
-            _REMEMBERED_BYTES, lambda each: min(_REMEMBERED_BYTES, memory_bytes(each.prompt.blocks))
+        self._earlier: TTLCache[tuple[str, str], _Earlier] = TTLCache(
+            most,
+            sizes.kept_s,
+            service.settings.clock,
+            lambda each: min(most, memory_bytes(each.prompt.blocks)),
         )
         self._lock = threading.Lock()
 
@@ -72,6 +75,8 @@ class Explainer:
         self, received: Received, answer: Answer, started: Started, *, done: bool
     ) -> Diagnosis | None:
         """Diagnose a request by its real or expected usage. A fault must not cost it its answer."""
+        if received.ask.raw_prompts:
+            return None  # The analysis knows only prompts of blocks.
         try:
             # With no time of first token, its entries count as visible from its start. That is
             # true here, where readers wait for a writer.
@@ -93,7 +98,11 @@ class Explainer:
             return None
 
     def record(
-        self, received: Received, answer: Answer, diagnosis: Diagnosis | None, *, displaced: bool
+        self,
+        received: Received,
+        answer: Answer,
+        diagnosis: Diagnosis | None,
+        refusal: ApiError | None,
     ) -> None:
         """Put a request on record, however it ended."""
         facts: dict[str, Any] = {
@@ -109,7 +118,15 @@ class Explainer:
             facts["reused_tokens"] = answer.reused_tokens
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
-        status = 200 if answer.started_s else 529 if displaced else 500 if answer.failed else 499
+        status = (
+            200
+            if answer.started_s
+            else refusal.status
+            if refusal
+            else 500
+            if answer.failed
+            else 499
+        )
         bill = Bill(answer.usage) if answer.started_s else None
         self._monitor.observe(replace(self._exchange(received, status), bill=bill, **facts))
 

@@ -64,7 +64,7 @@ class _MessagesRequest(CommonFields):
     mcp_servers: list[Any] = Field([])
 
 
-def read(body: dict[str, Any], rules: Rules) -> Ask:
+def read(body: dict[str, Any], rules: Rules, reads_images: bool) -> Ask:
     request = validated(_MessagesRequest, body)
     refuse_unsupported(body)
     if any(map(_only_sets_effort, request.messages)):

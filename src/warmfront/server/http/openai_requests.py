@@ -24,7 +24,13 @@ from warmfront.server.http.translation import (
     thought_block,
 )
 from warmfront.server.http.validation import validated
-from warmfront.server.planning.ask import MAX_MESSAGES, MAX_STOP_SEQUENCES, Ask
+from warmfront.server.planning.ask import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_STOP_SEQUENCES,
+    MAX_TOP_LOGPROBS,
+    Ask,
+)
 
 
 def _string_as_list(value: object) -> object:
@@ -81,7 +87,17 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _ChatRequest(OpenAIFields):
+class ChoiceFields(OpenAIFields):
+    """What Chat Completions shares with Completions."""
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: _StreamOptions = _StreamOptions()
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_string_as_list)] = (
+        Field([], max_length=MAX_STOP_SEQUENCES)
+    )
+
+
+class _ChatRequest(ChoiceFields):
     """Other fields are refused by `refuse_unsupported`, or do not change the answer."""
 
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -91,10 +107,8 @@ class _ChatRequest(OpenAIFields):
     max_tokens: Annotated[int, Field(ge=1)] | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
-    stream_options: _StreamOptions = _StreamOptions()
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_string_as_list)] = (
-        Field([], max_length=MAX_STOP_SEQUENCES)
-    )
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     reasoning_effort: str = "none"
     thinking_budget_tokens: Annotated[int, Field(ge=0)] | None = None
     verbosity: Verbosity | None = None
@@ -102,9 +116,11 @@ class _ChatRequest(OpenAIFields):
     continue_final_message: bool | None = None
 
 
-def read(body: Fields, rules: Rules) -> Ask:
+def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
     request = validated(_ChatRequest, body)
-    refuse_unsupported(body)
+    refuse_unsupported(body, "n", "logprobs", "top_logprobs")
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError(400, "top_logprobs: it needs logprobs to be true")
     continues = request.messages[-1].role == "assistant"
     for name, wrong in (
         ("add_generation_prompt", continues),
@@ -116,7 +132,7 @@ def read(body: Fields, rules: Rules) -> Ask:
             )
     question = question_index([message.role for message in request.messages])
     turns = (
-        (message.role, _blocks(message, f"messages.{index}", asked=index == question))
+        (message.role, _blocks(message, f"messages.{index}", reads_images, asked=index == question))
         for index, message in enumerate(request.messages)
     )
     tools = [tool.function.as_tool() for tool in request.tools]
@@ -127,14 +143,17 @@ def read(body: Fields, rules: Rules) -> Ask:
         options=_options(request),
         max_tokens=request.max_tokens,
         stream=request.stream,
+        choices=request.n,
         automatic_key=request.prompt_cache_key,
         long_retention=request.prompt_cache_retention == "24h",
         reports_usage=bool(request.stream_options.include_usage),
     )
 
 
-def _blocks(message: _Message, path: str, *, asked: bool) -> list[Fields]:
-    blocks = content_blocks(message.content, f"{path}.content", asked=asked)
+def _blocks(message: _Message, path: str, reads_images: bool, *, asked: bool) -> list[Fields]:
+    blocks = content_blocks(
+        message.content, f"{path}.content", reads_images=reads_images, asked=asked
+    )
     if message.role == "tool":
         if message.tool_call_id is None:
             raise ApiError(400, f"{path}.tool_call_id: Field required")
@@ -157,6 +176,7 @@ def _options(request: _ChatRequest) -> ReplyOptions:
         effort=request.reasoning_effort,
         output_schema=None if output.type == "text" else (output.json_schema or output).definition,
         thinking_budget_tokens=request.thinking_budget_tokens,
+        top_logprobs=request.top_logprobs if request.logprobs else None,
         stop_sequences=tuple(request.stop),
         tool_choice=TOOL_CHOICES.get(allowed.mode if allowed else choice.type, "tool"),
         tool_name=choice.function.name if choice.function else None,

@@ -1,9 +1,11 @@
 """The fields that say how to answer, which every route takes beside its own."""
 
+import math
 import re
+from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from warmfront.apis.errors import ApiError
 from warmfront.chat.base import ReplyOptions
@@ -16,10 +18,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
     **dict.fromkeys(
         (
-            *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "logit_bias", "audio"),
+            *("n_probs", "prompt_logprobs", "logprobs", "top_logprobs", "suffix", "audio"),
             *("functions", "web_search_options", "background", "conversation", "prompt", "echo"),
             *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"),
-            *("samplers", "use_beam_search", "ignore_eos", "min_tokens", "stop_token_ids", "lora"),
+            *("samplers", "use_beam_search", "stop_token_ids", "lora"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
             *("structured_outputs", "allowed_token_ids", "grammar_lazy", "chat_template"),
             *("truncate_prompt_tokens", "documents", "include_stop_str_in_output"),
@@ -30,6 +32,18 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "repeat_last_n": (-1,),
     "modalities": (["text"],),
 }
+
+
+_TokenId = Annotated[int, Field(ge=0)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _keyed_by_id(bias: object) -> object:
+    """OpenAI has an object with ids for keys, and llama.cpp also takes a list of pairs."""
+    with suppress(TypeError, ValueError):
+        pairs: Any = bias.items() if isinstance(bias, dict) else bias
+        return {int(token): -100 if value is False else value for token, value in pairs}
+    return bias
 
 
 class CommonFields(BaseModel):
@@ -45,15 +59,19 @@ class CommonFields(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     seed: int | None = None
+    logit_bias: Annotated[dict[_TokenId, _Bias], BeforeValidator(_keyed_by_id)] = {}
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0)
     json_schema: dict[str, Any] | None = None
     grammar: str = Field("", max_length=2**20)
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=16)
 
 
-def refuse_unsupported(body: dict[str, Any]) -> None:
-    for name in sorted(body.keys() & _UNSUPPORTED.keys()):
+def refuse_unsupported(body: dict[str, Any], *supported: str) -> None:
+    """`supported` are those that this route does take."""
+    for name in sorted((body.keys() & _UNSUPPORTED.keys()) - {*supported}):
         if body[name] is not None and body[name] not in _UNSUPPORTED[name]:
-            raise ApiError(400, f"{name}: this server does not support {name}")
+            raise ApiError(400, f"{name}: this route does not support {name}")
 
 
 def reply_options(
@@ -94,5 +112,7 @@ def reply_options(
         output_schema=schemas[0] if schemas else None,
         grammar=request.grammar or None,
         template_variables=tuple(variables.items()),
+        logit_bias=tuple(request.logit_bias.items()),
+        min_tokens=math.inf if request.ignore_eos else request.min_tokens,
         **own,
     )

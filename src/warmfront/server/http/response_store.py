@@ -1,6 +1,9 @@
 """The items of earlier responses, for clients that name them and do not send them again."""
 
+import heapq
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from threading import Lock
 from typing import NamedTuple
 
@@ -11,9 +14,8 @@ from warmfront.prompt.jsontext import Fields, Json, encode
 from warmfront.server.http.door import MAX_BODY_BYTES
 from warmfront.server.http.wire import parse_body
 
-KEPT_BYTES = 128 * 2**20
-KEPT_S = 24 * 3600
-_OVERHEAD_BYTES = 400
+_OVERHEAD_BYTES = 600
+_WORKSPACE_BYTES = 2000
 
 
 class _Kept(NamedTuple):
@@ -31,13 +33,16 @@ class Expanded(NamedTuple):
 
 
 class ResponseStore:
-    """In memory only. The least recently used go first, and a workspace finds only its own."""
+    """In memory only. A workspace finds only its own, and the one that holds most loses first."""
 
-    def __init__(self, clock: Callable[[], float], context_tokens: int) -> None:
-        self._context_tokens = context_tokens
-        self._kept: TTLCache[tuple[str, str], _Kept] = TTLCache(
-            KEPT_BYTES, KEPT_S, clock, lambda each: len(each.items) + _OVERHEAD_BYTES
-        )
+    def __init__(
+        self, clock: Callable[[], float], context_tokens: int, size_bytes: int, kept_s: float
+    ) -> None:
+        self._clock, self._context_tokens = clock, context_tokens
+        self._size_bytes, self._kept_s = size_bytes, kept_s
+        self._workspaces: dict[str, TTLCache[str, _Kept]] = {}
+        self._used_bytes = 0
+        """At most. What has expired since the last count is still in it."""
         self._lock = Lock()
 
     def expand(self, body: Fields, workspace: str) -> Expanded:
@@ -66,24 +71,56 @@ class ResponseStore:
 
     def keep(self, workspace: str, response_id: str, own: _Kept, output: list[Fields]) -> None:
         items = {item["id"]: encode(item) for item in output}
+        fresh = {item_id: _Kept(item) for item_id, item in items.items()}
+        fresh[response_id] = own._replace(
+            items=b",".join(filter(None, [own.items, *items.values()]))
+        )
         with self._lock:
-            for item_id, item in items.items():
-                self._kept[workspace, item_id] = _Kept(item)
-            added = b",".join(filter(None, [own.items, *items.values()]))
-            self._kept[workspace, response_id] = own._replace(items=added)
+            if workspace not in self._workspaces:
+                self._workspaces[workspace] = TTLCache(math.inf, self._kept_s, self._clock, _size)
+                self._used_bytes += _WORKSPACE_BYTES
+            self._workspaces[workspace].update(fresh)
+            self._used_bytes += sum(map(_size, fresh.values()))
+            if self._used_bytes > self._size_bytes:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        """A little more than is needed, since it has to count every workspace."""
+        workspaces = self._workspaces = {
+            name: kept for name, kept in self._workspaces.items() if kept
+        }
+        largest = [(-int(kept.currsize), name) for name, kept in workspaces.items()]
+        self._used_bytes = sum(_WORKSPACE_BYTES - size for size, _ in largest)
+        heapq.heapify(largest)
+        while largest and self._used_bytes > self._size_bytes * 15 // 16:
+            size, name = heapq.heappop(largest)
+            with suppress(KeyError):  # Its last one has just expired.
+                workspaces[name].popitem()
+            left = int(workspaces[name].currsize)
+            self._used_bytes += size + left
+            if left:
+                heapq.heappush(largest, (-left, name))
+            else:
+                del workspaces[name]
+                self._used_bytes -= _WORKSPACE_BYTES
 
     def _find(self, workspace: str, name: Json, field: str) -> _Kept:
-        key, is_response = (workspace, str(name)), field == "previous_response_id"
+        key, is_response = str(name), field == "previous_response_id"
         with self._lock:
-            if (kept := self._kept.get(key)) and kept.is_response == is_response:
-                self._kept[key] = kept  # Use renews it.
+            own = self._workspaces.get(workspace)
+            if own and (kept := own.get(key)) and kept.is_response == is_response:
+                own[key] = kept  # Use renews it.
                 return kept
         raise ApiError(
             400 if is_response else 404,
-            f"{field}: {key[1][:100]!r} was not found. The server keeps responses in memory, and "
+            f"{field}: {key[:100]!r} was not found. The server keeps responses in memory, and "
             "none with `store: false`. Send the whole conversation.",
             code="previous_response_not_found" if is_response else None,
         )
+
+
+def _size(kept: _Kept) -> int:
+    return len(kept.items) + _OVERHEAD_BYTES
 
 
 def _is_reference(item: Json) -> bool:

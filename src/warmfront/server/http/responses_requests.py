@@ -4,7 +4,7 @@ A freeform tool becomes a function of one string, and a tool in a namespace gets
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -36,7 +36,9 @@ from warmfront.server.planning.ask import MAX_MESSAGES, Ask
 logger = logging.getLogger(__name__)
 
 _CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
+_SEARCH_RESULT = "tool_search_output"
+_RESULTS = ("function_call_output", "custom_tool_call_output", _SEARCH_RESULT)
+_SETTINGS = ("additional_tools", "configuration_update")
 _FREEFORM = {
     "type": "object",
     "properties": {FREEFORM_KEY: {"type": "string"}},
@@ -64,6 +66,9 @@ class _Item(_Named):
     call_id: str | None = None
     arguments: str | Fields | None = None
     input: str = ""
+    tools: "list[_ResponsesTool] | _ToolUpdate" = Field([])
+    reasoning: "_Reasoning | None" = None
+    text: "_TextOptions | None" = None
 
 
 class _InputFormat(BaseModel):
@@ -76,6 +81,12 @@ class _ResponsesTool(Function):
     name: str = ""
     format: _InputFormat = _InputFormat()
     tools: list["_ResponsesTool"] = Field([])
+
+
+class _ToolUpdate(BaseModel):
+    add: list[_ResponsesTool] = []
+    remove: list[_ResponsesTool] = []
+    replace: list[_ResponsesTool] | None = None
 
 
 class _ResponsesToolChoice(_Named):
@@ -114,13 +125,17 @@ class _ResponsesRequest(OpenAIFields):
     store: bool = True
 
 
-def read(body: Fields, rules: Rules) -> Ask:
+def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
     """`body` has its whole history in `input`, as `ResponseStore.expand` gives it."""
     request = validated(_ResponsesRequest, body)
     refuse_unsupported(body)
-    tools = list(_tools(request.tools))
+    tools = _offered_tools(request)
+    _apply_updates(request)
     translated = messages_body(
-        request.model, [tool for tool, _ in tools], _turns(request), request.text.verbosity
+        request.model,
+        [tool for tool, _ in tools],
+        _turns(request, reads_images, {tool["name"] for tool, _ in tools}),
+        request.text.verbosity,
     )
     prewarm = isinstance(x := body.get("prompt_cache_options"), dict) and x.get("prewarm") is True
     return Ask(
@@ -134,6 +149,36 @@ def read(body: Fields, rules: Rules) -> Ask:
         echo={name: body[name] for name in ECHOED if body.get(name) is not None},
         call_fields={tool["name"]: fields for tool, fields in tools},
     )
+
+
+def _offered_tools(request: _ResponsesRequest) -> list[tuple[Fields, Fields]]:
+    """Those of the request and of its items. One that a search found is shown by that result."""
+    offered = {tool["name"]: (tool, named) for tool, named in _tools(request.tools)}
+    if len(offered) < len(listed := list(_tools(request.tools))):
+        return listed  # To be refused, as their names are not unique.
+    for item in request.input:
+        update = item.tools if isinstance(item.tools, _ToolUpdate) else _ToolUpdate(add=item.tools)
+        if update.replace is not None:
+            offered = {}
+        for tool, _ in _tools(update.remove):
+            offered.pop(tool["name"], None)
+        for tool, named in _tools(update.add + (update.replace or [])):
+            if item.type != _SEARCH_RESULT:
+                offered[tool["name"]] = tool, named
+            else:
+                offered.setdefault(tool["name"], (tool | {"defer_loading": True}, named))
+    return list(offered.values())
+
+
+def _apply_updates(request: _ResponsesRequest) -> None:
+    """The last `configuration_update` to name a setting decides it."""
+    for item in (item for item in request.input if item.type == "configuration_update"):
+        if item.reasoning and item.reasoning.effort:
+            request.reasoning = request.reasoning.model_copy(
+                update={"effort": item.reasoning.effort}
+            )
+        if item.text and item.text.format:
+            request.text = request.text.model_copy(update={"format": item.text.format})
 
 
 def _full_name(namespace: str | None, name: str) -> str:
@@ -165,26 +210,45 @@ def _log_left_out(kind: str) -> None:
     logger.warning("Tools of type %r are left out of prompts: this server lacks them.", kind)
 
 
-def _turns(request: _ResponsesRequest) -> Iterator[tuple[str, list[Fields]]]:
+def _turns(
+    request: _ResponsesRequest, reads_images: bool, offered: Collection[str]
+) -> Iterator[tuple[str, list[Fields]]]:
     if request.instructions:
         yield "system", [{"type": "text", "text": request.instructions}]
     roles = [
-        "tool" if item.type in _RESULTS else item.role or "assistant" for item in request.input
+        "tool"
+        if item.type in _RESULTS
+        else "system"
+        if item.type in _SETTINGS
+        else item.role or "assistant"
+        for item in request.input
     ]
     question = question_index(roles)
     for index, (item, role) in enumerate(zip(request.input, roles, strict=True)):
-        if blocks := _blocks(item, f"input.{index}", asked=index == question):
+        if blocks := _blocks(
+            item, f"input.{index}", reads_images, offered, asked=index == question
+        ):
             yield role, blocks
 
 
-def _blocks(item: _Item, path: str, *, asked: bool) -> list[Fields]:
+def _blocks(
+    item: _Item, path: str, reads_images: bool, offered: Collection[str], *, asked: bool
+) -> list[Fields]:
+    if item.type in _SETTINGS:
+        return []
+    if item.type == _SEARCH_RESULT:
+        return _found_tools(item, offered)
     if item.type == "message":
         if item.role is None:
             raise ApiError(400, f"{path}.role: Field required")
-        return content_blocks(item.content, f"{path}.content", asked=asked)
+        return content_blocks(
+            item.content, f"{path}.content", reads_images=reads_images, asked=asked
+        )
     if item.type == "reasoning":
         text = "\n\n".join(part.text or "" for part in item.content or item.summary)
         return [thought_block(text)] if text else []
+    if item.type == "tool_search_call":
+        return [call_block(item.call_id or "tool_search", "tool_search", item.arguments)]
     if item.type not in (*_CALLS, *_RESULTS):
         if item.type.endswith("_call") and not item.call_id:
             return []  # A hosted tool ran elsewhere, and the answer that follows has its findings.
@@ -192,10 +256,16 @@ def _blocks(item: _Item, path: str, *, asked: bool) -> list[Fields]:
     if item.call_id is None:
         raise ApiError(400, f"{path}.call_id: Field required")
     if item.type in _RESULTS:
-        output = content_blocks(item.output, f"{path}.output")
+        output = content_blocks(item.output, f"{path}.output", reads_images=reads_images)
         return [{"type": "tool_result", "tool_use_id": item.call_id, "content": output}]
     arguments = item.arguments if item.type == "function_call" else {FREEFORM_KEY: item.input}
     return [call_block(item.call_id, item.full_name, arguments)]
+
+
+def _found_tools(item: _Item, offered: Collection[str]) -> list[Fields]:
+    names = [tool["name"] for tool, _ in _tools(item.tools if isinstance(item.tools, list) else [])]
+    found = [{"type": "tool_reference", "tool_name": name} for name in names if name in offered]
+    return [{"type": "tool_result", "tool_use_id": item.call_id or "tool_search", "content": found}]
 
 
 def _options(request: _ResponsesRequest) -> ReplyOptions:

@@ -1,5 +1,6 @@
 """What OpenAI's two request formats share, and its form in the Messages dialect."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -9,6 +10,7 @@ import msgspec
 from pydantic import BaseModel, BeforeValidator
 
 from warmfront.apis.errors import ApiError
+from warmfront.chat.content import NO_FETCHING
 from warmfront.prompt.jsontext import Fields
 from warmfront.server.http.options import CommonFields
 
@@ -23,6 +25,7 @@ _MEDIA: dict[str, Fields] = {
     "input_file": {"type": "document", "source": {"type": "file"}},
     "input_audio": {"type": "audio"},
 }
+_DATA_URL = re.compile(r"data:([^;,]{0,99})[^,]{0,99};base64,", re.IGNORECASE)
 _TEXTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
 
@@ -34,10 +37,15 @@ def string_as_type(value: object) -> object:
     return {"type": value} if isinstance(value, str) else value
 
 
+class _ImageUrl(BaseModel):
+    url: str
+
+
 class _ContentPart(BaseModel):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | _ImageUrl | None = None
 
 
 Content = Annotated[list[_ContentPart], BeforeValidator(_text_as_parts)]
@@ -64,17 +72,31 @@ class OpenAIFields(CommonFields):
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"
 
 
-def content_blocks(content: Content, path: str, *, asked: bool = False) -> list[Fields]:
-    """Media are refused in what is `asked` now, and otherwise become notices."""
+def content_blocks(
+    content: Content, path: str, *, reads_images: bool, asked: bool = False
+) -> list[Fields]:
+    """Media that the model cannot read are refused in what is `asked`, or else become notices."""
     blocks: list[Fields] = []
     for index, part in enumerate(content):
-        if part.type in _MEDIA and not asked:
+        if reads_images and _MEDIA.get(part.type, {}).get("type") == "image":
+            blocks.append(_image_block(part, f"{path}.{index}", asked=asked))
+        elif part.type in _MEDIA and not asked:
             blocks.append(_MEDIA[part.type])
         elif part.type not in _TEXTS:
             raise ApiError(400, f"{path}.{index}: this model cannot read {part.type} parts")
         elif text := part.text or part.refusal:
             blocks.append({"type": "text", "text": text})
     return blocks
+
+
+def _image_block(part: _ContentPart, path: str, *, asked: bool) -> Fields:
+    url = part.image_url.url if isinstance(part.image_url, _ImageUrl) else part.image_url or ""
+    if found := _DATA_URL.match(url):
+        source = {"type": "base64", "media_type": found[1], "data": url[found.end() :]}
+        return {"type": "image", "source": source}
+    if asked:
+        raise ApiError(400, f"{path}: {NO_FETCHING}")
+    return {"type": "image"}
 
 
 def question_index(roles: Sequence[str]) -> int | None:

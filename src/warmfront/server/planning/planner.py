@@ -8,21 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.apis.answer import Update
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.api import Provider
 from warmfront.apis.errors import ApiError
 from warmfront.cache.lookup import Prefix, Query, Write, in_reach, step_ends
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ChatFormat, Rendering
+from warmfront.engine.base import EngineInfo
+from warmfront.engine.choice import Choice
+from warmfront.engine.images import PlacedImage, place_images
 from warmfront.prompt.jsontext import encode
 from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Prompt, Tier
-from warmfront.server.jobs import Job, Tokens
-from warmfront.server.planning.ask import Ask
+from warmfront.server.cuts import coarse_step_tokens
+from warmfront.server.jobs import Job, News, Tokens
+from warmfront.server.planning.ask import Ask, replies_to
 from warmfront.server.planning.days import CachedDays
 from warmfront.server.planning.tokenizing import SpanCache
 from warmfront.server.scheduling.next_turns import LEAST_TOKENS
+from warmfront.server.side_stores import SideStores
 
 
 class _Caching(NamedTuple):
@@ -32,6 +36,7 @@ class _Caching(NamedTuple):
     rules: Rules
     likely_ends: Sequence[int]
     aliases: Sequence[bytes] = ()
+    images: Sequence[PlacedImage] = ()
 
 
 class Planner:
@@ -44,59 +49,105 @@ class Planner:
         context_tokens: int,
         rules: Mapping[Provider, Rules],
         days: CachedDays,
-        recurrent: bool = False,
-        strict: bool = False,
-        coarse_step_tokens: int | None = None,
+        engine: EngineInfo | None = None,
+        side_stores: SideStores = SideStores(),  # noqa: B008 (it is immutable)
     ) -> None:
-        """With `coarse_step_tokens`, automatic entries end only at such steps and at blocks."""
-        self._coarse_step_tokens = coarse_step_tokens
+        self._coarse_step_tokens = coarse_step_tokens(engine) if engine else None
+        """If set, automatic entries end only at such steps and at the ends of blocks."""
         self.chat = chat
         self._model = model
         self._context_tokens = context_tokens
         self._rules = rules[Provider.ANTHROPIC]
         self._automatic_rules = rules[Provider.OPENAI]
-        self._strict = strict
-        self._spans = SpanCache(strict=strict)
+        self._strict = side_stores.strict
+        self._spans = SpanCache(side_stores.spans_bytes)
         self._days = days
-        self._recurrent = recurrent
+        self._recurrent = bool(engine and engine.recurrent_pages)
 
-    def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[Update]], None]) -> Job:
+    def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[News]], None]) -> Job:
         if self.chat.prints_date:
             plans = {day: self._caching(ask, workspace, day) for day in self._days.candidates()}
             day, caching = max(plans.items(), key=lambda plan: self._live_blocks(plan[1]))
         else:
             day, caching = None, self._caching(ask, workspace, None)
+        return self._job(ask, workspace, notify, caching, day)
+
+    def raw_job(
+        self,
+        ask: Ask,
+        raw: str | list[int],
+        workspace: str,
+        notify: Callable[[Sequence[News]], None],
+    ) -> Job:
+        """For one of `raw_prompts`. Scoring a prompt takes all its logits, so it reads no entry."""
+        vocabulary = self.chat.vocabulary
+        ids = self.raw_ids(raw, add_bos=ask.adds_bos) if isinstance(raw, str) else raw
+        if not ids or not 0 <= min(ids) <= max(ids) < vocabulary.size:
+            raise ApiError(
+                400, f"prompt: give at least one token, with ids below {vocabulary.size}"
+            )
+        if len(ids) > self._context_tokens:
+            raise self._too_long(str(len(ids)))
+        tokens = Tokens(np.array(ids, np.int32), np.array([len(ids)], np.int32))
+        caching = self._automatically(ask, workspace, tokens, [0], [])
+        scoring = None
+        if ask.echoes and ask.options.top_logprobs is not None:
+            scoring = Choice(vocabulary=vocabulary.size, top_logprobs=ask.options.top_logprobs)
+            caching = caching._replace(candidates=())
+        return self._job(ask, workspace, notify, caching, None, scoring)
+
+    def raw_ids(self, text: str, *, add_bos: bool) -> list[int]:
+        self._refuse_huge(len(text) // self.chat.vocabulary.longest_token_chars)
+        return self.chat.vocabulary.encode_raw(text, add_bos=add_bos)
+
+    def _job(
+        self,
+        ask: Ask,
+        workspace: str,
+        notify: Callable[[Sequence[News]], None],
+        caching: _Caching,
+        day: date | None,
+        scoring: Choice | None = None,
+    ) -> Job:
         prompt_tokens = len(caching.tokens.ids)
         if prompt_tokens > self._context_tokens:
             raise self._too_long(str(prompt_tokens))
         # The last token of a reply is never fed back, so a full context can still give one.
         room = max(1, self._context_tokens - prompt_tokens)
+        reply, *siblings = replies_to(
+            self.chat, ask.prompt, ask.options, caching.tokens.ids, ask.choices
+        )
+        # An echo alone still needs the prompt's last row, and so a token that is thrown away.
+        wanted = max(ask.max_tokens or 0, 1) if ask.echoes else ask.max_tokens
         job = Job(
             workspace=workspace,
             cache_key=ask.automatic_key or "",
             day=day,
             **caching._asdict(),
-            reply=self.chat.reply(ask.prompt, ask.options, caching.tokens.ids),
-            max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
+            reply=reply,
+            siblings=siblings,
+            scoring=scoring,
+            max_tokens=room if wanted is None else min(wanted, room),
             notify=notify,
         )
         if day:
             self._keep_day(day, caching)
         return job
 
-    def count_tokens(self, ask: Ask) -> int:
+    def prompt_ids(self, ask: Ask) -> list[int]:
         rendering = self.chat.render(ask.prompt, ask.options, day=self._days.candidates()[0])
-        # Callers count a prompt to learn whether it fits, so one that does not is counted too.
-        if rendering.min_tokens > 4 * self._context_tokens:
-            raise self._too_long(f"at least {rendering.min_tokens}")
-        return sum(map(len, rendering.tokenize()))
+        self._refuse_huge(rendering.min_tokens)
+        return [token for span in rendering.tokenize() for token in span]
 
     def next_turn(self, ask: Ask, job: Job, content: list[dict[str, Any]]) -> Tokens | None:
         """How the next turn will begin, unless the markers show that there will be none."""
         automatic, blocks = ask.automatic_key is not None, ask.prompt.blocks
         marks_a_document = job.writes and job.writes[-1].prefix.block < len(blocks) - 1
         first_turn = all(block.role != "assistant" for block in blocks)
-        if self._strict or not content or (marks_a_document and first_turn and not automatic):
+        # An image may have to be encoded again, which is no work for idle time.
+        if self._strict or job.images or ask.raw_prompts or ask.choices > 1:
+            return None
+        if not content or (marks_a_document and first_turn and not automatic):
             return None
         turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
         prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
@@ -111,9 +162,13 @@ class Planner:
         rendering = self.chat.render(ask.prompt, ask.options, day=day)
         if rendering.min_tokens > self._context_tokens:
             raise self._too_long(f"at least {rendering.min_tokens}")
+        tokens = self._spans.tokenize(workspace, rendering)
+        images = place_images(rendering.images, tokens.ids)
         if ask.automatic_key is None:
-            return self._at_markers(ask, workspace, rendering)
-        return self._automatically(ask, workspace, rendering)
+            caching = self._at_markers(ask, workspace, rendering, tokens)
+        else:
+            caching = self._automatically(ask, workspace, tokens, _likely_ends(ask.prompt), images)
+        return caching._replace(images=images)
 
     def _live_blocks(self, caching: _Caching) -> int:
         """Blocks or steps, because one day's date may take more tokens than another's."""
@@ -127,26 +182,39 @@ class Planner:
         for write in caching.writes:
             self._days.note([write.prefix.key], day, write.ttl_s)
 
-    def _at_markers(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
+    def _at_markers(
+        self, ask: Ask, workspace: str, rendering: Rendering, tokens: Tokens
+    ) -> _Caching:
         prompt, rules = ask.prompt, self._rules
         # A template may put later blocks before earlier ones. The rendered text is part of the
         # key, so that a hit always means equal tokens.
         block_keys = prefix_keys(prompt, key_root("", workspace, self._model))
         keys = [sha256(a + b).digest() for a, b in zip(block_keys, rendering.digests, strict=True)]
-        tokens = self._spans.tokenize(workspace, rendering)
         query = Query(prompt, keys, tokens.cuts.tolist().__getitem__, len(tokens.ids), rules)
         candidates = list(map(query.prefix, in_reach(prompt, rules)))
         ends = tokens.cuts[_likely_ends(prompt)].tolist()
         return _Caching(tokens, candidates, query.plan(None).writes, rules, ends)
 
-    def _automatically(self, ask: Ask, workspace: str, rendering: Rendering) -> _Caching:
+    def _automatically(
+        self,
+        ask: Ask,
+        workspace: str,
+        tokens: Tokens,
+        likely_ends: list[int],
+        images: Sequence[PlacedImage],
+    ) -> _Caching:
         """One entry at the last whole step, which also answers for every earlier step.
 
         A recurrent model's entry answers only for its own end, so it gets several.
         """
-        ids, block_ends = self._spans.tokenize(workspace, rendering)
+        ids, block_ends = tokens
         # A reply needs the last token's logits, and a recurrent state cannot step back for them.
         cuts = self._automatic_cuts(len(ids) - self._recurrent, block_ends)
+        for placed in images:
+            # A hit that ended within an image would have to encode it again.
+            cuts = cuts[(cuts <= placed.start) | (cuts >= placed.stop)]
+            if placed.stop >= self._automatic_rules.min_tokens:
+                cuts = np.union1d(cuts, np.int32(placed.stop))
         root = [*key_root("", workspace, self._model), ask.automatic_key]
         running = sha256(b"warmfront-steps-v1" + encode(root))
         prefixes: list[Prefix] = []
@@ -158,7 +226,7 @@ class Planner:
             # The shortest that holds all that the rules promise.
             written = [prefix for prefix in prefixes if prefix.tokens >= steps[-1]][:1] or written
         if self._recurrent:
-            ends = {min(end, len(ids) - 1) for end in block_ends[_likely_ends(ask.prompt)].tolist()}
+            ends = {min(end, len(ids) - 1) for end in block_ends[likely_ends].tolist()}
             written = [prefix for prefix in prefixes if prefix.tokens in ends]
         return _Caching(
             Tokens(ids, cuts),
@@ -180,6 +248,11 @@ class Planner:
             return steps
         ends = np.minimum(block_ends, tokens)
         return np.union1d(steps, ends[ends >= self._automatic_rules.min_tokens])
+
+    def _refuse_huge(self, least_tokens: int) -> None:
+        """Callers count a prompt to learn whether it fits, so one that does not is counted too."""
+        if least_tokens > 4 * self._context_tokens:
+            raise self._too_long(f"at least {least_tokens}")
 
     def _too_long(self, tokens: str) -> ApiError:
         message = f"prompt is too long: {tokens} tokens > {self._context_tokens} maximum"

@@ -9,17 +9,16 @@ from numpy.typing import NDArray
 from warmfront.chat.base import Rendering
 from warmfront.server.jobs import Tokens
 
-_MAX_TOKENS = 1 << 23
-_OVERHEAD_TOKENS = 128
+_OVERHEAD_BYTES = 600
 
 
 class SpanCache:
-    """Any thread may use it. Token ids spell the prompt, so a strict cache keeps none."""
+    """Any thread may use it."""
 
-    def __init__(self, *, strict: bool) -> None:
+    def __init__(self, size_bytes: int) -> None:
         self._lock = threading.Lock()
         self._spans: LRUCache[tuple[str, int, bytes], NDArray[np.int32]] = LRUCache(
-            0 if strict else _MAX_TOKENS, lambda ids: len(ids) + _OVERHEAD_TOKENS
+            size_bytes, lambda ids: ids.nbytes + _OVERHEAD_BYTES
         )
 
     def tokenize(self, workspace: str, rendering: Rendering) -> Tokens:

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import count
-from typing import cast
+from typing import Any, cast
 
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from warmfront.apis.answer import Admitted, Failed, Finished, Started, Update
+from warmfront.apis.answer import Admitted, Failed, Started
 from warmfront.monitor import CacheView
-from warmfront.server.jobs import Job, Tokens
+from warmfront.server.jobs import Job, News, Tokens, is_last
 from warmfront.server.planning.ask import Ask
 from warmfront.server.planning.planner import Planner
 from warmfront.server.ray.placement import CachedPrefix, JobRoute
@@ -32,8 +31,8 @@ class _PackedJob(Job):
 
 
 class PackingPlanner(Planner):
-    def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[Update]], None]) -> Job:
-        job = super().job(ask, workspace, notify)
+    def _job(self, ask: Ask, *planned: Any, **named: Any) -> Job:
+        job = super()._job(ask, *planned, **named)
         parts = {field.name: getattr(job, field.name) for field in fields(job)}
         return _PackedJob(**parts, packed=pack(job, ask))
 
@@ -61,14 +60,15 @@ class RemoteJobs:
 
     async def _relay(self, job: _PackedJob) -> None:
         """Until its prompt is done, nobody has heard of a job, and another replica can take it."""
-        started = False
+        started, unfinished = False, 1 + len(job.siblings)
         for attempt in count(1):
             route = _route_of(job)
             stream = self._run.remote(route, job.packed)
             try:
                 async for updates in stream:
                     started |= any(isinstance(update, Started) for update in updates)
-                    route.finished = isinstance(updates[-1], Finished | Failed)
+                    unfinished -= sum(map(is_last, updates))
+                    route.finished = unfinished <= 0
                     job.notify([_as_routed(update, route) for update in updates])
                 return
             except asyncio.CancelledError:
@@ -85,7 +85,7 @@ class RemoteJobs:
                 route.finished = True
 
 
-def _as_routed(update: Update, route: JobRoute) -> Update:
+def _as_routed(update: News, route: JobRoute) -> News:
     """A prefix that only another replica holds counts as evicted."""
     if isinstance(update, Admitted):
         return Admitted(cast(Started, _as_routed(update.expected, route)))

@@ -13,7 +13,7 @@ import ray
 from ray import serve
 from ray.serve._private import replica as ray_replica
 
-from warmfront.apis.answer import Failed, Finished, Update
+from warmfront.apis.answer import Failed
 from warmfront.apis.api import Provider
 from warmfront.cache.rules import Rules
 from warmfront.engine.base import EngineInfo
@@ -21,8 +21,8 @@ from warmfront.engine.hardware import default_host_bytes
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
-from warmfront.server.jobs import Job, Scope, Tokens
-from warmfront.server.planning.ask import Ask
+from warmfront.server.jobs import Job, News, Refused, Scope, Tokens, is_last
+from warmfront.server.planning.ask import Ask, replies_to
 from warmfront.server.ray.placement import JobRoute
 from warmfront.server.ray.resources import pin_to_cores
 from warmfront.server.service import Settings, open_service
@@ -39,8 +39,10 @@ class ReplicaInfo(NamedTuple):
 
 def pack(job: Job, ask: Ask) -> bytes:
     """A job for `Replica.run`. Its reply cannot travel, so what makes one goes in its place."""
-    names = {field.name for field in fields(Job)} - {"reply", "notify"}
-    return pickle.dumps(({name: getattr(job, name) for name in names}, ask.prompt, ask.options))
+    names = {field.name for field in fields(Job)} - {"reply", "siblings", "notify"}
+    return pickle.dumps(
+        ({name: getattr(job, name) for name in names}, ask.prompt, ask.options, ask.choices)
+    )
 
 
 class Replica:
@@ -85,18 +87,20 @@ class Replica:
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()
 
-    async def run(self, route: JobRoute, packed: bytes) -> AsyncIterator[list[Update]]:
+    async def run(self, route: JobRoute, packed: bytes) -> AsyncIterator[list[News]]:
         """Yield a job's updates, all that have gathered at a time. Cancelling frees the job."""
-        parts, prompt, options = pickle.loads(packed)
-        inbox: asyncio.Queue[Sequence[Update]] = asyncio.Queue()
+        parts, prompt, options, unfinished = pickle.loads(packed)
+        inbox: asyncio.Queue[Sequence[News]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def notify(updates: Sequence[Update]) -> None:
+        def notify(updates: Sequence[News]) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, updates)
 
         chat, ids = self._service.planner.chat, parts["tokens"].ids
-        reply = await asyncio.to_thread(chat.reply, prompt, options, ids)
-        job = Job(**parts, reply=reply, notify=notify)
+        reply, *siblings = await asyncio.to_thread(
+            replies_to, chat, prompt, options, ids, unfinished
+        )
+        job = Job(**parts, reply=reply, siblings=siblings, notify=notify)
         self._service.worker.submit(job)
         try:
             while True:
@@ -104,7 +108,8 @@ class Replica:
                 while not inbox.empty():
                     updates += inbox.get_nowait()
                 yield updates
-                if isinstance(updates[-1], Finished | Failed):
+                unfinished -= sum(map(is_last, updates))
+                if unfinished <= 0 or isinstance(updates[-1], Failed | Refused):
                     return
         finally:
             self._service.worker.cancel(job)

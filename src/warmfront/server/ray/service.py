@@ -7,13 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmfront.chat.formats import load_chat_format
 from warmfront.engine.loader import find_model
 from warmfront.errors import InputError
-from warmfront.server.cuts import coarse_step_tokens
 from warmfront.server.planning.days import CachedDays
 from warmfront.server.ray.runtime import joined_ray, local_ray, require_ray
-from warmfront.server.service import Settings
+from warmfront.server.service import Settings, chat_format
 
 if TYPE_CHECKING:
     from warmfront.server.ray.front import Front
@@ -42,7 +40,7 @@ def open_cluster(
     require_ray()
     # Here, so that a bad name shows before Ray starts, and local replicas download nothing.
     model, engine = find_model(settings.model, settings.engine, settings.hardware)
-    chat = load_chat_format(model)
+    chat = chat_format(model, engine)
     path = Path(settings.model).expanduser()
     settings = replace(
         settings,
@@ -64,14 +62,15 @@ def open_cluster(
             context_tokens, rules = min(each.context_tokens for each in found), found[0].rules
             days, info = CachedDays(settings.clock), found[0].engine
             planner = PackingPlanner(
-                chat,
-                model.name,
-                context_tokens,
-                rules,
-                days,
-                bool(info.recurrent_pages),
-                settings.strict_cache,
-                coarse_step_tokens(info),
+                chat, model.name, context_tokens, rules, days, info, settings.side_stores
             )
             jobs = RemoteJobs(handle)
-            yield Front(settings, model.name, context_tokens, rules, planner, jobs, handle)
+            yield Front(
+                settings,
+                settings.served_name or model.name,
+                context_tokens,
+                rules,
+                planner,
+                jobs,
+                handle,
+            )

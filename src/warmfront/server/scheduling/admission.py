@@ -27,7 +27,7 @@ class Admission:
     def follows_another(self, job: Job, read_tokens: int) -> bool:
         """Whether a running job is about to compute much of this one. It will keep that part."""
         spares = self._store.spares
-        if spares.strict:
+        if spares.strict or job.scoring is not None:
             return False
         short = job.computed_tokens - read_tokens < LEAST_SAVING_TOKENS
         for task in self._own(job):
@@ -87,6 +87,11 @@ class Admission:
         )
         needed = self._pages_at_most(job, self.first_room(job)) - len(shared)
         return self._pages_left(shared) - needed
+
+    def has_room(self, job: Job, start: Resumption, *, contested: bool) -> bool:
+        pages_left = self.pages_left_after(job, start)
+        fits = pages_left >= 0 and len(self._running) < self._info.max_running
+        return fits and not (contested and self.shuts_others_out(job, pages_left))
 
     def shuts_others_out(self, job: Job, pages_left: int) -> bool:
         places_left = self._info.max_running - len(self._running) - 1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from warmfront.engine.base import Feed
 from warmfront.engine.choice import Rows
@@ -20,6 +21,11 @@ def choose_tokens(
     due, end = [], 0
     for task, feed in batch:
         end += feed.logit_rows
+        if feed.every_row:
+            _score_prompt(task, rows, end - feed.logit_rows, len(feed.tokens))
+        if feed.want_logits and not feed.decoding:
+            task.siblings = [task.sibling(at + 1) for at in range(len(task.job.siblings))]
+            due += [(sibling, end - 1) for sibling in task.siblings]
         if feed.want_logits:
             due.append((task, end - 1 - len(task.draft)))
     failed: list[Task] = []
@@ -45,3 +51,12 @@ def choose_tokens(
                 logger.exception("a request failed")
                 failed.append(task)
     return failed
+
+
+def _score_prompt(task: Task, rows: Rows, first_row: int, count: int) -> None:
+    """Each row scores the token after its own."""
+    length = task.state.length
+    following = task.job.tokens.ids[length - count + 1 : length + 1].tolist()
+    assert task.job.scoring is not None
+    choices = [replace(task.job.scoring, given=token) for token in following]
+    task.prompt_scores += rows.choose(range(first_row, first_row + len(choices)), choices)()

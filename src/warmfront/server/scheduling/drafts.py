@@ -22,16 +22,18 @@ from warmfront.server.scheduling.lookup import MAX_DRAFT_TOKENS, Ids, Lookup
 _TIMINGS = 9
 _REMEMBERED_TOKENS = 8192
 _REMEMBERED_REPLIES = 256
-_REMEMBERED_WORKSPACES = 1024
+_WORKSPACE_BYTES = 4 * _REMEMBERED_TOKENS + 200 * _REMEMBERED_REPLIES
 
 
 class Drafts:
     """What lookups share: each workspace's recent replies, and the cost of a pass."""
 
-    def __init__(self, info: EngineInfo, *, enabled: bool, remember: bool) -> None:
+    def __init__(self, info: EngineInfo, *, enabled: bool, size_bytes: int) -> None:
         self._info, self._is_exact = info, replies_equal_prefill(info)
-        self._enabled, self._remember = enabled, remember
-        self._replies: LRUCache[Scope, dict[int, Ids]] = LRUCache(_REMEMBERED_WORKSPACES)
+        self._enabled, self._remember = enabled, size_bytes > 0
+        self._replies: LRUCache[Scope, dict[int, Ids]] = LRUCache(
+            size_bytes // _WORKSPACE_BYTES + 1
+        )
         """By the hash of their prompt, the oldest first."""
         self._plain_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_TIMINGS))
         self._costs = defaultdict[int, deque[float]](

@@ -93,7 +93,8 @@ class Lookup:
     def _best_size(self, most: int, cost: float) -> tuple[int, float]:
         """The size of draft that promises most tokens for its time, and how many those are."""
         size, chance, expected = 0, 1.0, 1.0
-        while self._sources and size < most:
+        # An image's tokens are negative, and no reply has them.
+        while self._sources and size < most and self._vote(size).token_id >= 0:
             matched = self._vote(size).matched
             right, tried = self._tallies[_rank(matched)]
             chance *= (right + _PRIOR_WEIGHT * matched / (matched + 1.5)) / (tried + _PRIOR_WEIGHT)

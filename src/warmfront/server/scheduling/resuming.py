@@ -45,7 +45,7 @@ def plan_resumption(job: Job, hit: Prefix | None, store: Store, info: EngineInfo
     ends = [reached] if segments else []
     ends += [w.prefix.tokens for w in writes if w.prefix.tokens > reached]
     most, passed = resume_at(job, job.computed_tokens), {}
-    while found := store.spares.find(job.scope, job.tokens, most):
+    while job.scoring is None and (found := store.spares.find(job.scope, job.tokens, most)):
         spare, most = found
         shared_pages = source.pages[: length // info.page_tokens] if source else []
         if most < reached + (not segments) or spare.pages[: len(shared_pages)] != shared_pages:

@@ -21,10 +21,10 @@ from collections.abc import Callable, Mapping
 from warmfront.apis.answer import Admitted, Failed, Finished, Stop
 from warmfront.cache.lookup import Prefix
 from warmfront.chat.base import Reply
-from warmfront.engine.base import Engine, Feed, OutOfMemoryError, State
+from warmfront.engine.base import BadImageError, Engine, Feed, OutOfMemoryError, State
 from warmfront.monitor import Prefill
 from warmfront.server.cuts import replies_equal_prefill
-from warmfront.server.jobs import Job
+from warmfront.server.jobs import Job, OfSibling, PromptScored, Refused
 from warmfront.server.scheduling.admission import Admission
 from warmfront.server.scheduling.batching import Batcher
 from warmfront.server.scheduling.choosing import choose_tokens
@@ -59,13 +59,17 @@ class Scheduler:
         self._store, self._spares = store, store.spares
         self._clock = clock
         self.next_turns = NextTurns(engine, store.spares)
-        self._drafts = Drafts(engine.info, enabled=drafts, remember=not store.spares.strict)
+        self._drafts = Drafts(
+            engine.info,
+            enabled=drafts,
+            size_bytes=0 if store.spares.strict else store.side_stores.notes_bytes,
+        )
         self._batcher = Batcher(engine.info)
         self._shares = Shares(engine.info.costs, clock)
         self._waiting: list[Job] = []
         self._running: dict[Job, Task] = {}
-        self._paused: dict[Reply, Job] = {}
-        """By its reply, the job that goes on with each one that was paused."""
+        self._continued: dict[Reply, Job] = {}
+        """By its reply, the job that goes on with each one that was paused, or is a sibling."""
         self._admission = Admission(engine, store, self._running.values())
         self._promised: Counter[bytes] = Counter()
         self._worth_admitting = False
@@ -89,7 +93,10 @@ class Scheduler:
 
     def cancel(self, job: Job) -> None:
         """End a job. The entries that it has written stay, and its work becomes a spare."""
-        job = self._paused.get(job.reply, job)
+        for reply in (job.reply, *job.siblings):
+            self._cancel(self._continued.get(reply, job))
+
+    def _cancel(self, job: Job) -> None:
         task = self._running.get(job)
         if task and not task.output_tokens and not task.restoring:
             self._spares.keep(job.scope, job.tokens, task.state)
@@ -251,7 +258,7 @@ class Scheduler:
         if task.reply_ids:
             job = job.continued(task.reply_ids)
         if job.said_tokens:
-            self._paused[job.reply] = job
+            self._continued[job.reply] = job
         self._waiting.insert(0, job)
 
     def _draft(self, task: Task, streams: int) -> list[int]:
@@ -275,6 +282,13 @@ class Scheduler:
             rows = self._engine.run(feeds)
             passed_s = time.perf_counter()
             failed = choose_tokens(rows, batch, self._use_the_wait)
+        except BadImageError as error:
+            job = next(task.job for task, feed in batch if feed.state is error.state)
+            self._end(job)
+            job.notify([Refused(str(error))])
+            if others := [pair for pair in batch if pair[0].job is not job]:
+                self._run(others)
+            return
         except Exception as error:
             logger.exception("a forward pass failed")
             self._recover(batch, error)
@@ -283,7 +297,10 @@ class Scheduler:
             ended_s = time.perf_counter() if self._info.costs.overlaps else passed_s
             self._drafts.time(batch[0][0].job, len(feeds[0].tokens), ended_s - began_s)
         for task, _ in batch:
-            self._fail(task.job) if task in failed else self._guarded(task, self._settle)
+            if failed and not {task, *task.siblings}.isdisjoint(failed):
+                self._fail(task.job)
+            else:
+                self._guarded(task, self._settle)
 
     def _use_the_wait(self) -> None:
         """Work that a pass on a GPU hides. Streaming is last, as it takes the GIL from the rest."""
@@ -321,7 +338,10 @@ class Scheduler:
         urgent = task.finished or not task.announced or not self._info.costs.overlaps
         if not task.announced:
             task.announced = True
-            task.updates.insert(0, task.started(task.written))
+            scores = [] if job.scoring is None else [PromptScored(task.prompt_scores)]
+            task.updates[:0] = task.started(task.written), *scores
+        if task.siblings:
+            self._branch(task)
         if task.finished:
             self._keep_reply(task)
             self._end(job)
@@ -331,6 +351,24 @@ class Scheduler:
             task.end_pass()
         if urgent:
             task.deliver()
+
+    def _branch(self, task: Task) -> None:
+        """Start a prompt's further replies on its pages, or queue those that find no room."""
+        siblings, task.siblings = task.siblings, []
+        length, self._worth_admitting = task.state.length, True
+        heading = 1 + (task.job.scoring is not None)
+        start = Resumption(task.state, length, (), length, (), None, {})
+        for number, sibling in enumerate(siblings, 1):
+            # After the news that the prompt is done, and before any that ends the first reply.
+            task.updates[heading:heading] = [OfSibling(number, each) for each in sibling.updates]
+            if sibling.finished:
+                continue
+            job = sibling.job.continued(sibling.reply_ids)
+            self._continued[job.reply] = job
+            self._waiting.insert(0, job)
+            if self._admission.has_room(job, start, contested=self._shares.contested):
+                self._spares.make_room(1 + self._info.recurrent_pages)
+                self._start(job, None, start, self._clock())
 
     def _keep_reply(self, task: Task) -> None:
         """Only where its keys and values are the very ones that the next turn would compute."""
@@ -364,7 +402,7 @@ class Scheduler:
         job.notify([Failed()])
 
     def _end(self, job: Job) -> None:
-        self._paused.pop(job.reply, None)
+        self._continued.pop(job.reply, None)
         if task := self._running.pop(job, None):
             self._promised -= Counter(task.promised)
             if task.lookup:

@@ -2,20 +2,23 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
-from warmfront.apis.answer import Finished, Started, Stop, Update
+from warmfront.apis.answer import Finished, Started, Stop
 from warmfront.cache.lookup import Prefix, Write, split_usage
 from warmfront.engine.base import Engine, Feed, State
 from warmfront.engine.choice import Chosen
-from warmfront.server.cuts import feed_size
-from warmfront.server.jobs import Job, Tokens
+from warmfront.server.cuts import cuts_matter, feed_size
+from warmfront.server.jobs import Job, News, Scored, Tokens
 from warmfront.server.scheduling.lookup import Lookup
 from warmfront.server.store.segments import Segment
 from warmfront.server.store.tiers import Payers
+
+# Each has a row of logits.
+_SCORED_TOKENS_A_PASS = 128
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,7 +39,7 @@ class Task:
     restoring: bool = False
     announced: bool = False
     """Whether the client has been told that the prompt is done."""
-    updates: list[Update] = field(default_factory=list)
+    updates: list[News] = field(default_factory=list)
     """Those that the client has yet to be given."""
     written: list[Write] = field(default_factory=list)
     promised: list[bytes] = field(default_factory=list)
@@ -45,6 +48,9 @@ class Task:
     reply_ids: list[int] = field(default_factory=list)
     unfed: list[int] = field(default_factory=list)
     """Tokens of the reply that its state lacks: the last, or more after a wrong draft."""
+    prompt_scores: list[Chosen] = field(default_factory=list)
+    siblings: list["Task"] = field(default_factory=list)
+    """Those that chose their first token from its row. They have no state of their own yet."""
     lookup: Lookup | None = None
     draft: list[int] = field(default_factory=list)
     taken: int = 0
@@ -82,18 +88,27 @@ class Task:
         if info.recurrent_pages:
             stops = [*self.to_keep, *(write.prefix.tokens for write in self.to_write)]
             budget = min([budget, *(stop - at for stop in stops if stop > at)])
-        return feed_size(self.job.tokens, at, budget, info)
+        if self.job.scoring is not None and not cuts_matter(info):
+            budget = min(budget, _SCORED_TOKENS_A_PASS)
+        stop = at + feed_size(self.job.tokens, at, budget, info)
+        for placed in self.job.images:
+            if placed.image.is_one_feed and placed.start < stop < placed.stop:
+                stop = placed.stop
+        return stop - at
 
     def prompt_feed(self, size: int) -> Feed:
         ids = self.job.tokens.ids[self.state.length :][:size].tolist()
         want_logits = size == self.tokens_left and self.job.max_tokens > 0
-        return Feed(self.state, ids, decoding=False, want_logits=want_logits)
+        every_row = self.job.scoring is not None
+        return Feed(self.state, ids, False, want_logits, every_row, self.job.images)
 
     def reply_feed(self, draft: list[int]) -> Feed:
         if draft and self.engine.info.recurrent_pages:
             self.before_draft = self.engine.snapshot(self.state, self.state.length)
         self.draft = draft
-        return Feed(self.state, self.unfed + draft, decoding=True, want_logits=True)
+        return Feed(
+            self.state, self.unfed + draft, decoding=True, want_logits=True, images=self.job.images
+        )
 
     def take(self, chosen: Chosen) -> bool:
         """Add a token to the reply. True if the draft had guessed it, so the next row counts."""
@@ -101,12 +116,18 @@ class Task:
         token, events = job.reply.take(chosen.token, last=len(reply_ids) + 1 >= job.max_tokens)
         reply_ids.append(token)
         self.taken += 1
+        if chosen.logprob is not None and token == chosen.token:
+            self.updates.append(Scored(chosen))
         if events and isinstance(stop := events[-1], Stop):
-            self.updates += cast(list[Update], events[:-1])
+            self.updates += cast(list[News], events[:-1])
             self.updates.append(Finished(stop, job.said_tokens + len(reply_ids)))
             return False
-        self.updates += cast(list[Update], events)
+        self.updates += cast(list[News], events)
         return self.taken <= len(self.draft) and token == self.draft[self.taken - 1]
+
+    def sibling(self, number: int) -> "Task":
+        job = self.job.sibling(number)
+        return replace(self, job=job, reply_ids=[], updates=[], siblings=[], taken=0)
 
     def end_pass(self) -> None:
         """Take the draft's wrong tokens back out of the state."""

@@ -9,10 +9,13 @@ is no room by those means, the new write is declined.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from cachetools import LRUCache
+
 from warmfront.cache.lookup import Prefix, Write
 from warmfront.cache.prompt_cache import Entry, PromptCache
 from warmfront.engine.base import Engine, State
 from warmfront.server.jobs import Job
+from warmfront.server.side_stores import SideStores
 from warmfront.server.store.disk import Disk
 from warmfront.server.store.quota import Quota, Units
 from warmfront.server.store.segments import Segment
@@ -27,11 +30,17 @@ class Store:
     """Only the scheduler's thread may change it. `listing` is safe from any."""
 
     def __init__(
-        self, engine: Engine, memory_bytes: int, disk: Disk | None = None, *, strict: bool = False
+        self,
+        engine: Engine,
+        memory_bytes: int,
+        disk: Disk | None = None,
+        side_stores: SideStores = SideStores(),  # noqa: B008 (it is immutable)
     ) -> None:
-        self.spares = Spares(engine, strict=strict)
+        self.side_stores = side_stores
+        self.spares = Spares(engine, side_stores)
         self._lifetimes = PromptCache()
-        self._lost = PromptCache()
+        self._lost: LRUCache[bytes, float] = LRUCache(max(side_stores.notes_bytes // 300, 1))
+        """When each entry that was dropped or declined would have expired."""
         # The least recently used comes first.
         self._stored: dict[bytes, Stored] = {}
         self._aliases: dict[bytes, Stored] = {}
@@ -71,7 +80,7 @@ class Store:
 
     def was_lost(self, key: bytes, now_s: float) -> bool:
         """Whether the entry would be live, had it not been dropped or declined."""
-        return self._lost.is_live(key, now_s)
+        return now_s < self._lost.get(key, -math.inf)
 
     def recover(self, now_s: float) -> None:
         """Take over the live entries that an earlier run left on disk."""
@@ -89,7 +98,6 @@ class Store:
         self._disk.disk.sweep(record for record, _ in kept)
 
     def expire(self, now_s: float) -> None:
-        self._lost.expire(now_s)
         for key in self._lifetimes.expire(now_s):
             if stored := self._stored.get(key):
                 self._remove(stored)
@@ -125,7 +133,7 @@ class Store:
             finally:
                 self._engine.close(snapshot)
         for key in (stored.key, *stored.aliases):
-            self._lost.remove(key)
+            self._lost.pop(key, None)
         self._touch(stored)
         self._save_later(stored)
         return True
@@ -269,7 +277,7 @@ class Store:
         entry = self._lifetimes.get(stored.key)
         assert entry is not None
         for key in (stored.key, *stored.aliases):
-            self._lost.put(key, entry)
+            self._lost[key] = entry.expires_s
         self._lifetimes.remove(stored.key)
 
     def _remove(self, stored: Stored) -> None:

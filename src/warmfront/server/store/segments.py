@@ -11,6 +11,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from warmfront.engine.base import EngineInfo
+from warmfront.engine.images import IDENTIFYING_TOKENS
 from warmfront.server.cuts import cuts_matter, cuts_within
 from warmfront.server.jobs import Tokens
 from warmfront.server.store.quota import Units
@@ -48,6 +49,9 @@ def segments_of(workspace: str, tokens: Tokens, info: EngineInfo) -> tuple[Segme
     starts = [*range(0, tail, SEGMENT_TOKENS), *range(tail, length, step)]
     for start, stop in itertools.pairwise([*starts, length]):
         chain.update(sha256(tokens.ids[start:stop].tobytes()).digest())
+        if tokens.ids[stop - 1] < 0:  # It may hold too little of an image to identify it.
+            following = tokens.ids[stop : stop + IDENTIFYING_TOKENS]
+            chain.update(following[following < 0].tobytes())
         if (cuts := cuts_within(tokens, start, stop, info)) is not None:
             chain.update(sha256(cuts.tobytes()).digest())
         segments.append(Segment(f"{chain.hexdigest()}.kv", start, stop))

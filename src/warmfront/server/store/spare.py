@@ -14,10 +14,10 @@ import numpy as np
 from warmfront.engine.base import Engine, State
 from warmfront.server.cuts import are_cut_alike, equal_tokens, shared_tokens
 from warmfront.server.jobs import Scope, Tokens
+from warmfront.server.side_stores import SideStores
 
 # Spares that share their pages cost little but their lists of tokens, so those have a limit too.
-_MAX_LISTED_TOKENS = 1 << 24
-_OVERHEAD_TOKENS = 2048
+_OVERHEAD_TOKENS = 512
 _order = attrgetter("packed")
 
 
@@ -33,8 +33,9 @@ class Spare:
 class Spares:
     """A strict cache keeps none."""
 
-    def __init__(self, engine: Engine, *, strict: bool) -> None:
-        self.strict = strict
+    def __init__(self, engine: Engine, side_stores: SideStores) -> None:
+        self.strict = side_stores.strict
+        self._max_listed_tokens = side_stores.spares_bytes // 4
         self._engine = engine
         self._recurrent = bool(engine.info.recurrent_pages)
         self._sorted: dict[Scope, list[Spare]] = {}
@@ -89,7 +90,7 @@ class Spares:
     def make_room(self, pages: int) -> bool:
         """Drop spares until so many pages are free. False if they are not."""
         while self._droppable and (
-            self._engine.free_pages < pages or self._listed_tokens > _MAX_LISTED_TOKENS
+            self._engine.free_pages < pages or self._listed_tokens > self._max_listed_tokens
         ):
             self.drop(next(iter(self._droppable)))
         return self._engine.free_pages >= pages

@@ -1,0 +1,49 @@
+"""One budget for all that the server remembers of requests beside their keys and values."""
+
+from typing import NamedTuple
+
+DEFAULT_SIDE_BYTES = 256 * 2**20
+_KEPT_S = 24 * 3600
+_STRICTLY_KEPT_S = 300
+
+
+class SideStores(NamedTuple):
+    """Each store drops what it has used least recently."""
+
+    total_bytes: int = DEFAULT_SIDE_BYTES
+    strict: bool = False
+
+    @property
+    def responses_bytes(self) -> int:
+        """Responses that a client may name instead of sending them again."""
+        return self.total_bytes * 6 // 16
+
+    @property
+    def analysis_bytes(self) -> int:
+        """Recent prompts, to explain misses by. There is one such store for each provider's API."""
+        return self.total_bytes * 2 // 16
+
+    @property
+    def diagnostics_bytes(self) -> int:
+        """Prompts that a client may ask to be compared with."""
+        return self.total_bytes // 16
+
+    @property
+    def spans_bytes(self) -> int:
+        """Token ids of recent blocks. They spell the prompt, so a strict cache keeps none."""
+        return 0 if self.strict else self.total_bytes * 2 // 16
+
+    @property
+    def spares_bytes(self) -> int:
+        """Token ids of spare work."""
+        return self.total_bytes * 2 // 16
+
+    @property
+    def notes_bytes(self) -> int:
+        """Earlier replies to draft from, and as much again for the keys of lost entries."""
+        return self.total_bytes // 32
+
+    @property
+    def kept_s(self) -> int:
+        """How long unused responses and prompts stay."""
+        return _STRICTLY_KEPT_S if self.strict else _KEPT_S
