@@ -42,7 +42,7 @@ class Reply(NamedTuple):
 class Server:
     def __init__(self, port: int, pid: int, folder: Path) -> None:
         self.folder = folder
-        self._port = port
+        self.port = port
         self._process = psutil.Process(pid)
 
     def send(self, body: dict[str, Any], max_tokens: int, key: str = "benchmark") -> Reply:
@@ -78,6 +78,9 @@ class Server:
             metrics = connection.getresponse().read().decode()
         return float(re.findall(rf'^warmfront_cache_bytes{{tier="{tier}"}} (.+)', metrics, re.M)[0])
 
+    def resident_bytes(self) -> int:
+        return self._process.memory_info().rss
+
     def settle(self) -> None:
         """Wait until its idle work is done, so that it takes no time from whoever runs next."""
         used_s = None
@@ -85,7 +88,7 @@ class Server:
             time.sleep(0.06)
 
     def _connect(self) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
         connection.connect()
         return connection
 
@@ -106,11 +109,11 @@ def _reply(events: Sequence[tuple[float, dict[str, Any]]]) -> Reply:
 
 
 @contextmanager
-def serving(*flags: object) -> Iterator[Server]:
+def serving(*flags: object, model: str = MODEL) -> Iterator[Server]:
     """The command as a user runs it: default settings but for `flags`, ledger and log on."""
     with TemporaryDirectory(prefix="warmfront-benchmark-") as name:
         folder, log = Path(name, "state"), Path(name, "log")
-        words = ["-m", "warmfront", "serve", MODEL, "--port", 0, "--state-dir", folder, *flags]
+        words = ["-m", "warmfront", "serve", model, "--port", 0, "--state-dir", folder, *flags]
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, *map(str, words)], stdout=output, stderr=output

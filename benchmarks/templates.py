@@ -1,9 +1,9 @@
 """Compare warmfront's prompts with transformers' for each chat template in a folder.
 
-    python benchmarks/templates.py FOLDER --python PYTHON [--show]
+    python benchmarks/templates.py FOLDER [--python PYTHON] [--show]
 
-PYTHON has `transformers` and `jinja2`, in an environment of its own because it needs an older
-`tokenizers`. No model is needed: tokens are bytes, and the template's tags. For each conversation,
+It needs the `torch` extra, or a PYTHON that has `transformers` and `jinja2`.
+No model is needed: tokens are bytes, and the template's tags. For each conversation,
 the prompt must be the same text, or differ by one of the rules in docs/agents.md.
 Then the template's own rendering of a thought and of calls is played back as a reply, and must
 parse to them. Last, random logits must give a valid forced call wherever `max_tokens` cuts it.
@@ -27,6 +27,7 @@ from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.anthropic.response import content
 from warmfront.chat.base import ReplyOptions
 from warmfront.chat.formats import load_chat_format
+from warmfront.chat.syntax import PLAIN_TOOLS_INTRO
 from warmfront.engine.sampling import choose
 from warmfront.errors import InputError
 from warmfront.models.model import Model
@@ -42,12 +43,12 @@ for line in sys.stdin:
     print(json.dumps(text), flush=True)
 """
 TAG = re.compile(
-    r'<\|"\|>|<\|[\w:]+\|?>|<\w+\|>|<｜(?!DSML)[^<>｜]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\['  # noqa: RUF001
+    r'<\|"\|>|<\|ifm\|\w+\|>|<\|[\w:]+\|?>|<\w+\|>|<｜(?!DSML)[^<>｜]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\['  # noqa: RUF001
     r"|</?(?:\w+:)?(?:think|tool_call|tool_response|arg_key|arg_value)>|</?s>"
 )
 STOPS = re.compile(r"</s>|\[e~\[|.*(im_end|eot_id|end.of.(text|sentence)|\|call\||return|turn\|).*")
 ANY_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-CLOSES_A_PART = re.compile(r"<\|end\|>|close|sep\||END_(RESPONSE|TEXT)|end_message")
+CLOSES_A_PART = re.compile(r"<\|(close|sep|END_RESPONSE|END_TEXT|end_message)\|>")
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SCHEMA = {
     "type": "object",
@@ -122,6 +123,7 @@ class Subject:
         turn = self.theirs([ASKED, said("Answer one."), user("Question two?")], False, False) or ""
         ends = ANY_TAG.findall(turn.partition("Answer one.")[2].partition("Question")[0])
         ends = [tag for tag in ends if not CLOSES_A_PART.search(tag)][:1]
+        ends = [] if "<|channel|>" in source else ends  # There, <|end|> closes only a part.
         self.tags = sorted({*TAG.findall(source), *TOKENS.values(), *ends}, key=len, reverse=True)
         stopping = [tag for tag in self.tags if STOPS.fullmatch(tag)]
         self.stops = [256 + self.tags.index(tag) for tag in dict.fromkeys(ends + stopping)]
@@ -252,10 +254,19 @@ def compare(subject, turns, tools, thinking):
         return None
     if theirs is None or not keeps_all(theirs, turns):
         return "nothing is lost"
-    if not thinking and theirs.rstrip().endswith("<think>"):
-        ours = ours.removesuffix("\n</think>\n\n")
+    layout = subject.format._layout(ReplyOptions())
+    if tools and not layout.native_tools:
+        return "generic tools" if PLAIN_TOOLS_INTRO in ours else None
+    if not thinking and layout.thought and theirs.rstrip().endswith(layout.thought.opener):
+        ours = ours.removesuffix(layout.thought_end)
         if ours == theirs:
             return "thought closed"
+    if (thought := turns[-2:][0].get("thought")) and thought not in theirs and thought in ours:
+        return (
+            "history kept"
+            if ours.endswith(theirs[theirs.rindex(turns[-1]["text"][:8]) :])
+            else None
+        )
     # Is the turn before the last question written as it was while it was the newest?
     earlier = turns[:-2] if turns[-3:-2] and turns[-3]["role"] == "tool" else turns[:-1]
     if len(turns) > 2 and turns[-1]["role"] == "user":
@@ -264,28 +275,32 @@ def compare(subject, turns, tools, thinking):
         ending = theirs[theirs.rindex(turns[-1]["text"]) :]
         if not theirs.startswith(kept) and ours.startswith(kept) and ours.endswith(ending):
             return "history kept"
-        # Some templates show no thought before an answer even then.
-        thought = turns[-2]["thought"]
-        if thought and thought not in theirs and thought in ours and ours.endswith(ending):
-            return "history kept"
     return None
 
 
 def parses(subject, turn):
     """Whether a turn, as the template writes it, is read back. None if it cannot write it."""
+    if turn["calls"] and not subject.format._layout(ReplyOptions()).native_tools:
+        return None  # The model is told to write the generic format, and not this one.
     start = subject.theirs([ASKED], True, True)
     whole = subject.theirs([ASKED, turn], True, True, reply=False)
     if whole is None or not keeps_all(whole, [ASKED, turn]) or turn["thought"] not in whole:
         return None
+    thought = subject.format._layout(ReplyOptions()).thought
+    if turn["thought"] and thought and start.rstrip().endswith(thought.closer):
+        return None  # Another variable than `enable_thinking` switches its thoughts on.
     # A prompt that opens a thought must have one, so such turns are played with thinking off.
     thinking = bool(turn["thought"])
     if not thinking:
         whole = subject.theirs([ASKED, turn], True, False, reply=False)
         start = subject.theirs([ASKED], True, False)
     shared = len(list(takewhile(bool, map(eq, subject.ids(start), subject.ids(whole)))))
-    if not thinking and subject.ids(start)[shared:] and start.rstrip().endswith("<think>"):
-        shared = len(subject.ids(start.rpartition("<think>")[0]))
-    script = [*subject.ids(whole)[shared:], subject.stops[0]]
+    written = subject.text(subject.ids(whole)[shared:])
+    if not thinking and thought:
+        # The prompt has closed the thought already.
+        before, closed, after = written.partition(thought.closer)
+        written = after.lstrip() if closed and before.strip() in ("", thought.opener) else written
+    script = [*subject.ids(written), subject.stops[0]]
 
     def logits_at(at):
         return np.eye(1, subject.size, script[at], np.float32)[0]
@@ -310,6 +325,7 @@ def forces(subject):
             seed=max_tokens,
         )
         if [block["type"] for block in blocks] != ["tool_use"]:
+            subject.misread.append((f"A forced call of {max_tokens} tokens", blocks))
             return False
         if not jsonschema.Draft202012Validator(SCHEMA).is_valid(blocks[0]["input"]):
             return False
@@ -327,8 +343,8 @@ def check(path, renderer, verbose):
     try:
         subject = Subject(path.read_text(), renderer)
     except InputError as error:
-        print(f"FAIL {path.stem}: {error}")
-        return False
+        print(f"none {path.stem}: {error}")
+        return None
     prompts = {name: compare(subject, *each) for name, each in CONVERSATIONS.items()}
     replies = {
         "answer": parses(subject, said("Answer one.")),
@@ -359,14 +375,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds NAME.jinja files")
     parser.add_argument("--show", action="store_true", help="print how the prompts differ")
-    parser.add_argument("--python", required=True, help="an interpreter that has transformers")
+    parser.add_argument("--python", default=sys.executable, help="one that has transformers")
     arguments = parser.parse_args()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([arguments.python, "-c", RENDERER], **pipes) as renderer:
         paths = sorted(arguments.folder.glob("*.jinja"))
         passed = [check(path, renderer, arguments.show) for path in paths]
-    print(f"{sum(passed)} of {len(passed)} templates pass.")
-    return 0 if passed and all(passed) else 1
+    counts = [passed.count(each) for each in (True, False, None)]
+    print(
+        "{} templates pass, {} fail, and {} are refused as holding no conversation.".format(*counts)
+    )
+    return 0 if True in passed and False not in passed else 1
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def test_pages_are_conserved_through_pauses_and_all_three_tiers(seed, tmp_path):
             rng.choice(files).write_bytes(b"damaged")
         for _ in range(rng.choice([1, 2, 90])):
             rig.scheduler.step() if rig.scheduler.busy else rig.scheduler.idle()
-            paused |= rig.scheduler._paused.keys()
+            paused |= rig.scheduler._continued.keys()
         assert rig.store.host.used_bytes <= 70 * PAGE_BYTES
     rig.engine.fail_next = False
     rig.finish()

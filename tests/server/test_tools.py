@@ -13,6 +13,7 @@ from tests.server.harness import server
 from tests.server.prompts import PASSAGE
 from warmfront.apis.answer import Delta
 from warmfront.engine.base import Hardware
+from warmfront.server.http.workspaces import read_keys
 from warmfront.server.jobs import OfSibling
 
 ASKED = [{"role": "system", "content": PASSAGE}, {"role": "user", "content": "Describe it."}]
@@ -183,6 +184,7 @@ def test_the_model_goes_by_its_served_name_and_states_its_context(small):
         ("/v1/chat/completions", {"messages": ASKED, "logit_bias": {"271": 1}}, "end at 270"),
         ("/v1/chat/completions", {"messages": ASKED, "logit_bias": {"x": 1}}, "logit_bias"),
         ("/v1/chat/completions", {"messages": ASKED, "top_logprobs": 2}, "needs logprobs"),
+        ("/v1/completions", {"prompt": "a", "ignore_eos": True, "json_schema": {}}, "a grammar"),
         ("/v1/responses", {"input": "Hi", "n": 2}, "does not support n"),
         ("/detokenize", {"tokens": [271]}, "from 0 to 270"),
         ("/tokenize", {}, "Field required"),
@@ -196,3 +198,13 @@ def test_a_bad_request_is_refused_by_name(small, path, fields, message):
 def test_a_refusal_reaches_the_sdk_as_its_own_error(small):
     with pytest.raises(openai.BadRequestError, match="0 needs echo"):
         small.openai().completions.create(model="any", prompt="a", max_tokens=0)
+
+
+def test_with_two_keys_the_console_heeds_the_same_one_as_the_api(tiny, tmp_path):
+    (keys := tmp_path / "keys").write_text("sk-right")
+    with server(tmp_path, tiny, keys=read_keys(keys)) as served:
+        for key, bearer, status in (("sk-right", "sk-wrong", 200), ("sk-wrong", "sk-right", 401)):
+            get = partial(served.http(key).get, headers={"authorization": f"Bearer {bearer}"})
+            assert [get(path).status_code for path in ("/v1/models", "/console/api/overview")] == [
+                status
+            ] * 2

@@ -7,6 +7,7 @@ from typing import Any
 
 from warmfront.chat.syntax import (
     CALL_ID,
+    CDATA,
     INDEX,
     NAME,
     THOUGHTS,
@@ -21,6 +22,7 @@ from warmfront.chat.template import Template, mark
 
 _NUMBERS = {"zqa": 7771, "zqb": 7772}
 _STRINGS = {"zqa": "7771", "zqb": "7772"}
+_QUOTED = {"zqa": 'say "so"'}
 _OF_EACH_TYPE = {"zqc": True, "zqb": None, "zqa": {"b": [1, "x"], "a": False}, "zqd": ["x", True]}
 _FIELDS = re.compile(f"{NAME}(.*?)zqa(.*?)7771(.*?)zqb.*?7772", re.DOTALL)
 _PYTHON_TYPES: tuple[tuple[type, ...], ...] = (
@@ -43,7 +45,7 @@ def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSynt
     for thought in THOUGHTS:
         before = before.rpartition(thought.closer)[2]
     before = before.lstrip()
-    turn_end = next(iter(atoms(to_user.strip())), None)
+    turn_end = _turn_end(to_user)
     ends_turn = turn_end is not None and turn_end in after
     after = after.partition(turn_end)[0] if turn_end else after
     if len(two) == 3:
@@ -66,13 +68,21 @@ def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSynt
         return None  # Nothing would tell a call from text.
     if syntax.fields:
         syntax = _with_values(template, syntax, syntax.fields)
-    return syntax if _agrees(template, syntax, _STRINGS) else None
+    return syntax if all(_agrees(template, syntax, each) for each in (_STRINGS, _QUOTED)) else None
 
 
 def spelt(syntax: CallSyntax, arguments: dict[str, Any]) -> str:
     """The first call of a made-up turn."""
-    blanks = {NAME: NAME, CALL_ID: CALL_ID, INDEX: "0"}
+    blanks = {NAME: NAME, CALL_ID: CALL_ID, INDEX: str(syntax.first_index)}
     return "".join(map(str, syntax.spell(arguments, blanks, lambda text: [text])))
+
+
+def _turn_end(to_user: str) -> str | None:
+    """The tag that ends a turn. One that closes several things, as in Kimi K3, would not tell."""
+    parts = atoms(to_user.strip())
+    if parts and len(parts[0]) > 1 and parts.count(parts[0]) > 1:
+        return next((x for x in parts if x[0] == "<" and parts.count(x) == 1), parts[0])
+    return next(iter(parts), None)
 
 
 def _written(template: Template, letter: str, arguments: dict[str, Any]) -> str:
@@ -112,14 +122,28 @@ def _body(template: Template) -> tuple[CallSyntax, re.Pattern[str]] | None:
     if not found[2].strip() or not (closer.strip() or quote):
         return None  # Nothing would end a key, or a string.
     syntax = CallSyntax("", "", after_name=found[1].removesuffix(opener), fields=fields)
+    counts = len({each[0] for each in _FIELDS.findall(_written(template, "D", _NUMBERS))}) > 1
+    if counts and (index := re.search(r"\b[01]\b", syntax.after_name)):
+        after_name = syntax.after_name[: index.start()] + INDEX + syntax.after_name[index.end() :]
+        syntax = syntax._replace(after_name=after_name, first_index=int(index[0]))
     return syntax, re.compile(_FIELDS.pattern + re.escape(closer), re.DOTALL)
 
 
 def _with_values(template: Template, syntax: CallSyntax, fields: FieldSyntax) -> CallSyntax:
     """Find how values other than strings are written, and what stands for no arguments."""
-    start, end = map(re.escape, syntax.frame)
+    start, end = (re.escape(x.replace(INDEX, str(syntax.first_index))) for x in syntax.frame)
     if found := re.search(rf"{start}(\s*){end}", _written(template, "C", {})):
         fields = fields._replace(empty=found[1])
+    if fields.assign != fields.assign_text:
+        values: list[Any] = [True, None, [7771], {"zqb": 7771}]
+        texts = [_written(template, "C", {"zqa": value}).partition("zqa")[2] for value in values]
+        assigns = [
+            (type(value), text.partition(spaced_json(value) + fields.closer)[0])
+            for value, text in zip(values, texts, strict=True)
+            if spaced_json(value) + fields.closer in text
+        ]
+        fields = fields._replace(typed_assigns=tuple(x for x in assigns if x[1] != fields.assign))
+    fields = fields._replace(cdata="<".join(CDATA) in _written(template, "C", {"zqa": "<"}))
     candidates = [
         syntax._replace(fields=fields._replace(nests=nests, python_types=types))
         for nests, types in product((False, True), _PYTHON_TYPES)

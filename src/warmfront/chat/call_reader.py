@@ -4,6 +4,7 @@ The steps are generators, which yield while they wait for more text. So each cha
 about once, and the result cannot depend on where the text was split.
 """
 
+import ast
 import re
 from collections.abc import Collection, Generator, Mapping
 from typing import Any, TypeVar
@@ -11,7 +12,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from warmfront.chat.schemas import Schema, admits, is_text, property_of
-from warmfront.chat.syntax import BLANKS, CallSyntax, FieldSyntax, atoms, spaced_json
+from warmfront.chat.syntax import (
+    BLANKS,
+    CALL_ID,
+    CDATA,
+    CallSyntax,
+    FieldSyntax,
+    atoms,
+    spaced_json,
+)
 from warmfront.prompt.jsontext import Json, decode
 
 Value = TypeVar("Value")
@@ -87,7 +96,9 @@ class CallReader:
         else:
             arguments = yield from self._named_arguments()
         # A model may stop before the tail, but fields without it might be only some of them.
-        yield from self._expect(syntax.tail, 1 if syntax.fields else 0)
+        if not (yield from self._take(syntax.tail, 1 if syntax.fields else 0)):
+            # Only history has the id that some templates write after the arguments.
+            yield from self._expect(syntax.tail[-1] if CALL_ID in syntax.tail else syntax.tail)
         self.arguments = spaced_json(arguments)
 
     def _unwrap(self, call: dict[str, Any]) -> Json:
@@ -134,7 +145,7 @@ class CallReader:
             flagged = fields.assign_text != fields.assign
             is_string = flagged and (yield from self._take(fields.assign_text))
             if not is_string:
-                yield from self._expect(fields.assign)
+                yield from self._expect_one_of(fields.other_assigns)
             if fields.quote:
                 arguments[key] = yield from self._literal(fields, outermost=True)
                 yield from self._expect(fields.closer)
@@ -142,13 +153,15 @@ class CallReader:
             text = yield from self._until(fields.closer.strip())
             text = text.removeprefix(fields.assign[len(fields.assign.rstrip()) :])
             text = text.removesuffix(fields.closer[: -len(fields.closer.lstrip())])
+            if fields.cdata and text.startswith(CDATA[0]) and text.endswith(CDATA[1]):
+                text, is_string = text.removeprefix(CDATA[0]).removesuffix(CDATA[1]), True
             arguments[key] = text if is_string else self._typed(text, key, flagged=flagged)
 
     def _typed(self, text: str, key: str, *, flagged: bool) -> Json:
         """A value that is written bare, so that only its schema tells `1` from `"1"`."""
         schema = property_of(self._tools[self.name], key)
         try:
-            value = _scalar(text.strip())
+            value = _bare(text.strip())
         except ValueError:
             return text
         if flagged or (self.name in self._held and not is_text(schema)):
@@ -219,11 +232,17 @@ class CallReader:
         if not (yield from self._take(framing, enough)):
             raise MalformedError
 
+    def _expect_one_of(self, framings: list[str]) -> Step[None]:
+        for framing in framings:
+            if (yield from self._take(framing)):
+                return
+        raise MalformedError
+
     def _take(self, framing: str, enough: int | None = None) -> Step[bool]:
         """Take framing, however it is spaced. The text may end after `enough` of its parts."""
         start = self._at
         for taken, atom in enumerate(each for each in atoms(framing) if not each.isspace()):
-            if BLANKS.fullmatch(atom):
+            if BLANKS.fullmatch(atom) or atom.isdigit():  # A number counts the calls.
                 yield from self._word(_NOT_NAME)
                 continue
             yield from self._peek()
@@ -278,6 +297,19 @@ class CallReader:
 
 def _scalar(text: str) -> Json:
     return msgspec.json.decode(_PYTHON_WORDS.get(text, text))
+
+
+def _bare(text: str) -> Json:
+    """JSON, or a list or dictionary as Python prints it, which some templates do."""
+    try:
+        return _scalar(text)
+    except ValueError:
+        if not text.startswith(("[", "{")):
+            raise
+    try:
+        return decode(spaced_json(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ValueError from None
 
 
 def _unescape(found: re.Match[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,14 +125,14 @@ class Constraint:
             self._unfinished = number[0] if (number := _OPEN_NUMBER.search(written)) else b""
         return True
 
-    def ending(self, tags: list[int], text_closer: list[int]) -> list[int]:
+    def ending(self, tags: list[int], text_closer: list[int]) -> Iterator[int]:
         """Take tokens that satisfy a grammar soon, without the model. `tags` may be needed."""
-        ids: list[int] = []
         uses: Counter[int] = Counter()
         tags = tags + text_closer[:1]  # It ends a number too.
-        while not self.satisfied and len(ids) < _LONGEST_ENDING_TOKENS:
+        while not self.satisfied and uses.total() < _LONGEST_ENDING_TOKENS:
             if self._in_bare_text() and (taken := list(filter(self.advance, text_closer))):
-                ids += taken
+                uses.update(taken)
+                yield from taken
                 continue
             closers = [self._index.quote_id] if self._in_string else self._index.closing_ids + tags
             token_id = next(filter(self.advance, closers), None)
@@ -143,8 +143,7 @@ class Constraint:
             if token_id is None:
                 break
             uses[token_id] += 1
-            ids.append(token_id)
-        return ids
+            yield token_id
 
     def _in_bare_text(self) -> bool:
         breaks = [self._index.bare_text_id] * 3

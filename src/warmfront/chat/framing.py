@@ -5,6 +5,7 @@ So a template that rewrites history, or moves the system text to the newest turn
 what is already written.
 """
 
+import re
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -12,7 +13,15 @@ from typing import NamedTuple
 from warmfront.chat import definitions
 from warmfront.chat.call_probe import probe_calls, spelt
 from warmfront.chat.definitions import Definitions
-from warmfront.chat.syntax import CALL_ID, PLAIN_CALLS, THOUGHTS, CallSyntax, ThoughtSyntax
+from warmfront.chat.syntax import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    PLAIN_CALLS,
+    THOUGHTS,
+    CallSyntax,
+    ThoughtSyntax,
+)
 from warmfront.chat.template import THOUGHT_MARK, Template, between, mark
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.errors import InputError
@@ -125,9 +134,13 @@ def _turns(template: Template, kinds: list[str]) -> Framing:
 def _gap(template: Template, left: str, right: str) -> str | None:
     """As history has it, or else as the newest turn does, for templates that drop old content."""
     at = len(_LEAD_IN[left])
-    for lead_out in (_LEAD_OUT[right], ""):
-        text = template.write(_LEAD_IN[left] + right + lead_out)
-        if (gap := between(text, mark(at - 1), mark(at), blanks=right == RESULT)) is not None:
+    # Two results follow two calls, unless the template takes only one.
+    lead_ins = ["UDR"] * (left == right == RESULT) + [_LEAD_IN[left]]
+    for lead_in, lead_out in product(lead_ins, (_LEAD_OUT[right], "")):
+        text = template.write(lead_in + right + lead_out)
+        if (
+            gap := between(text, mark(at - 1), mark(at), blanks=right == RESULT)
+        ) is not None and NAME * 2 not in gap:
             return gap
     return None
 
@@ -156,6 +169,12 @@ def _results(template: Template, calls: CallSyntax) -> Framing:
     if first is None or further is None or _gap(template, RESULT, ASSISTANT) is None:
         return {}
     after_text = first.removeprefix(calls.closer)
+    if calls.fields and INDEX in calls.after_name:
+        # A result quotes its call's number in the same words.
+        label = re.escape(calls.after_name.partition(INDEX)[0].split()[-1])
+        first, after_text, further = (
+            re.sub(rf"({label})\d+", rf"\g<1>{INDEX}", x) for x in (first, after_text, further)
+        )
     return {(CALL, RESULT): first, (ASSISTANT, RESULT): after_text, (RESULT, RESULT): further}
 
 
@@ -216,6 +235,7 @@ def _thoughts(
     fitting = [x for x in THOUGHTS if x.opener in shown] + [
         x for x in THOUGHTS if x.closer in tokens
     ]
+    fitting += [x for x in THOUGHTS if x.header_end and x.opener in template.source]
     if (syntax := next(iter(fitting), None)) is None:
         return None, {}
     # A template may show no thought, or only some, though its model writes them.

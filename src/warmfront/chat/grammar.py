@@ -130,7 +130,8 @@ class _GrammarRules:
             text = encode(whole).replace(b'"$ref":"#', b'"$ref":"#/$defs/whole')
             part = decode(text) if b'"$ref"' in encode(part) else {"allOf": [part]}
             value = self._rule(_json(part, root, lenient=not strict))
-            start = self.framing(fields.opener + NAME + fields.assign, key)
+            starts = (self.framing(fields.opener + NAME + x, key) for x in fields.other_assigns)
+            start = f"({' | '.join(starts)})"
             return f"{start} {value} {self.framing(fields.closer)}"
         start = self.framing(fields.opener + NAME + fields.assign_text + fields.quote, key)
         end = fields.quote + fields.closer

@@ -69,12 +69,25 @@ class ChatLayout:
                 rf"\s*{re.escape(self.thought.closer)}\s*", found.framing[THOUGHT, ASSISTANT]
             )
             self.thought_end = end[0] if end else self.thought.closer
-        gaps = history, found.framing[USER, CALL].removesuffix(self.calls.opener)
-        answer, call = (gap.removeprefix(plain) if gap.startswith(plain) else "" for gap in gaps)
         has_headers = self.thought is not None and self.thought.header_end
-        self.answer_lead = answer if has_headers else ""
-        self.call_lead = call if has_headers or call.isspace() else ""
+        closed = plain + self.thought_end * self._ends_in_thought(plain)
+        gaps = history, found.framing[USER, CALL].removesuffix(self.calls.opener)
+        answer, call = (gap.removeprefix(closed) if gap.startswith(closed) else "" for gap in gaps)
+        if self.thought and not has_headers and (not answer or self.thought.closer in answer):
+            after_thought = found.framing[THOUGHT, ASSISTANT].rpartition(self.thought.closer)[2]
+            answer = after_thought.lstrip()
+        self.answer_lead = answer if answer.strip() else ""
+        self.call_lead = call if has_headers or call.isspace() or call == self.answer_lead else ""
         """What the model itself must write before an answer or a call, such as its channel."""
+        ending = vocabulary.parse(found.framing[ASSISTANT, USER])
+        stop = next((at for at, x in enumerate(ending) if x in vocabulary.stop_ids), 0)
+        spelt = (
+            x if isinstance(x, str) else vocabulary.decode([x])
+            for x in ending[:stop]
+            if not isinstance(x, tuple)
+        )
+        self.answer_frame = ("", "") if has_headers else (answer.removeprefix(" "), "".join(spelt))
+        """What the model writes around an answer, up to the token that stops it."""
         self.reply_starts_with_space = vocabulary.prepends_space or history == f"{plain} "
         """Whether a reply's first space is framing, which history will write again."""
 

@@ -12,7 +12,7 @@ from typing import Literal
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Event, Stop
 from warmfront.chat.call_reader import CallReader, MalformedError
 from warmfront.chat.schemas import Schema
-from warmfront.chat.syntax import OWN_ID_PREFIX, THOUGHTS, CallSyntax, ThoughtSyntax
+from warmfront.chat.syntax import BLANKS, OWN_ID_PREFIX, THOUGHTS, CallSyntax, ThoughtSyntax
 
 Thinking = Literal["never", "maybe", "begun"]
 
@@ -32,10 +32,12 @@ class ReplyParser:
         parallel_calls: bool = True,
         held: Collection[str] = (),
         hidden: Collection[str] = (),
+        frame: tuple[str, str] = ("", ""),
     ) -> None:
         """`tools` are schemas by name, and a grammar writes the calls of those that are `held`.
 
         `hidden` are the control tokens of the syntax, which are left out where they fit nothing.
+        `frame` is what the model writes before an answer and after it, which is no part of it.
         """
         self.call_count = 0
         self.stop: Stop | None = None
@@ -44,7 +46,8 @@ class ReplyParser:
         """The call that is being written."""
         self._syntax, self._thought_syntax = syntax, thought
         self._tools, self._held = tools, held
-        self._call_tag = next(iter((syntax.opener + syntax.head).split()), "")
+        self._call_tag = next(iter(BLANKS.split(syntax.opener + syntax.head)[0].split()), "")
+        self._lead, self._tail = frame
         self._hidden = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
         self._stop_sequences = [sequence for sequence in stop_sequences if sequence]
         self._parallel_calls = parallel_calls
@@ -137,12 +140,23 @@ class ReplyParser:
             self._buffer = self._buffer.lstrip(" \t\r\n;" if self.call_count else None)
         if self._thought_syntax.header_end:
             return self._text_up_to_header()
+        if self._lead:
+            start_of_text = self._buffer.lstrip(" ")
+            if self._lead.startswith(start_of_text) and not self._ended:
+                return False
+            if start_of_text.startswith(self._lead):
+                self._buffer = start_of_text.removeprefix(self._lead)
+            self._lead = ""
+        if self._ended:
+            self._buffer = self._buffer.removesuffix(self._tail)
         text, start = self._buffer, self._call_start()
         if start is not None:
             text = text[:start].rstrip()
             self._begin_call(start + (len(self._call_tag) or 1) - len(text))
         elif self._tools and not self._ended:
             text = text[: len(text) - _overlap(text, self._call_tag)].rstrip()
+        if start is None and self._tail and not self._ended:
+            text = text[: len(self._buffer) - _overlap(self._buffer, f"{self._tail}\0")]
         self._take_text(len(text))
         return start is not None
 

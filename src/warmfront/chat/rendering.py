@@ -291,7 +291,11 @@ class _SpanWriter:
         layout = self._layout
         self._call_index = self._call_index + 1 if self._kind == CALL else 0
         blanks = self._calls[call_id] = self._blanks(call_id, name)
-        if INDEX in layout.calls.after_name and call_id.startswith(syntax.OWN_ID_PREFIX):
+        if (
+            INDEX in layout.calls.after_name
+            and not layout.calls.fields
+            and call_id.startswith(syntax.OWN_ID_PREFIX)
+        ):
             # The model numbered this call, and looks for its result under that id, not ours.
             blanks[CALL_ID] = f"{layout.calls.head.rpartition('>')[2]}{name}:{self._call_index}"
         return self._alone(CALL, layout.calls.spell(arguments, blanks, layout.parse))
@@ -300,7 +304,11 @@ class _SpanWriter:
         native = self._layout.native_tools
         if native and native.short_ids and not _SHORT_ID.fullmatch(call_id):
             call_id = sha256(encode(call_id)).hexdigest()[:9]
-        return {NAME: name, CALL_ID: call_id, INDEX: str(self._call_index)}
+        return {
+            NAME: name,
+            CALL_ID: call_id,
+            INDEX: str(self._call_index + self._layout.calls.first_index),
+        }
 
     def _result(self, pieces: Span, call_id: str) -> Span:
         parse, native = self._layout.parse, self._layout.native_tools

@@ -82,10 +82,17 @@ class SampledReply:
         if self._thought.header_end:
             # The same tokens frame every part, so none can be ruled out.
             self._call_tags, thought_tags = self._call_tags + thought_tags, []
-        tags = {*self._call_tags, *thought_tags} - self._vocabulary.stop_ids
+        lead, tail = ("", "") if options.is_raw else layout.answer_frame
+        tags = {
+            *self._call_tags,
+            *thought_tags,
+            *self._controls(lead, tail),
+        } - self._vocabulary.stop_ids
         self._silent = self._vocabulary.special_ids - tags
         self._foreign = {*self._vocabulary.control_ids.values()} - tags
-        self._thought_tags = thought_tags
+        # Where a thought's tags are made of tokens that frame other things too, those stay free.
+        shared = {*self._call_tags, *self._controls(lead, tail)}
+        self._thought_tags = [each for each in thought_tags if each not in shared]
         self._ends = [each for each in self._vocabulary.stop_ids if each < self._vocabulary.size]
         no_calls = options.tool_choice == "none" and not self._thought.header_end
         self._banned = self._controls(calls.opener + calls.head)[:1] if no_calls else []
@@ -98,6 +105,7 @@ class SampledReply:
             stop_sequences=() if self._constraint else options.stop_sequences,
             parallel_calls=options.parallel_calls and options.tool_choice != "tool",
             held=inputs if self._constraint else self._strict,
+            frame=("" if after == ASSISTANT else lead, tail),
             hidden=[self._vocabulary.token_bytes(each).decode() for each in hidden],
         )
 
@@ -231,10 +239,13 @@ class SampledReply:
         if self._parser.call_count:
             return [*self._parser.finish(flush=False), Stop("max_tokens")]
         closer = self._encode(text_closer(self._layout.calls.fields))
-        ending = self._constraint.ending(self._call_tags, closer)
+        events: list[Event] = []
+        for token_id in self._constraint.ending(self._call_tags, closer):
+            events += self._read(token_id)
+            if self._parser.call_count:  # The grammar might lead on into further calls.
+                return [*events, *self._parser.finish(flush=False), Stop("max_tokens")]
         if self._forced and not self._constraint.satisfied:
-            return [*self._parser.finish(flush=False), Stop("max_tokens")]
-        events = [event for each in ending for event in self._read(each)]
+            return [*events, *self._parser.finish(flush=False), Stop("max_tokens")]
         return events + self._finish(complete=False)
 
     def _finish(self, *, complete: bool) -> list[Event]:

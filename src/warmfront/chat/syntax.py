@@ -14,6 +14,7 @@ NAME, CALL_ID, INDEX = "Zq_tool", "Zq0000000", "Zq_index"
 """Blanks in framing: a tool's name, a call's id and its place in the turn."""
 BLANKS = re.compile(f"({NAME}|{CALL_ID}|{INDEX})")
 OWN_ID_PREFIX = "toolu_"
+CDATA = "<![CDATA[", "]]>"
 
 PLAIN_TOOLS_INTRO = """\
 You can call the tools listed below. To call one, write:
@@ -47,6 +48,13 @@ THOUGHTS = (
     ThoughtSyntax("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|message|>"),
     ThoughtSyntax("<seed:think>", "</seed:think>"),
     ThoughtSyntax("<mm:think>", "</mm:think>"),
+    ThoughtSyntax("<think:opensource>", "</think:opensource>"),
+    ThoughtSyntax("<ifm|think>", "</ifm|think>"),
+    ThoughtSyntax("<|START_THINKING|>", "<|END_THINKING|>"),
+    ThoughtSyntax("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ThoughtSyntax("<|content_thinking|>", "<|end_message|><|message_model|>"),
+    ThoughtSyntax("to=self<|message|>", "<|eom|><|start|>assistant"),
+    ThoughtSyntax("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
 )
 
 
@@ -66,17 +74,29 @@ class FieldSyntax(NamedTuple):
     """Values that are written as Python prints them, and not as JSON."""
     nests: bool = False
     """Whether objects are written like the arguments themselves, with keys bare and sorted."""
+    typed_assigns: tuple[tuple[type, str], ...] = ()
+    """In place of `assign` before values of these types, where the syntax names the type."""
+    cdata: bool = False
+    """Whether a string with markup or a line break is wrapped as XML does it."""
+
+    @property
+    def other_assigns(self) -> list[str]:
+        """All that may stand before a value that is no string."""
+        return [self.assign, *(assign for _, assign in self.typed_assigns)]
 
     def spell(self, arguments: dict[str, Any], parse: Parse) -> Iterator[Piece]:
         yield from parse("" if arguments else self.empty)
         for at, key in enumerate(sorted(arguments, key=str.lower) if self.nests else arguments):
             value = arguments[key]
             yield from (*parse((self.separator if at else "") + self.opener), key)
-            yield from parse(self.assign_text if isinstance(value, str) else self.assign)
+            assigns = {**dict(self.typed_assigns), str: self.assign_text}
+            yield from parse(assigns.get(type(value), self.assign))
             yield from (*self._value(value, parse), *parse(self.closer))
 
     def _value(self, value: Json, parse: Parse) -> Iterator[Piece]:
-        if isinstance(value, str):
+        if isinstance(value, str) and self.cdata and not {*"<&\n"}.isdisjoint(value):
+            yield value.join(CDATA)
+        elif isinstance(value, str):
             yield from (*parse(self.quote), value, *parse(self.quote))
         elif self.nests and isinstance(value, dict):
             yield from ("{", *self.spell(value, parse), "}")
@@ -104,6 +124,7 @@ class CallSyntax(NamedTuple):
     opener: str = ""
     separator: str = "\n"
     closer: str = ""
+    first_index: int = 0
 
     @property
     def frame(self) -> tuple[str, str]:

@@ -49,13 +49,15 @@ class Template:
             _message(letter, around.format(mark(at)), arguments, call_id, thought_block)
             for at, letter in enumerate(shape)
         ]
-        try:
-            return self._template.render(
-                {**self.variables, **variables}, messages=messages, add_generation_prompt=True
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            self.last_error = str(error)
-            return ""
+        # Some templates insist on a thought, even an empty one.
+        for each in (messages, [{"reasoning_content": ""} | message for message in messages]):
+            try:
+                return self._template.render(
+                    {**self.variables, **variables}, messages=each, add_generation_prompt=True
+                )
+            except Exception as error:  # A template is a program, and may fail in any way.
+                self.last_error = str(error)
+        return ""
 
 
 def mark(position: int) -> str:

@@ -128,7 +128,19 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
         *monitor_routes(monitor, bound_host=settings.host, workspace_of=workspace_of),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    return _guarded(Starlette(routes=routes, exception_handlers=handlers), settings)
+    return _guarded(_with_one_key(Starlette(routes=routes, exception_handlers=handlers)), settings)
+
+
+def _with_one_key(app: ASGIApp) -> ASGIApp:
+    """Of two keys, the API takes `x-api-key`. The console must show that same workspace."""
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = scope.get("headers", ())
+        if any(name == b"x-api-key" and value for name, value in headers):
+            scope = {**scope, "headers": [each for each in headers if each[0] != b"authorization"]}
+        await app(scope, receive, send)
+
+    return route
 
 
 def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:

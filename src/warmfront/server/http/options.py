@@ -86,6 +86,8 @@ def reply_options(
     schemas = [each for each in (output_schema, request.json_schema) if each is not None]
     if len(schemas) + bool(request.grammar) > 1:
         raise ApiError(400, "Give only one of json_schema, grammar and an output format.")
+    if (request.ignore_eos or request.min_tokens) and (schemas or request.grammar):
+        raise ApiError(400, "ignore_eos and min_tokens cannot hold a reply that a grammar ends.")
     variables = dict(request.chat_template_kwargs)
     if effort not in (None, "none"):
         variables.setdefault("reasoning_effort", "low" if effort == "minimal" else effort)
