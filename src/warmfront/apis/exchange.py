@@ -33,7 +33,7 @@ UNIQUE_ID_CHARS = 16
 """Providers' ids are longer. A shorter one is a gateway's constant, or a counter."""
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Exchange:
     """It has a request, a bill, or both."""
 
@@ -90,7 +90,8 @@ class Exchange:
     @property
     def scope(self) -> tuple[str, str]:
         """Who holds its cache, and for which workspace. No two scopes share anything."""
-        return SELF_HOSTED if self.server else self.platform or self.provider, self.workspace
+        platform = self.platform
+        return SELF_HOSTED if platform in SERVERS else platform or self.provider, self.workspace
 
     @property
     def server(self) -> str:
@@ -117,20 +118,16 @@ def make_exchange(
         provider = Provider.GEMINI
     provider = provider or (route.provider if route else _body_provider(request, response))
     model, url = _model(provider, request, response, url), url and url.partition("?")[0]
-    return Exchange(
-        provider=provider,
-        platform=_platform(url or "", model, response) if url or response.server else "",
-        model=model,
-        method=method,
-        url=url,
-        betas=tuple(sorted({name.strip() for name in betas.split(",")} - {""})) if betas else (),
-        status=_FAILED if status is None and response.failed else status,
-        request=request,
-        response_id=response.id,
-        bill=response.bill,
-        stop_reason=response.stop_reason,
-        failure=response.failure,
-    )
+    exchange = Exchange(provider, model)
+    if url or response.server:
+        exchange.platform, exchange.url = _platform(url or "", model, response), url
+    if betas:
+        exchange.betas = tuple(sorted({name.strip() for name in betas.split(",")} - {""}))
+    exchange.method, exchange.request = method, request
+    exchange.status = _FAILED if status is None and response.failed else status
+    exchange.response_id, exchange.bill = response.id, response.bill
+    exchange.stop_reason, exchange.failure = response.stop_reason, response.failure
+    return exchange
 
 
 def named_provider(name: str) -> Provider | None:

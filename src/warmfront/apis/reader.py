@@ -269,7 +269,7 @@ def _response(fields: Fields) -> Response:
         reason if isinstance(reason, str) else None,
         bill is None and bool(get("error")),
         provider,
-        Failure(failure) if failure in _FAILURES else None,
+        Failure(failure) if failure and failure in _FAILURES else None,
         server,
     )
 

@@ -47,11 +47,12 @@ class Rates(NamedTuple):
 
     def input_usd(self, usage: Usage) -> float:
         """Uncached input, reads and writes."""
+        uncached, read, short, long, _ = usage
         return (
-            usage.uncached_tokens * self.input
-            + usage.read_tokens * self.read
-            + usage.short_write_tokens * self.short_write
-            + usage.long_write_tokens * self.long_write
+            uncached * self.input
+            + read * self.read
+            + short * self.short_write
+            + long * self.long_write
         )
 
     def output_usd(self, usage: Usage) -> float:

@@ -20,12 +20,8 @@ class Usage(NamedTuple):
 
     @property
     def prompt_tokens(self) -> int:
-        return (
-            self.uncached_tokens
-            + self.read_tokens
-            + self.short_write_tokens
-            + self.long_write_tokens
-        )
+        uncached, read, short, long, _ = self
+        return uncached + read + short + long
 
     @property
     def cached_tokens(self) -> int:

@@ -75,8 +75,9 @@ class Analyser:
             self._by_body.judge(facts, request, diagnosis, remember=remember)
         else:
             self._by_bill.judge(facts, diagnosis)
-        context.name_conversation(diagnosis)
-        if diagnosis.provider is Provider.OPENAI and remember:
+        if not diagnosis.conversation:
+            context.name_conversation(diagnosis)
+        if facts.response_id and remember and diagnosis.provider is Provider.OPENAI:
             context.references.answered(facts, diagnosis.conversation)
 
         if facts.bill and diagnosis.billed:

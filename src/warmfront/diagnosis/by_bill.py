@@ -8,11 +8,12 @@ from warmfront.diagnosis import fixes, usage_only
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.judging import Context, is_long, lacks_writes
 from warmfront.diagnosis.lineage.blind_spots import Sight
-from warmfront.diagnosis.lineage.usage import cached_tokens
+from warmfront.diagnosis.lineage.usage import BilledRequest, cached_tokens
 from warmfront.diagnosis.results import Cause, Diagnosis, Estimate, Miss, Unjudged
 from warmfront.prompt.keys import key_root
 
 _MOST_TENTATIVE = 1000
+_NAMED = Sight.NAMED_BILL
 
 
 class BillJudge:
@@ -38,17 +39,19 @@ class BillJudge:
             diagnosis.unjudged = self._nameless(facts, diagnosis, usage) if usage else missing
             self._note(facts, Sight.NAMELESS_BILL, None, usage)
         else:
-            recent = context.bills.recent(facts.scope, context.name_conversation(diagnosis))
+            recent = context.bills.recent(facts.scope, name or context.name_conversation(diagnosis))
             model, start_s = identity(facts.model), facts.moment.start_s
             read_tokens = usage_only.expected_read(recent, model, start_s, facts.rules)
             unknown_start = prompt is not None and not recent
-            diagnosis.unjudged = self._compare(facts, diagnosis, usage) if usage else missing
+            diagnosis.unjudged = (
+                self._compare(facts, diagnosis, usage, recent) if usage else missing
+            )
             if usage and not (diagnosis.miss or diagnosis.unjudged):
-                hidden = context.may_hide_miss(facts, Sight.NAMED_BILL, usage, name)
+                hidden = context.may_hide_miss(facts, _NAMED, usage, name)
                 if hidden if prompt is None else unknown_start and is_long(facts, usage):
                     diagnosis.unjudged = Unjudged.NO_EARLIER_REQUEST
             if prompt is None:
-                self._note(facts, Sight.NAMED_BILL, name, usage)
+                self._note(facts, _NAMED, name, usage)
         if read_tokens is not None:
             sent_tokens = sum(block.tokens for block in prompt.blocks) if prompt else 0
             diagnosis.predicted = Estimate(Usage(sent_tokens, read_tokens))
@@ -59,6 +62,8 @@ class BillJudge:
             return Unjudged.NO_RESPONSE if diagnosis.by_prediction else Unjudged.NO_USAGE
         if facts.usage is None:
             return Unjudged.SEVERAL_CALLS
+        if facts.bill.counts_cache and facts.bill.counts_writes and not facts.rules.evicts:
+            return None
         # With no read either, it may be a miss that wrote its whole prompt again.
         unread = not facts.usage.read_tokens and not is_long(facts, facts.usage)
         if self._context.lacks_counts(facts, facts.usage) or (unread and lacks_writes(facts)):
@@ -79,7 +84,8 @@ class BillJudge:
         new_name = context.name_conversation(diagnosis)
         root = key_root(*facts.scope, identity(facts.model))
         diagnosis.conversation = context.bills.link(root, usage, facts.rules, new_name)
-        missing = self._compare(facts, diagnosis, usage, nameless=True)
+        recent = context.bills.recent(facts.scope, diagnosis.conversation)
+        missing = self._compare(facts, diagnosis, usage, recent, nameless=True)
         if diagnosis.miss:
             return None
         unlinked = diagnosis.conversation == new_name and context.blind_spots.has_seen(facts.scope)
@@ -89,12 +95,17 @@ class BillJudge:
         return missing or (Unjudged.NO_EARLIER_REQUEST if hidden else None)
 
     def _compare(
-        self, facts: Facts, diagnosis: Diagnosis, usage: Usage, *, nameless: bool = False
+        self,
+        facts: Facts,
+        diagnosis: Diagnosis,
+        usage: Usage,
+        recent: list[BilledRequest],
+        *,
+        nameless: bool = False,
     ) -> Unjudged | None:
         """Put any miss into the diagnosis. Otherwise say what keeps one from being ruled out."""
         rules, key = facts.rules, (facts.scope, diagnosis.conversation)
-        reading = usage_only.record(self._context.bills.recent(*key), facts, usage)
-        loss, in_doubt, diagnosis.omits_writes = reading
+        loss, in_doubt, diagnosis.omits_writes = usage_only.record(recent, facts, usage)
         if stated := facts.bill and facts.bill.stated_miss:
             loss = usage_only.as_stated(loss, stated, usage, rules)
             in_doubt &= stated.reason != "context_compacted"

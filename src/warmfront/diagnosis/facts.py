@@ -41,6 +41,7 @@ _HIDDEN_TOKENS = 2500
 """Room for the instructions that a provider adds for its own tools."""
 _OTHER_MAKERS = re.compile(r"minimax|glm|kimi|deepseek", re.IGNORECASE)
 _CHARS_PER_TOKEN = 4
+_GEMINI = Provider.GEMINI
 
 
 class Moment(NamedTuple):
@@ -128,40 +129,36 @@ def read_facts(
         exchange.effort,
         exchange.evicted,
         exchange.marked_on_trial,
-        exchange.provider is Provider.BEDROCK and bool(exchange.url),
+        bool(exchange.url) and exchange.provider is Provider.BEDROCK,
         _prefill_s(exchange),
         exchange.rewritten,
-        exchange.unjudged not in (None, Unjudged.NO_USAGE),
+        exchange.unjudged is not None and exchange.unjudged != Unjudged.NO_USAGE,
     )
+    # By position, since keywords would make this a tenth of the time for a log of bills.
     diagnosis = Diagnosis(
-        file=exchange.file,
-        line=exchange.line,
-        provider=exchange.provider,
-        model=exchange.model,
-        workspace=exchange.workspace,
-        start_s=exchange.start_s,
-        first_token_s=exchange.first_token_s,
-        status=exchange.status,
-        stop_reason=exchange.stop_reason,
-        conversation=exchange.conversation or "",
-        markers=None if prompt is None else prompt.marker_slots,
-        billed=billed,
-        predicted=None,
-        estimated=False,
-        cost=None,
-        miss=None,
-        project=exchange.project,
-        client=exchange.client,
-        requests=exchange.requests,
-        unjudged=Unjudged(exchange.unjudged) if exchange.unjudged else Unjudged.NOT_DIAGNOSED,
-        failure=exchange.failure,
-        server=server,
+        exchange.file,
+        exchange.line,
+        exchange.provider,
+        exchange.model,
+        exchange.workspace,
+        exchange.start_s,
+        exchange.first_token_s,
+        exchange.status,
+        exchange.stop_reason,
+        exchange.conversation or "",
+        None if prompt is None else prompt.marker_slots,
+        billed,
     )
+    diagnosis.project, diagnosis.client = exchange.project, exchange.client
+    diagnosis.requests, diagnosis.failure = exchange.requests, exchange.failure
+    diagnosis.server = server
+    if exchange.unjudged:
+        diagnosis.unjudged = Unjudged(exchange.unjudged)
     if len(exchange.response_id) >= UNIQUE_ID_CHARS:
         diagnosis.response_key = (
             xxh3_64_intdigest(exchange.response_id.encode(errors="replace")) >> 1
         )
-    if exchange.provider is Provider.GEMINI:
+    if exchange.provider is _GEMINI:
         facts.cache_name, facts.cache_call = (
             cached_content(body or {}),
             _cache_call(exchange, moment),

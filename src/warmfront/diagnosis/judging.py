@@ -55,6 +55,8 @@ class Context:
         return not (facts.bill.counts_cache or facts.omits_zero_counts) and is_long(facts, usage)
 
     def may_hide_miss(self, facts: Facts, sight: Sight, usage: Usage, name: str | None) -> bool:
+        if not self.blind_spots.has_other_sights(facts.scope, sight):
+            return False
         # An unnamed model's rules are a guess, and so is their slack.
         enough = usage.read_tokens + (sight is not Sight.BODY_WITHOUT_MODEL) * slack_tokens(
             facts.rules
@@ -72,5 +74,6 @@ def is_long(facts: Facts, usage: Usage) -> bool:
 
 def lacks_writes(facts: Facts) -> bool:
     """Whether a bill may leave a part of its prompt out. Claude's input count excludes writes."""
-    excludes = facts.tariff.provider in (Provider.ANTHROPIC, Provider.BEDROCK)
-    return bool(facts.bill and not facts.bill.counts_writes and excludes and not facts.rules.evicts)
+    if facts.bill is None or facts.bill.counts_writes or facts.rules.evicts:
+        return False
+    return facts.tariff.provider in (Provider.ANTHROPIC, Provider.BEDROCK)

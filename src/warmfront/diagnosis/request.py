@@ -14,7 +14,6 @@ from warmfront.prompt.keys import key_root
 from warmfront.prompt.model import Prompt, Setting, Tier
 
 _tier_of = attrgetter("tier")
-_digest_of = attrgetter("digest")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,7 +42,7 @@ class TrackedRequest:
     """How many unrelated requests in a row sent these tools with no marker at their end."""
 
     def __post_init__(self) -> None:
-        self.digests = list(map(_digest_of, self.prompt.blocks))
+        self.digests = [block.digest for block in self.prompt.blocks]
         self.first_message = self.tier_start(Tier.MESSAGES)
 
     @property

@@ -127,9 +127,11 @@ class Estimate(NamedTuple):
 
 
 _NOTHING = Usage()
+# Looking a member up in its enum takes as long as the rest of a verdict does.
+_HIT, _MISS, _NEW, _FAILED, _UNJUDGED = Verdict
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Diagnosis:
     """One exchange, explained. It keeps neither body."""
 
@@ -147,13 +149,13 @@ class Diagnosis:
     markers: int | None
     """How many the request carried. None without a request."""
     billed: Usage | None
-    predicted: Estimate | None
+    predicted: Estimate | None = None
     """From the rules and earlier exchanges only."""
-    estimated: bool
+    estimated: bool = False
     """Whether the predicted read rests on an estimate rather than on an earlier bill."""
-    cost: Cost | None
+    cost: Cost | None = None
     """Of the bill. None without one, and for a model with no known price."""
-    miss: Miss | None
+    miss: Miss | None = None
     rejection: str | None = None
     """Why the provider refuses the request's markers, if it does."""
     ping: bool = False
@@ -186,12 +188,12 @@ class Diagnosis:
     def verdict(self) -> Verdict:
         """The one judgement of a request. Every view shows this, and derives none of its own."""
         if self.failed:
-            return Verdict.FAILED
+            return _FAILED
         if self.miss:
-            return Verdict.MISS
+            return _MISS
         if self.unjudged or not (self.billed or self.by_prediction):
-            return Verdict.UNJUDGED
-        return Verdict.HIT if self.usage.read_tokens else Verdict.NEW
+            return _UNJUDGED
+        return _HIT if (self.billed or self.usage).read_tokens else _NEW
 
     @property
     def failed(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from warmfront.diagnosis.results import Diagnosis, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
+_FAILED = Verdict.FAILED
 _COUNTS = {
     Verdict.HIT: "hits",
     Verdict.MISS: "misses",
@@ -83,8 +84,9 @@ class Totals:
         return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     def add(self, diagnosis: Diagnosis) -> None:
-        usage, cost, miss = diagnosis.usage, diagnosis.counted_cost, diagnosis.miss
-        read, written = usage.read_tokens, usage.written_tokens
+        usage, miss = diagnosis.billed or diagnosis.usage, diagnosis.miss
+        cost = diagnosis.cost or diagnosis.counted_cost
+        read, written = usage.read_tokens, usage.short_write_tokens + usage.long_write_tokens
         cost_usd = cost.input_usd + cost.output_usd if cost else 0.0
         self.cost_usd += cost_usd
         self.ping_saved_usd += diagnosis.ping_saved_usd
@@ -116,7 +118,7 @@ class Totals:
             self.unpriced_lost_tokens += miss.lost_tokens if miss.lost_usd is None else 0
         if cost:
             # An answer that failed was paid for, and saved nobody anything.
-            no_cache_usd = cost.input_usd if verdict is Verdict.FAILED else cost.no_cache_input_usd
+            no_cache_usd = cost.input_usd if verdict is _FAILED else cost.no_cache_input_usd
             self.input_usd += cost.input_usd
             self.no_cache_input_usd += no_cache_usd
             self.uncached_cost_usd += no_cache_usd + cost.output_usd

@@ -89,7 +89,7 @@ def record(recent: list[BilledRequest], facts: Facts, usage: Usage) -> Reading:
     if usage.long_write_tokens:
         long_tokens = usage.read_tokens + usage.long_write_tokens
     cached = cached_tokens(usage, rules)
-    if facts.prompt is None and _may_omit_writes(usage, rules):
+    if rules.automatic and facts.prompt is None and _may_omit_writes(usage, rules):
         cached = usage.prompt_tokens
     new = BilledRequest(model, usage, entry, cached, long_tokens, name, facts.effort)
     hit = parent and usage.read_tokens >= parent.cached_tokens
@@ -98,7 +98,7 @@ def record(recent: list[BilledRequest], facts: Facts, usage: Usage) -> Reading:
         reading = _IN_DOUBT if _falls_short(left, usage, rules) else _CLEAR
     else:
         reading = _CLEAR if hit else _compared(parent, new, rules)
-        if not rules.step_tokens and usage.read_tokens - parent.usage.cached_tokens > 0:
+        if rules.automatic and usage.read_tokens > parent.usage.cached_tokens:
             reading = reading._replace(omits_writes=_may_omit_writes(parent.usage, rules))
     loss = reading.loss
     if loss and loss.fix is fixes.FROZEN_READ:

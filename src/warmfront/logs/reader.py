@@ -91,7 +91,7 @@ class _Source:
     usable: bool = False
 
 
-class _Position(Struct):
+class _Position(Struct, gc=False):
     order_s: float | None
     source: _Source
     line: int
@@ -103,6 +103,8 @@ class _Position(Struct):
     offset: int = 0
     size_bytes: int = 0
     pickled: bool = False
+    start_s: float | None = None
+    """Its own time, where `order_s` may be borrowed."""
 
 
 class _Reader:
@@ -124,7 +126,9 @@ class _Reader:
         """The file's entries, and whether any has a time."""
         source = _Source(scan)
         entries = [self._keep(item, source) for item in scan.items]
-        if sums := [(e, e.held) for e in entries if e.held and _is_exported(e.held)]:
+        if sums := [
+            (e, e.held) for e in entries if e.held and e.held.unjudged and _is_exported(e.held)
+        ]:
             self._organisations.claim([held for _, held in sums])
             for entry, held in sums:
                 entry.key = self._rank(held, source)
@@ -173,10 +177,19 @@ class _Reader:
             data = item.data
             path, offset = (name, item.offset) if data is None else (None, self._spool.append(data))
             return _Position(
-                item.start_s, source, item.line, None, None, path, offset, item.size_bytes
+                item.start_s,
+                source,
+                item.line,
+                None,
+                None,
+                path,
+                offset,
+                item.size_bytes,
+                False,
+                item.start_s,
             )
         try:
-            key = None if _is_exported(item) else self._rank(item, source)
+            key = None if item.unjudged and _is_exported(item) else self._rank(item, source)
             if item.request is None:
                 return _Position(item.start_s, source, item.line, item, key)
             data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
@@ -217,7 +230,7 @@ class _Reader:
         record = parse_json(data)
         if not isinstance(record, dict):
             raise RecordError("the file changed while it was read")
-        return exchange_from_record(record)
+        return exchange_from_record(record, entry.start_s)
 
     def _finish(self, source: _Source) -> None:
         scan, name = source.scan, source.scan.file.name
@@ -241,7 +254,7 @@ def _is_sum(exchange: Exchange | None) -> bool:
 
 
 def _is_exported(exchange: Exchange) -> bool:
-    return exchange.unjudged is not None and exchange.record_id.startswith("sum ")
+    return exchange.record_id.startswith("sum ")
 
 
 def _with_order(entries: list[_Position]) -> tuple[list[_Position], bool]:

@@ -47,7 +47,7 @@ _SEPARATORS = re.compile(r"[\s,\[\]]*")
 _NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
 
 
-class RawLine(msgspec.Struct):
+class RawLine(msgspec.Struct, gc=False):
     line: int
     start_s: float | None
     offset: int
@@ -125,7 +125,8 @@ class Scanner:
                 data = b"".join([data, *rest])
                 end = offset + len(data)
             try:
-                check_objects(data, MAX_DOCUMENT_OBJECTS if is_document else MAX_LINE_OBJECTS)
+                if len(data) > MAX_LINE_OBJECTS:
+                    check_objects(data, MAX_DOCUMENT_OBJECTS if is_document else MAX_LINE_OBJECTS)
                 kept = None if in_place else data
                 if match := _LEADING_TIME.match(data):
                     yield RawLine(line, parse_time_s(match[1].decode()), offset, len(data), kept)

@@ -18,6 +18,8 @@ class Spool:
         self._files: dict[str, IO[bytes]] = {}
         self._spool = SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
         self._size_bytes = 0
+        self._place: tuple[str | None, int] | None = None
+        """Where the last read ended."""
         weakref.finalize(self, _close, self._files, self._spool)
 
     def append(self, data: bytes) -> int:
@@ -39,7 +41,10 @@ class Spool:
     def read(self, path: str | None, offset: int, size_bytes: int) -> bytes:
         """Bytes of the file at a path, or with no path bytes that were appended."""
         file = self._spool if path is None else self._files.get(path) or self._open(path)
-        file.seek(offset)
+        # A log is mostly in order, and a seek costs a call to the system.
+        if self._place != (path, offset):
+            file.seek(offset)
+        self._place = path, offset + size_bytes
         return file.read(size_bytes)
 
     def _open(self, path: str) -> IO[bytes]:

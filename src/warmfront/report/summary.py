@@ -176,6 +176,7 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     models: dict[tuple[str, str], _ModelTraffic] = {}
     rejected: Counter[str] = Counter()
     silent: dict[str, None] = {}
+    uncounted = Unjudged.NO_CACHE_COUNTS
     for diagnosis in diagnoses:
         key = (diagnosis.server or diagnosis.provider, diagnosis.model)
         if (model := models.get(key)) is None:
@@ -190,7 +191,7 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
         if diagnosis.unpriced_tier:
             model.unpriced_tiers.add(diagnosis.unpriced_tier)
         model.omits_writes |= diagnosis.omits_writes
-        if not diagnosis.dropped_system and diagnosis.unjudged is not Unjudged.NO_CACHE_COUNTS:
+        if not diagnosis.dropped_system and diagnosis.unjudged is not uncounted:
             model.count_markers(diagnosis)
             agreement.add(diagnosis)
         if diagnosis.miss is not None:

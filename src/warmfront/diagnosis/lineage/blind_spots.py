@@ -48,6 +48,10 @@ class BlindSpots:
             recent = sights[sight] = deque(maxlen=_MOST_REQUESTS)
         recent.append((conversation, math.inf if tokens is None else tokens, start_s))
 
+    def has_other_sights(self, scope: tuple[str, str], sight: Sight) -> bool:
+        sights = self._scopes.get(scope, ())
+        return len(sights) > (sight in sights)
+
     def has_seen(self, scope: tuple[str, str]) -> bool:
         return scope in self._scopes
 

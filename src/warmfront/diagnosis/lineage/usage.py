@@ -5,6 +5,7 @@ it. A much shorter one may have been compacted or begun anew. Where lines name n
 either, only those are linked whose figures leave little doubt.
 """
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -47,16 +48,20 @@ class _Link(NamedTuple):
 
 class UsageLineage:
     def __init__(self) -> None:
-        self._recent: LRUCache[object, list[BilledRequest]] = LRUCache(_MAX_CONVERSATIONS)
+        # Not an `LRUCache`, which is written in Python and asked for every line.
+        self._recent: OrderedDict[object, list[BilledRequest]] = OrderedDict()
         self._by_size: LRUCache[tuple[object, int], str] = LRUCache(_MAX_CONVERSATIONS)
         self._last: LRUCache[object, _Link] = LRUCache(_MAX_CONVERSATIONS)
 
     def recent(self, scope: tuple[str, str], conversation: str) -> list[BilledRequest]:
         """A conversation's last few bills, latest first. The list is the stored one."""
-        try:
-            return self._recent[scope, conversation]
-        except KeyError:
-            return self._recent.setdefault((scope, conversation), [])
+        key = scope, conversation
+        if (found := self._recent.get(key)) is not None:
+            self._recent.move_to_end(key)
+            return found
+        if len(self._recent) >= _MAX_CONVERSATIONS:
+            self._recent.popitem(last=False)
+        return self._recent.setdefault(key, [])
 
     def link(self, root: tuple[str, ...], usage: Usage, rules: Rules, new_name: str) -> str:
         """The conversation of a bill that names none: `new_name` if it continues none.

@@ -29,8 +29,8 @@ class Native(LogFormat):
         return placed(exchange_from_record(record), line)
 
 
-def exchange_from_record(record: Fields) -> Exchange | None:
-    """None for a call that only counts tokens."""
+def exchange_from_record(record: Fields, start_s: float | None = None) -> Exchange | None:
+    """None for a call that only counts tokens. `start_s` is its time, if that has been read."""
     get = record.get
     request, response = get("request"), get("response")
     request = request if request is None else request_body(request)
@@ -41,8 +41,9 @@ def exchange_from_record(record: Fields) -> Exchange | None:
         raise RecordError("the line has neither `request` nor `response`")
     if not (response is None or isinstance(response, _BODIES)):
         raise RecordError("`response` is neither a JSON body nor the text of a stream")
-    name = text_at(record, "provider").strip().lower()
-    provider = named_provider(name)
+    name = text_at(record, "provider")
+    if (provider := named_provider(name)) is None:
+        provider = named_provider(name := name.strip().lower())
     if url and counts_tokens(url):
         return None
     exchange = make_exchange(
@@ -63,7 +64,7 @@ def exchange_from_record(record: Fields) -> Exchange | None:
             raise RecordError("there is no request, and the response has no usage")
     if provider is None:
         exchange.platform = named_server(name) or exchange.platform or name
-    exchange.start_s = parse_time_s(record.get("time"))
+    exchange.start_s = parse_time_s(get("time")) if start_s is None else start_s
     if "first_token_time" in record:
         exchange.first_token_s = parse_time_s(record["first_token_time"])
     if "workspace" in record:
