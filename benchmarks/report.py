@@ -147,6 +147,25 @@ def usage_records() -> Iterator[Json]:
         }
 
 
+def one_shot_records(*, related: bool) -> Iterator[Json]:
+    """Fresh text before fixed instructions, or prompts that share nothing. Each is all written."""
+    rng = random.Random(0)
+    rules = text(rng, 12_000)
+    for number in count():
+        system = text(rng, 4000) + (rules if related else text(rng, 12_000))
+        body = {
+            "model": "claude-sonnet-4-6",
+            "system": [{"type": "text", "text": system, "cache_control": MARKER}],
+            "messages": [message("user", {"type": "text", "text": text(rng, 200)})],
+        }
+        usage = {"input_tokens": 50, "cache_creation_input_tokens": 4000, "output_tokens": 100}
+        yield {
+            "time": (START + timedelta(seconds=number)).isoformat(),
+            "request": body,
+            "response": {"usage": usage | {"cache_read_input_tokens": 0}},
+        }
+
+
 def write_log(path: Path, lines: Iterator[Json], most_bytes: float = float("inf")) -> int:
     written = 0
     with path.open("w") as file:
@@ -236,6 +255,8 @@ def main() -> int:
             seconds.append(race(name, path, requests, runs)[0].seconds)
         requests = write_log(path, islice(usage_records(), USAGE_ONLY_REQUESTS))
         race("usage only", path, requests, runs)
+        for name, related in (("fixed text last", True), ("unrelated prompts", False)):
+            race(name, path, write_log(path, one_shot_records(related=related), size_bytes), runs)
     scaling = seconds[1] / seconds[0]
     met &= scaling <= MOST_SCALING
     print(f"\nTen times the requests took {scaling:.1f} times as long.")

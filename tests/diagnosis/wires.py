@@ -159,7 +159,8 @@ class Responses(Chat):
         for message in ({"role": "developer", "content": body["system"]}, *body["messages"]):
             items += [self.item(message["role"], block) for block in listed(message["content"])]
         tools = [{"type": "function", **declaration(tool)} for tool in body.get("tools", [])]
-        return {"request": {"model": self.name(body), "tools": tools, "input": items}}
+        options = {"prompt_cache_options": {"mode": "explicit"}} if body.get("explicit") else {}
+        return {"request": {"model": self.name(body), "tools": tools, "input": items, **options}}
 
     def item(self, role, block):
         if block["type"] == "tool_use":
@@ -174,7 +175,8 @@ class Responses(Chat):
         return {"role": role, "content": [part]}
 
     def answer(self, body, start_s, visible_s):
-        body = {**body, "tool_choice": None, "cache_control": {}}
+        newest = {} if body.get("explicit") else {"cache_control": {}}
+        body = {**body, "tool_choice": None, **newest}
         uncached, read, written, _ = self.cache.send(body, start_s, visible_s)
         usage = {
             "input_tokens": uncached + read + written + CLOSING_TOKENS,

@@ -61,3 +61,42 @@ def test_volatile_text_is_quoted_unless_that_is_turned_off(check):
 
 def test_what_is_no_request_is_exit_2(check):
     assert check({"model": "claude-opus-5"})[0] == 2
+
+
+def test_a_model_that_is_not_known_gets_no_all_clear(check):
+    assert "No faults" in check(request())[1]
+
+    status, out = check(request(), "--model", "claude-sonet-4-6")
+
+    assert (status, "No faults" in out) == (0, False)
+    assert "claude-sonet-4-6 is not known" in out
+    assert check(request(), "--model", "claude-opus-4-6")[0] == 1
+
+
+def test_several_files_and_logs_give_each_fault_once(tmp_path, capsys):
+    bodies = [request(), *(request(f"It is 2026-06-01 09:00:0{n}. {HANDBOOK}") for n in range(3))]
+    (one := tmp_path / "one.json").write_text(json.dumps(request(), indent=2))
+    (log := tmp_path / "log.jsonl").write_text(
+        "\n".join(json.dumps({"request": b}) for b in bodies)
+    )
+
+    assert main(["check", str(one), str(one)]) == 0
+    assert main(["check", str(one), str(log)]) == 1
+    out = capsys.readouterr().out
+    assert "5 requests, 3 with faults" in out
+    assert (out.count("volatile"), f"3 requests, first {log}:2" in out) == (1, True)
+
+    main(["check", str(log), "--json"])
+    checked = json.loads(capsys.readouterr().out)["requests"]
+    assert [(each["line"], len(each["faults"])) for each in checked] == [
+        (1, 0),
+        (2, 1),
+        (3, 1),
+        (4, 1),
+    ]
+
+
+def test_a_log_without_bodies_is_exit_2(tmp_path):
+    (log := tmp_path / "log.jsonl").write_text(f"{json.dumps({'response': response()})}\n" * 2)
+
+    assert main(["check", str(log)]) == 2

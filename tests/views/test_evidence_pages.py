@@ -11,6 +11,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from tests.diagnosis.apps import App
 from tests.gateway.harness import FIRST_EVENT, KEY, Upstream, ask, open_door, proxy_process
 from tests.logs import writers
 from tests.monitor.traffic import MODEL, diagnosis, miss
@@ -279,3 +280,14 @@ def test_a_second_tab_does_not_overwrite_saved_requests(browser, playground_url)
         expect(second.locator(".draft")).to_contain_text("These edits are not saved")
         first.reload()
         expect(first.locator("#request-a-json")).to_have_value(re.compile("Mine"))
+
+
+def test_the_report_draws_a_prompt_beside_its_right_order(page, show):
+    app = App("retrieval", 0)
+    show(app.records(app.wrong))
+
+    sent, best = page.locator(".layout .parts").all()
+    expect(sent).to_contain_text("changes in 100")
+    expect(best.locator("li", has_text="marker")).to_contain_text("fixed")
+    expect(page.locator(".recommendation")).to_contain_text("Move the fixed text")
+    assert_tidy(page)

@@ -17,3 +17,7 @@ class Catalog:
     def rules(self, provider: str, model: str) -> Rules:
         book = self._rules
         return book if isinstance(book, Rules) else book.rules_for(provider, model)
+
+    def has_own_rules(self, model: str) -> bool:
+        """Whether the user has described the model."""
+        return isinstance(self._rules, Rules) or bool(self._rules.overrides_for(model))

@@ -71,10 +71,17 @@ class RuleBook:
         for fact in FACTS:
             if fact.provider in providers and re.fullmatch(fact.models, name):
                 rules = replace(rules, **fact.values)
-        for pattern, values in self._overrides:
-            if any(fnmatchcase(each, pattern) or each == pattern for each in (model.lower(), name)):
-                rules = replace(rules, **values)
+        for values in self.overrides_for(model):
+            rules = replace(rules, **values)
         return rules
+
+    def overrides_for(self, model: str) -> list[dict[str, Any]]:
+        names = model.lower(), family_name(model)
+        return [
+            values
+            for pattern, values in self._overrides
+            if any(fnmatchcase(name, pattern) or name == pattern for name in names)
+        ]
 
 
 def _checked(pattern: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ COMMANDS = {
     "run": "Run a command with its requests going through the proxy",
     "report": "Explain and price every cache miss in logs",
     "diff": "Show where two requests part and what is lost",
-    "check": "Show one request's blocks and markers, and what would keep it from caching",
+    "check": "Show a request's blocks and markers, and what would keep it from caching",
     "estimate": "Price a workload under each caching policy, without a log",
     "simulate": "Replay logs under other caching policies, in dollars",
     "console": "Open the console and the playground, without a model or an upstream",

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -15,6 +16,7 @@ from warmfront.cli.options import percent
 from warmfront.cli.reading import add_logs, add_no_excerpts, analyze_logs
 from warmfront.errors import InputError
 from warmfront.logs.values import parse_duration_s, parse_time_s
+from warmfront.report.baseline import compare_reports
 from warmfront.report.groups import GROUPINGS
 from warmfront.report.result import Report
 from warmfront.report.spreadsheet import write_csv
@@ -51,14 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="exit with 1 if misses are more than this share of the input cost",
     )
+    parser.add_argument(
+        "--baseline", metavar="OLD", help="an earlier log or folder: also show what has changed"
+    )
     parser.add_argument("--all", action="store_true", help="show every finding and problem in full")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    logs = [*arguments.paths, *filter(None, [arguments.baseline])]
     if arguments.html:
-        _check_output(arguments.html, (".html", ".htm"), arguments.paths)
+        _check_output(arguments.html, (".html", ".htm"), logs)
     if arguments.csv:
-        _check_output(arguments.csv, (".csv",), arguments.paths)
+        _check_output(arguments.csv, (".csv",), logs)
     # Results pile up and hold no cycles. At its usual rate, and once more at exit, the collector
     # would take a seventh of the time to find that out.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
@@ -71,6 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
         until_s=arguments.until,
         excerpts=arguments.excerpts,
     )
+    if arguments.baseline:
+        earlier = argparse.Namespace(**vars(arguments) | {"paths": [arguments.baseline]})
+        before = analyze_logs(earlier, excerpts=arguments.excerpts).summary
+        report = replace(report, baseline=compare_reports(before, report.summary))
     if arguments.html:
         from warmfront.report.html.report import render_report
 

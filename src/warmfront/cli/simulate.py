@@ -15,6 +15,8 @@ from warmfront.diagnosis.totals import Totals
 from warmfront.errors import InputError
 from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
+from warmfront.report.recommendation import Recommendation
+from warmfront.report.result import recommendation_json
 from warmfront.report.terminal.text import counted, json_text, plain, seconds
 from warmfront.simulation.compare import PolicyCosts, simulate
 
@@ -36,6 +38,8 @@ _LEVERS = {
     "hold": "holding cold bursts",
     "keep_warm": "pings and 1-hour entries",
     "stabilize": "restoring the order of tools",
+    "move_volatile": "moving times and ids to the end",
+    "split": "cutting a block where requests part",
 }
 # A flag is advised only for a saving that the model's own error could not explain.
 _WORTHWHILE_SHARE = 0.005
@@ -77,19 +81,42 @@ def _flags(result: PolicyCosts) -> dict[str, str]:
         "hold": "",
         "keep_warm": f"--keep-warm {cap_usd}",
         "stabilize": "--stabilize",
+        "move_volatile": "--move-volatile",
+        "split": "--split",
     }
 
 
-def _advice(result: PolicyCosts) -> str:
-    """The command that would have saved most."""
-    least_usd = _WORTHWHILE_SHARE * result.costs_usd["as_sent"]
-    savings = result.savings_usd
+def _recommendation(result: PolicyCosts) -> Recommendation:
+    """The change to a prompt or the command, whichever would have saved more."""
+    command, as_sent_usd = _command(result), result.costs_usd["as_sent"]
+    layouts = (each for each in result.faulty_layouts if not each.example.client)
+    if worst := max(layouts, key=lambda each: each.saving_usd, default=None):
+        input_usd = as_sent_usd - worst.saving_usd
+        if input_usd < (command.input_usd or 0.0) - _WORTHWHILE_SHARE * as_sent_usd:
+            return Recommendation(worst.fix, None, input_usd)
+    return command
+
+
+def _command(result: PolicyCosts) -> Recommendation:
+    as_sent_usd, savings = result.costs_usd["as_sent"], result.savings_usd
+    least_usd = _WORTHWHILE_SHARE * as_sent_usd
+    if savings["keep_warm"] <= least_usd:
+        savings = savings | result.without_keep_warm_usd
     flags = {k: flag for k, flag in _flags(result).items() if not flag or savings[k] > least_usd}
-    # No saving is no reason to observe: the log may be of traffic that the gateway already marks.
-    costs_more = sum(savings[lever] for lever in flags) < -least_usd
-    chosen = ["--observe"] if costs_more else [*filter(None, flags.values())]
+    saving_usd, chosen = sum(savings[lever] for lever in flags), [*filter(None, flags.values())]
+    change = "Send the requests through the proxy."
+    if saving_usd < -least_usd:
+        change, saving_usd, chosen = (
+            "Your own markers cost less than the proxy's.",
+            0,
+            ["--observe"],
+        )
+    elif saving_usd <= least_usd:
+        # That is no reason to observe: the log may be of traffic that the gateway already marks.
+        change = "The proxy would have saved nothing more here. It would show new misses."
     chosen += ["--aws-profile PROFILE"] * bool(result.to_bedrock)
-    return " ".join(["warmfront proxy UPSTREAM", *chosen])
+    command = " ".join(["warmfront proxy UPSTREAM", *chosen])
+    return Recommendation(change, command, as_sent_usd - saving_usd)
 
 
 def _notes(result: PolicyCosts) -> list[str]:
@@ -125,7 +152,8 @@ def _as_json(result: PolicyCosts) -> dict[str, Any]:
         },
         "pings": {**asdict(result.pings), "profit_usd": result.pings.profit_usd},
         "requests": result.requests,
-        "command": _advice(result),
+        "command": _command(result).command,
+        "recommendation": recommendation_json(_recommendation(result)),
         "notes": _notes(result),
     }
 
@@ -154,7 +182,12 @@ def _show(result: PolicyCosts, console: Console) -> None:
         )
     for note in _notes(result):
         console.print(Text(note, style="dim"))
-    console.print(Text.assemble("Run: ", (_advice(result), "bold")))
+    change, command, input_usd = _recommendation(result)
+    if input_usd is not None and input_usd < (1 - _WORTHWHILE_SHARE) * as_sent_usd:
+        change += f" Input would cost about {usd(input_usd)}, not {usd(as_sent_usd)}."
+    console.print(Text(plain(change), "" if command else "bold"))
+    if command:
+        console.print(Text.assemble("Run: ", (command, "bold")))
 
 
 def _show_self_hosted(totals: Totals, *, as_json: bool) -> None:

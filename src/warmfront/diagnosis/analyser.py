@@ -17,6 +17,8 @@ from warmfront.diagnosis.by_body import BodyJudge
 from warmfront.diagnosis.explicit_caches import price_cache_call
 from warmfront.diagnosis.facts import Moment, read_facts
 from warmfront.diagnosis.judging import Context
+from warmfront.diagnosis.layout.judge import LayoutJudge
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.pricing import billed_cost, cost_of
 from warmfront.diagnosis.recall import Recall, Sketch
@@ -31,18 +33,32 @@ class Analyser:
     """Not safe to share between threads. It keeps recent prompts in memory, and nothing else."""
 
     def __init__(
-        self, catalog: Catalog | None = None, excerpts: bool = True, recall: Recall | None = None
+        self,
+        catalog: Catalog | None = None,
+        excerpts: bool = True,
+        recall: Recall | None = None,
+        *,
+        hindsight: bool = False,
     ) -> None:
-        """Without `excerpts`, no diagnosis quotes a prompt. `recall` spans a restart."""
+        """Without `excerpts`, no diagnosis quotes a prompt. `recall` spans a restart.
+
+        With `hindsight`, the order of fixed and changing text is judged by `finish`, from all the
+        exchanges, and not for each as it comes.
+        """
         self._catalog = catalog or Catalog()
         self._memo, self._recall = Memo(), recall
         self._context = Context(excerpts)
-        self._by_body = BodyJudge(self._context, recall)
+        self._layouts = LayoutJudge(self._context, hindsight=hindsight)
+        self._by_body = BodyJudge(self._context, recall, self._layouts)
         self._by_bill = BillJudge(self._context)
         self._clock_s = 0.0
 
     def live_entries(self, now_s: float) -> Iterator[LiveEntry]:
         return self._by_body.replay.mirror.live(now_s)
+
+    def finish(self) -> list[Layout]:
+        """With `hindsight`: add the misses that only the whole log shows, and draw its prompts."""
+        return self._layouts.finish()
 
     def take_sketches(self) -> list[Sketch]:
         """What its `recall` has not stored yet."""

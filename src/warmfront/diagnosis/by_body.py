@@ -7,6 +7,7 @@ from warmfront.diagnosis import usage_only
 from warmfront.diagnosis.explain import Case, Loss, slack_tokens
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.judging import Context, lacks_writes
+from warmfront.diagnosis.layout.judge import LayoutJudge
 from warmfront.diagnosis.lineage.blind_spots import Sight
 from warmfront.diagnosis.lineage.content import Kinship
 from warmfront.diagnosis.outline import outline
@@ -17,9 +18,9 @@ from warmfront.diagnosis.results import Cause, Diagnosis, Estimate, Unjudged
 
 
 class BodyJudge:
-    def __init__(self, context: Context, recall: Recall | None) -> None:
+    def __init__(self, context: Context, recall: Recall | None, layouts: LayoutJudge) -> None:
         self.replay = Replay()
-        self._context, self._recall = context, recall
+        self._context, self._recall, self._layouts = context, recall, layouts
 
     def judge(
         self, facts: Facts, request: TrackedRequest, diagnosis: Diagnosis, *, remember: bool
@@ -56,6 +57,7 @@ class BodyJudge:
 
         if not remember:
             return
+        self._layouts.judge(facts, case, diagnosis)
         self.replay.commit(case)
         if self._recall:
             self._recall.note(request, case.outcome)

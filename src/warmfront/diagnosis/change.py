@@ -66,6 +66,16 @@ def content_change(
     return _block_change(before, after, at, tier, body) if parted else None
 
 
+def stamp_change(prompt: Prompt, block: int, offset: int, body: Mapping[str, Any] | None) -> Change:
+    """The change that the next minute will bring to a block that holds the current time."""
+    holder = prompt.blocks[block]
+    is_text, shown = holder.kind == "text", excerpt(text_of(holder), offset)
+    path = _in_body(holder.path, ("text",) * is_text, body)
+    return Change(
+        _CAUSES[holder.tier], block, path, offset if is_text else None, Pattern.TIMESTAMP, "", shown
+    )
+
+
 def value_change(cause: Cause, block: int, path: str, before: Json, after: Json) -> Change:
     return Change(cause, block, path, None, None, _shown(before), _shown(after))
 

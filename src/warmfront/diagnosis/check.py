@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
+from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
 from warmfront.diagnosis import fixes
+from warmfront.diagnosis.clock import shared_blocks
 from warmfront.diagnosis.facts import Moment, prompt_of, read_facts, track
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.request import TrackedRequest
@@ -47,6 +49,8 @@ class Checkup:
     """Sizes are estimates, which a bill corrects."""
 
     model: str
+    known_model: bool
+    """If not, its provider's default rules were used."""
     min_tokens: int
     blocks: list[SizedBlock]
     faults: list[Flaw]
@@ -58,7 +62,8 @@ def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
     """A body that is no prompt raises `PromptError`."""
     if (prompt := prompt_of(exchange)) is None:
         raise PromptError("there is no request body to check")
-    facts, record = read_facts(exchange, Moment(0.0, 0.0), catalog or Catalog())
+    catalog = catalog or Catalog()
+    facts, record = read_facts(exchange, Moment(0.0, 0.0), catalog)
     rules, whole = facts.rules, facts.request is not None
     request, replay = facts.request or track(facts, prompt, {}), Replay()
     replay.open(request, facts.body, rules)
@@ -87,7 +92,12 @@ def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
             Flaw(FlawKind.SYSTEM_PROMPT_DROPPED, f"Here {fixes.DROPPED_SYSTEM}", "system")
         )
     elif not markers and not faults:
-        faults.append(Flaw(FlawKind.NO_MARKER, f"Nothing is cached. {fixes.UNMARKED}"))
+        faults.append(
+            Flaw(
+                FlawKind.NO_MARKER,
+                f"Nothing is cached. {fixes.within_reach(fixes.UNMARKED, '', rules)}",
+            )
+        )
     elif short and len(short) == len(markers):
         size = f"The prefix is about {short[-1].prefix_tokens:,} tokens."
         faults.append(
@@ -96,8 +106,16 @@ def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
         notes = []
     if not whole:
         notes.append("The provider holds a part of this prompt, so its size is not known.")
+    priced = facts.tariff.rates(Usage()) is not None
+    known = priced or bool(record.server) or catalog.has_own_rules(exchange.model)
+    if not known:
+        notes.append(
+            f"The model {exchange.model} is not known, so its minimum is a guess. Check its "
+            "spelling, name it with --model, or describe it with --models FILE."
+        )
     return Checkup(
         model=exchange.model,
+        known_model=known,
         min_tokens=rules.min_tokens,
         blocks=blocks,
         faults=[*faults, *_volatile(request)],
@@ -106,15 +124,7 @@ def check(exchange: Exchange, catalog: Catalog | None = None) -> Checkup:
 
 
 def _volatile(request: TrackedRequest) -> Iterator[Flaw]:
-    """A conversation resends its messages as they were, so a time in one of them does no harm."""
-    blocks, markers = request.prompt.blocks, request.prompt.markers
-    end = markers[-1].block + 1 if markers else 0
-    if request.turns_after(-1):
-        end = min(end, request.first_message)
-    elif end == len(blocks):
-        # The newest block is where what varies belongs. Only an earlier marker shares the messages.
-        end = max([min(end, request.first_message), *(m.block + 1 for m in markers[:-1])])
-    for block in blocks[:end]:
+    for block in shared_blocks(request.prompt):
         if block.kind == "text" or block.tier is Tier.TOOLS:
             text = text_of(block)
             if spot := volatile_spot(text):

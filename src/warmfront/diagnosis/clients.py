@@ -20,7 +20,7 @@ LONGER_LIFETIME = {
 _PAUSE = "No setting outlasts such a pause. Compacting before a break makes the next write smaller."
 _AGENTS_OWN = "The agent builds this prompt, and has no setting for it."
 _UNSEEN = "The agent or its provider did this. Run it under `warmfront run` to see which."
-_ATTRIBUTION = "Set CLAUDE_CODE_ATTRIBUTION_HEADER=0: this maker reads the header as prompt text."
+ATTRIBUTION = "Set CLAUDE_CODE_ATTRIBUTION_HEADER=0: this maker reads the header as prompt text."
 _SETTINGS = {
     "claude-code": {
         Cause.MODEL_CHANGED: "Pick /model when a session starts, or right after /clear.",
@@ -44,17 +44,14 @@ _LITELLM = {
 BEYOND_CONTROL = frozenset({_PAUSE, _AGENTS_OWN, _UNSEEN, fixes.BEST_EFFORT})
 """The fixes of losses that the user cannot affect."""
 TAILORED = BEYOND_CONTROL | {
-    _ATTRIBUTION,
+    ATTRIBUTION,
     *LONGER_LIFETIME.values(),
     *_LITELLM.values(),
     *(fix for by_cause in _SETTINGS.values() for fix in by_cause.values()),
 }
 
 
-def tailored(client: str, cause: Cause, fix: str, *, in_attribution: bool = False) -> str:
-    """`in_attribution` is whether the prompts part within Claude Code's billing header."""
-    if in_attribution:
-        return _ATTRIBUTION
+def tailored(client: str, cause: Cause, fix: str) -> str:
     if own := _SETTINGS.get(client, {}).get(cause):
         return own
     if fix.endswith(fixes.OR_PINGS) and client in LONGER_LIFETIME:

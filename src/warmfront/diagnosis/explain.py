@@ -13,7 +13,8 @@ from warmfront.cache.lookup import in_reach
 from warmfront.cache.prompt_cache import Entry
 from warmfront.cache.rules import Rules
 from warmfront.diagnosis import fixes
-from warmfront.diagnosis.change import Change, content_change, value_change
+from warmfront.diagnosis.change import Change, content_change, stamp_change, value_change
+from warmfront.diagnosis.clock import ANY_ZONE_S, current_time
 from warmfront.diagnosis.lineage.content import Kinship, Parent
 from warmfront.diagnosis.lookalikes import alike_prefixes, common_tokens
 from warmfront.diagnosis.mirror import Mirror, Outcome
@@ -153,7 +154,7 @@ class Case:
             or (found := self._obstacle(block, entry)) is None
         ):
             return None
-        if found[0] is Cause.UNEXPLAINED and (change := self._suspect()):
+        if found[0] is Cause.UNEXPLAINED and (change := self._stamp(block) or self._suspect()):
             return Loss(change.cause, tokens, fixes.for_change(change, self.rules), change)
         return self._at(block, found[0], tokens, found[1])
 
@@ -185,6 +186,12 @@ class Case:
             return Cause.UNEXPLAINED, fixes.BEST_EFFORT
         maybe_early = written_s == entry.visible_s > request.start_s - _SLOW_FIRST_TOKEN_S
         return Cause.UNEXPLAINED, fixes.UNTIMED if maybe_early else fixes.RULES_SAY_HIT
+
+    def _stamp(self, block: int) -> Change | None:
+        """The current time within an unread prefix, which the offline provider never reuses."""
+        prompt = self.request.prompt
+        spot = current_time(prompt, [self.request.start_s], ANY_ZONE_S)
+        return stamp_change(prompt, *spot, self.body) if spot and spot[0] <= block else None
 
     def _suspect(self) -> Change | None:
         if self.parent is None:

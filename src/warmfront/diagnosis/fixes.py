@@ -1,9 +1,11 @@
-"""What to do about a miss, in one sentence that quotes nothing from the request."""
+"""What to do about a miss, in a sentence or two that quote nothing from the request."""
 
+from warmfront.apis.api import Dialect
 from warmfront.cache.rules import Rules
 from warmfront.cache.servers import SERVERS
 from warmfront.diagnosis.change import Change
 from warmfront.diagnosis.results import Cause, Pattern
+from warmfront.prompt.model import Prompt
 
 BY_PATTERN = {
     Pattern.TIMESTAMP: "Move the date or time out of the cached prefix, into the newest message.",
@@ -24,6 +26,11 @@ BY_CAUSE = {
     Cause.SETTINGS_CHANGED: "Keep this setting the same in all requests that share a prefix.",
 }
 
+EXPLICIT_MODE = 'Set prompt_cache_options.mode to "explicit", so that what changes is not written.'
+UNREAD_WRITES = (
+    "Put the last marker on the last block that repeats, or send none. From GPT-5.6 on, also set "
+    'prompt_cache_options.mode to "explicit".'
+)
 CONCURRENT = "Send one request first, and the rest once its response has begun."
 EVICTED = "Give the server more room with --cache-memory or --cache-disk."
 EVICTED_OR_ROUTED = (
@@ -43,6 +50,7 @@ DROPPED_SYSTEM = (
 )
 OR_PINGS = "or keep the entry warm with pings."
 FROZEN_READ = "The read stays put while the history is written again: look for an early edit."
+_WITH_MARKERS = (UNMARKED, UNSPLIT, BY_CAUSE[Cause.SYSTEM_CHANGED])
 
 
 def for_change(change: Change, rules: Rules) -> str:
@@ -52,9 +60,52 @@ def for_change(change: Change, rules: Rules) -> str:
         return "Send earlier thinking blocks back as they came."
     if change.cause is Cause.SETTINGS_CHANGED and change.path == "images":
         return "The first image loses all cached messages: send it early, and do not remove it."
-    if change.cause is Cause.SYSTEM_CHANGED and not (change.pattern or rules.takes_markers):
-        return "Keep the system prompt fixed, and put what varies in the newest message."
     return BY_PATTERN[change.pattern] if change.pattern else BY_CAUSE[change.cause]
+
+
+def for_order(
+    fixed: str, tokens: int, changing: str, prompt: Prompt, rules: Rules, *, keeps_markers: bool
+) -> str:
+    """`fixed` and `changing` say where the two texts are."""
+    what = f"the fixed text at {fixed} (about {tokens:,} tokens)"
+    move = f"Move {what} ahead of the changing text at {changing}"
+    if not rules.takes_markers:
+        return f"{move}."
+    holder, marker = "a block of its own", "cache_control"
+    if prompt.dialect == Dialect.CONVERSE:
+        marker = "a cachePoint"
+    elif rules.automatic:
+        holder, marker = "a text part of a developer message", "prompt_cache_breakpoint"
+    fix = f"{move}. Send it as {holder}, and mark that with {marker}."
+    if keeps_markers:
+        return fix
+    if rules.automatic:
+        return f"{fix} {EXPLICIT_MODE}"
+    return f"{fix} Put no marker on what changes." if prompt.markers else fix
+
+
+def place_words(path: str, offset: int) -> str:
+    return f"{path}, from character {offset:,}" if offset else path
+
+
+def within_reach(fix: str, path: str, rules: Rules) -> str:
+    """The fix, or another where the request has no place for the marker that it asks for."""
+    if fix not in _WITH_MARKERS:
+        return fix
+    if not (rules.takes_markers or rules.automatic):
+        return "This model takes no markers here, so use one that does."
+    if not rules.takes_markers:
+        return "Put what repeats first, and what varies after it."
+    if path in ("instructions", "input"):
+        return (
+            f"A string in `{path}` takes no marker. Send what repeats as a text part of a "
+            "developer message, and mark that with prompt_cache_breakpoint."
+        )
+    if rules.automatic and path.startswith("tools"):
+        return (
+            "Tools take no marker here. Follow them with a fixed developer message, and mark that."
+        )
+    return fix
 
 
 def for_expiry(idle_s: float, ttl_s: int, rules: Rules) -> str:
@@ -75,7 +126,8 @@ def for_lookback(rules: Rules) -> str:
 
 
 def for_minimum(rules: Rules) -> str:
-    return f"This model caches nothing under {rules.min_tokens:,} tokens: mark a longer prefix."
+    remedy = "mark a longer prefix" if rules.takes_markers else "make the fixed start longer"
+    return f"This model caches nothing under {rules.min_tokens:,} tokens: {remedy}."
 
 
 def lifetime_words(seconds: int) -> str:

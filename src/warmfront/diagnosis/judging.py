@@ -1,6 +1,7 @@
 """What judging by bodies and judging by bills share."""
 
 from warmfront.apis.api import Provider
+from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import clients, fixes
 from warmfront.diagnosis.explain import Loss, entry_tokens, slack_tokens
@@ -8,7 +9,7 @@ from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.lineage.blind_spots import BlindSpots, Sight
 from warmfront.diagnosis.lineage.references import References
 from warmfront.diagnosis.lineage.usage import UsageLineage
-from warmfront.diagnosis.pricing import priced_miss
+from warmfront.diagnosis.pricing import Tariff, priced_miss
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss
 
 
@@ -31,14 +32,26 @@ class Context:
         return diagnosis.conversation
 
     def miss(self, facts: Facts, diagnosis: Diagnosis, loss: Loss, usage: Usage) -> Miss:
-        miss = priced_miss(loss, usage, facts.rules, facts.tariff.rates(usage), facts.prefill_s)
+        miss = self.priced(loss, usage, facts.rules, facts.tariff, facts.prefill_s, diagnosis)
+        in_system = miss.cause is Cause.SYSTEM_CHANGED and miss.path in ("system", "system.0.text")
+        if in_system and (miss.offset or 0) < len(facts.billing_header):
+            miss.fix = clients.ATTRIBUTION
+        return miss
+
+    def priced(
+        self,
+        loss: Loss,
+        usage: Usage,
+        rules: Rules,
+        tariff: Tariff,
+        prefill_s: float | None,
+        diagnosis: Diagnosis,
+    ) -> Miss:
+        """The miss, with a fix that fits its server or its client."""
+        miss = priced_miss(loss, usage, rules, tariff.rates(usage), prefill_s)
         if miss.fix is fixes.EVICTED_OR_ROUTED and diagnosis.server:
             miss.fix = fixes.for_eviction(diagnosis.server)
-        in_header = miss.cause is Cause.SYSTEM_CHANGED and miss.path in ("system", "system.0.text")
-        in_header &= (miss.offset or 0) < len(facts.billing_header)
-        miss.fix = clients.tailored(
-            diagnosis.client, miss.cause, miss.fix, in_attribution=in_header
-        )
+        miss.fix = clients.tailored(diagnosis.client, miss.cause, miss.fix)
         if not self._excerpts:
             miss.before = miss.after = None
         return miss

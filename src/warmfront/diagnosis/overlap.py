@@ -1,6 +1,6 @@
 """An exchange that is both in a ledger and in a log, such as an agent's own, counts once."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 
 from warmfront.cache.names import identity
@@ -8,26 +8,50 @@ from warmfront.diagnosis.results import Diagnosis, Unjudged
 
 _CLOCKS_APART_S = 120
 """A client and a gateway note the start of one request up to this far apart."""
+_ROUNDING_S = 0.002
 
 
 class Overlap:
-    """Take the logs' exchanges first, then ask about each of the ledger's."""
+    """Take the logs' exchanges first, then ask about each of the ledger's, in order of time."""
 
     def __init__(self, logged: Iterable[Diagnosis] = ()) -> None:
-        self._by_counts: defaultdict[Hashable, list[Diagnosis]] = defaultdict(list)
-        for each in logged:
+        self._by_key: dict[int, Diagnosis] = {}
+        self._by_counts: defaultdict[Hashable, deque[Diagnosis]] = defaultdict(deque)
+        self._taken: set[int] = set()
+        for each in sorted(logged, key=lambda each: each.start_s or 0.0):
             self.add(each)
 
     def add(self, logged: Diagnosis) -> None:
-        self._by_counts[_counts(logged)].append(logged)
+        if logged.response_key is not None:
+            self._by_key[logged.response_key] = logged
+        if logged.start_s is not None:
+            self._by_counts[_counts(logged, keyed=logged.response_key is not None)].append(logged)
 
     def take_copy(self, recorded: Diagnosis) -> Diagnosis | None:
         """The logged exchange that is the same one. Each is given once."""
-        alike = self._by_counts.get(_counts(recorded), [])
-        for at, logged in enumerate(alike):
-            if _are_one(logged, recorded):
-                return alike.pop(at)
-        return None
+        key = recorded.response_key
+        copy = None if key is None else self._by_key.get(key)
+        if copy is None or _counts(copy) != _counts(recorded):
+            # Two that both have an id are one only by that.
+            copy = self._near(recorded, keyed=False)
+            copy = copy or (self._near(recorded, keyed=True) if key is None else None)
+        if copy is None or id(copy) in self._taken:
+            return None
+        self._taken.add(id(copy))
+        return copy
+
+    def _near(self, recorded: Diagnosis, *, keyed: bool) -> Diagnosis | None:
+        alike, start_s = (
+            self._by_counts.get(_counts(recorded, keyed=keyed)),
+            recorded.start_s or 0.0,
+        )
+        # With no bill, only a recording by the gateway itself can be told to be the same.
+        limit_s = _CLOCKS_APART_S if recorded.billed else _ROUNDING_S
+        while alike and (
+            id(alike[0]) in self._taken or (alike[0].start_s or 0) < start_s - limit_s
+        ):
+            alike.popleft()
+        return alike[0] if alike and (alike[0].start_s or 0) <= start_s + limit_s else None
 
 
 def without_copies(logged: list[Diagnosis], recorded: list[Diagnosis]) -> list[Diagnosis]:
@@ -44,18 +68,14 @@ def without_copies(logged: list[Diagnosis], recorded: list[Diagnosis]) -> list[D
     return [each for each in (*logged, *recorded) if id(each) not in dropped]
 
 
-def _counts(each: Diagnosis) -> Hashable:
+def _counts(each: Diagnosis, *, keyed: bool = False) -> Hashable:
     """Not the output: a transcript may have been written before the answer ended."""
-    usage = each.billed
-    return usage and (usage.uncached_tokens, usage.read_tokens, usage.written_tokens)
-
-
-def _are_one(logged: Diagnosis, recorded: Diagnosis) -> bool:
-    if logged.response_key is not None and recorded.response_key is not None:
-        return logged.response_key == recorded.response_key
-    if logged.start_s is None or recorded.start_s is None:
-        return False
-    # With no bill, only a recording by the gateway itself can be told to be the same.
-    limit_s = _CLOCKS_APART_S if logged.billed else 0.002
-    same_model = identity(logged.model) == identity(recorded.model) or not logged.billed
-    return same_model and abs(logged.start_s - recorded.start_s) <= limit_s
+    if (usage := each.billed) is None:
+        return keyed
+    return (
+        keyed,
+        identity(each.model),
+        usage.uncached_tokens,
+        usage.read_tokens,
+        usage.written_tokens,
+    )

@@ -10,6 +10,7 @@ from warmfront.cache.lookup import in_steps
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
+from warmfront.diagnosis import fixes
 from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.results import Cost, Miss, Unjudged
 
@@ -98,6 +99,7 @@ def priced_miss(
     if change := loss.change:
         miss.path, miss.offset, miss.pattern = change.path, change.offset, change.pattern
         miss.before, miss.after = change.before, change.after
+    miss.fix = fixes.within_reach(miss.fix, miss.path or "", rules)
     return miss
 
 

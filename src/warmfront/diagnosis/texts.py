@@ -96,6 +96,11 @@ def spot_in_blank(before: str, after: str, offset: int) -> tuple[Pattern, int] |
     return spot and (spot[0], start + spot[1])
 
 
+def without_stamps(text: str) -> str:
+    """What is left of a text but for its times and ids."""
+    return _ID.sub("", _TIMESTAMP.sub("", text))
+
+
 def has_timestamp(text: str) -> bool:
     """Whether a text holds a date or a time, in any spelling that a finding calls a timestamp."""
     return _TIMESTAMP.search(text) is not None
@@ -114,13 +119,18 @@ def volatile_spot(text: str) -> tuple[Pattern, int] | None:
     found = []
     for match in _TIMESTAMP.finditer(text):
         start = match.start()
-        line_start = max(text.rfind("\n", 0, start) + 1, start - _EXCERPT_BEFORE_CHARS)
-        if _MOMENT.search(match[0]) or _NOW.search(text, line_start, start):
+        if _MOMENT.search(match[0]) or says_now(text, start):
             found.append((Pattern.TIMESTAMP, start))
             break
     ids = filter(None, (_UUID.search(text), _NAMED_ID.search(text)))
     found += [(Pattern.ID, match.start(match.lastindex or 0)) for match in ids]
     return min(found, key=lambda spot: spot[1], default=None)
+
+
+def says_now(text: str, start: int) -> bool:
+    """Whether words such as "today" or "the time is" lead up to a place."""
+    earliest = max(0, start - _EXCERPT_BEFORE_CHARS)
+    return _NOW.search(text, text.rfind("\n", earliest, start) + 1 or earliest, start) is not None
 
 
 def excerpt(text: str, offset: int) -> str:

@@ -10,6 +10,7 @@ from warmfront.apis.exchange import Exchange
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.compare import Comparison, compare
 from warmfront.diagnosis.facts import prompt_of
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.overlap import without_copies
 from warmfront.diagnosis.paths import public_path, public_rejection, public_stretch
 from warmfront.diagnosis.results import Diagnosis, Miss, Unjudged
@@ -48,6 +49,7 @@ def analyze(
     catalog = load_models(models)
     diagnoses: list[Diagnosis] = []
     recorded: list[Diagnosis] = []
+    layouts: list[Layout] = []
     problems: list[Problem] = []
     caches = read_exchanges(
         paths,
@@ -58,12 +60,13 @@ def analyze(
         sums=True,
     )
     for cache in caches:
-        analyser = Analyser(catalog)
+        analyser = Analyser(catalog, hindsight=True)
         for item in cache:
             if isinstance(item, Diagnosis):
                 recorded.append(item)
             elif diagnosis := _observe(analyser, item, problems.append):
                 diagnoses.append(diagnosis)
+        layouts += analyser.finish()
     _doubt_lines_without_responses(diagnoses)
     diagnoses = without_copies(diagnoses, recorded) if recorded else diagnoses
     problems.sort()
@@ -72,6 +75,10 @@ def analyze(
         raise InputError(f"nothing usable in {cause}")
     if since_s is not None or until_s is not None:
         diagnoses = _within(diagnoses, since_s or 0.0, math.inf if until_s is None else until_s)
+        # A map's bill covers all of its requests, so it is kept only if the period holds them.
+        layouts = [
+            each for each in layouts if each.lies_within(since_s or 0.0, until_s or math.inf)
+        ]
     if not excerpts:
         for each in diagnoses:
             each.miss = each.miss and _unquoted(each.miss)
@@ -80,7 +87,7 @@ def analyze(
         by=by,
         groups=group_by(diagnoses, by) if by else [],
         diagnoses=diagnoses,
-        summary=summarize(diagnoses, catalog),
+        summary=summarize(diagnoses, catalog, layouts),
         problems=problems,
         files=list(dict.fromkeys(diagnosis.file for diagnosis in diagnoses)),
         savings=_savings(paths, since_s, until_s),

@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from warmfront.cache.usage import Usage
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.results import Diagnosis, Miss, Verdict
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger import Savings
 from warmfront.logs.reader import Problem
 from warmfront.prompt.jsontext import Fields
+from warmfront.report.baseline import Comparison
 from warmfront.report.groups import Group
+from warmfront.report.recommendation import Recommendation, recommend
 from warmfront.report.summary import Finding, Summary
 
 _NOISE_USD, _NOISE_SHARE = 0.0001, 0.005
@@ -29,6 +32,7 @@ class Report:
     groups: list[Group] = field(default_factory=list)
     savings: Savings | None = None
     """Against sending direct, where a gateway's state folder was read."""
+    baseline: Comparison | None = None
 
     @property
     def lost_percent(self) -> float:
@@ -47,7 +51,11 @@ class Report:
         summary = self.summary
         agreement = summary.agreement
         return {
-            "totals": _report_totals_json(summary.totals),
+            "totals": _report_totals_json(summary.totals)
+            | {
+                "lost_percent": summary.lost_percent,
+                "unread_write_usd": _usd(summary.unread_writes.usd),
+            },
             "gateway": savings_json(self.savings),
             "findings": [
                 finding_json(finding)
@@ -55,6 +63,9 @@ class Report:
                 for finding in summary.findings
             ],
             "notes": [note._asdict() for note in summary.notes],
+            "layouts": list(map(layout_json, summary.layouts)),
+            "recommendation": recommendation_json(recommend(summary)),
+            **({"baseline": baseline_json(self.baseline)} if self.baseline else {}),
             "agreement": {"compared": agreement.compared, **asdict(agreement)},
             "unpriced": summary.unpriced,
             "unjudged": {reason.value: count for reason, count in summary.unjudged.items()},
@@ -157,6 +168,39 @@ def finding_json(finding: Finding) -> Fields:
         "fix": finding.fix,
         "avoidable": finding.avoidable,
         "saving_usd": _usd(finding.saving_usd),
+    }
+
+
+def layout_json(layout: Layout) -> Fields:
+    return {
+        "model": layout.example.model,
+        "requests": layout.requests,
+        "continued": layout.continued,
+        "example": {"file": layout.example.file, "line": layout.example.line},
+        "parts": [part._asdict() for part in layout.parts],
+        "best": [part._asdict() for part in layout.best],
+        "input_cost_usd": _usd(layout.input_usd),
+        "best_input_cost_usd": _usd(layout.best_input_usd),
+        "fix": layout.fix or None,
+    }
+
+
+def recommendation_json(found: Recommendation | None) -> Fields | None:
+    if found is None:
+        return None
+    return {
+        "change": found.change,
+        "command": found.command,
+        "input_cost_usd": _usd(found.input_usd),
+    }
+
+
+def baseline_json(comparison: Comparison) -> Fields:
+    return {
+        "before": comparison.before._asdict(),
+        "after": comparison.after._asdict(),
+        "new_findings": list(map(finding_json, comparison.new_findings)),
+        "gone_findings": list(map(finding_json, comparison.gone_findings)),
     }
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from warmfront.cache.catalog import Catalog
 from warmfront.cache.servers import SERVERS
 from warmfront.diagnosis.clients import BEYOND_CONTROL, LONGER_LIFETIME, TAILORED
 from warmfront.diagnosis.explain import entry_tokens
-from warmfront.diagnosis.fixes import DROPPED_SYSTEM
+from warmfront.diagnosis.fixes import DROPPED_SYSTEM, OR_PINGS, UNREAD_WRITES
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.results import (
     Cause,
     Diagnosis,
@@ -22,8 +23,10 @@ from warmfront.diagnosis.results import (
     finding_key,
 )
 from warmfront.diagnosis.totals import Totals
+from warmfront.report.unread_writes import UnreadWrites, unread_writes
 
 _CLOSE_SHARE = 0.1
+_NOTED_SHARE = 0.01
 _FEWEST_REQUESTS = 2
 """One request cannot read what it wrote."""
 _UNJUDGED = {
@@ -120,6 +123,7 @@ class NoteKind(StrEnum):
     CACHE_UNUSED = "cache_unused"
     REJECTED_MARKERS = "rejected_markers"
     SYSTEM_PROMPT_DROPPED = "system_prompt_dropped"
+    UNREAD_WRITES = "unread_writes"
     WRITES_NOT_LOGGED = "writes_not_logged"
     SUMS_OF_ONE_PERIOD = "sums_of_one_period"
 
@@ -142,13 +146,17 @@ class Summary:
     """Requests by model, for models with no known price."""
     unjudged: dict[Unjudged, int]
     """Requests by reason. A sum that does not count its requests is one."""
+    unread_writes: UnreadWrites
+    layouts: list[Layout]
+    """Each kind of prompt: those in the wrong order first, and then the commonest."""
     silent_servers: list[str]
     """The self-hosted servers that gave no count of cached tokens."""
 
     @property
     def lost_percent(self) -> float:
-        """What `--max-lost` is compared with."""
-        return self.totals.lost_percent
+        """Misses and unread writes, as a share of the input cost. `--max-lost` limits this."""
+        lost_usd = self.totals.lost_usd + self.unread_writes.usd
+        return replace(self.totals, lost_usd=lost_usd).lost_percent
 
     def unjudged_texts(self) -> list[str]:
         return [
@@ -168,7 +176,9 @@ class Summary:
         return f"{count:,} request{'s' * (count != 1)}"
 
 
-def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) -> Summary:
+def summarize(
+    diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None, layouts: Iterable[Layout] = ()
+) -> Summary:
     """`catalog` gives the models' minimum lengths, and the price of a longer lifetime."""
     agreement, catalog = Agreement(), catalog or Catalog()
     findings: dict[tuple[FindingKey, str], Finding] = {}
@@ -206,6 +216,18 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
     for finding in findings.values():
         finding.saving_usd = _saving_usd(finding, diagnoses, catalog)
     notes = _notes(totals, models.values(), rejected)
+    unread = (
+        unread_writes(diagnoses, catalog)
+        if agreement.compared or totals.unbilled_requests
+        else UnreadWrites()
+    )
+    if unread.usd > _NOTED_SHARE * totals.input_usd:
+        text = (
+            f"{unread.requests:,} requests wrote {unread.tokens:,} tokens that "
+            f"were never read, for ${unread.usd:,.4f} more than plain input. {UNREAD_WRITES}"
+        )
+        others = (each for each in notes if each.kind is not NoteKind.WRITES_NEVER_READ)
+        notes = [TrafficNote(NoteKind.UNREAD_WRITES, text), *others]
     if Unjudged.SUM in unjudged and _repeats_periods(diagnoses):
         text = (
             "Several exports have different sums for one period and model, so they count as "
@@ -217,6 +239,10 @@ def summarize(diagnoses: Sequence[Diagnosis], catalog: Catalog | None = None) ->
         notes.insert(0, TrafficNote(NoteKind.SYSTEM_PROMPT_DROPPED, text))
     return Summary(
         unjudged=dict(unjudged.most_common()),
+        unread_writes=unread,
+        layouts=sorted(
+            layouts, key=lambda each: (not each.misses, -each.saving_usd, -each.requests)
+        ),
         silent_servers=list(silent),
         totals=totals,
         findings=sorted(findings.values(), key=lambda f: (-(f.lost_usd or 0), -f.lost_tokens)),
@@ -262,13 +288,16 @@ def miss_group(miss: Miss) -> tuple[FindingKey, str]:
 
 
 def _saving_usd(finding: Finding, diagnoses: Sequence[Diagnosis], catalog: Catalog) -> float | None:
-    if finding.lost_usd is None or finding.fix not in LONGER_LIFETIME.values():
+    lengthens = finding.fix in LONGER_LIFETIME.values() or finding.fix.endswith(OR_PINGS)
+    if finding.lost_usd is None or not lengthens:
         known = finding.avoidable and finding.cause not in (Cause.EXPIRED, Cause.UNEXPLAINED)
         return finding.lost_usd if known else None
     # The setting makes every write that remains a long one.
-    saving_usd = finding.lost_usd
+    saving_usd, example = finding.lost_usd, finding.example
     for each in diagnoses:
-        if each.client != finding.example.client or not (usage := each.usage).short_write_tokens:
+        # An agent's setting holds for all its requests, and a marker for those of one prompt.
+        same = each.client == example.client and (each.client or each.model == example.model)
+        if not (same and (usage := each.usage).short_write_tokens):
             continue
         if rates := catalog.rates(each.provider, each.model, each.start_s, usage.prompt_tokens):
             cured = each.miss.lost_tokens if each.miss and each.miss.fix == finding.fix else 0

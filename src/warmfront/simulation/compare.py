@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.overlap import Overlap
-from warmfront.diagnosis.results import Cost, Diagnosis, Unjudged
+from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Pattern, Unjudged
 from warmfront.diagnosis.totals import Totals
 from warmfront.policy.pings import PingAccount
 from warmfront.simulation.hindsight import Hindsight
 from warmfront.simulation.replays import NewestBlock, SimulatedGateway, SimulatedProvider
-from warmfront.simulation.requests import Requests, SimulatedRequest, replayed
+from warmfront.simulation.requests import REWRITES, Requests, SimulatedRequest, replayed
 
 POLICIES = ("as_sent", "no_cache", "ttl_5m", "ttl_1h", "warmfront", "hindsight")
-LEVERS = ("markers", "hold", "keep_warm", "stabilize")
-"""Each is measured on top of those before it. `warmfront` is all but the last."""
+LEVERS = ("markers", "hold", "keep_warm", *REWRITES)
+"""Each is measured on top of those before it. `warmfront` is the first three."""
 
 _DAY_S = 86_400
 
@@ -27,6 +28,10 @@ _DAY_S = 86_400
 class PolicyCosts:
     costs_usd: dict[str, float] = field(default_factory=lambda: dict.fromkeys(POLICIES, 0.0))
     savings_usd: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LEVERS, 0.0))
+    without_keep_warm_usd: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(REWRITES, 0.0)
+    )
+    """What the rewrites save if keep-warm stays off."""
     pings: PingAccount = field(default_factory=PingAccount)
     cap_usd_per_day: float = 0.0
     """A cap that would have let every ping and long write through, reservations included."""
@@ -43,6 +48,8 @@ class PolicyCosts:
     """Requests left out, by model."""
     self_hosted: Totals = field(default_factory=Totals)
     """Of requests to the user's own servers, which have no price and no policy to choose."""
+    faulty_layouts: list[Layout] = field(default_factory=list)
+    """Prompts whose fixed text comes last, which no policy can mend."""
 
 
 def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog) -> PolicyCosts:
@@ -71,6 +78,7 @@ def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog)
                 race.feed(request, cost)
         result.unpriced = +result.unpriced
         race.finish()
+        result.faulty_layouts += [each for each in requests.finish() if each.misses]
     return result
 
 
@@ -85,8 +93,7 @@ class _Race:
             SimulatedGateway(hold=True, keep_warm=False),
             SimulatedGateway(hold=True, keep_warm=True),
         ]
-        self._stabilizing: SimulatedGateway | None = None
-        """It is the last of those until a request's tools are out of order."""
+        self._cold, self._warm = _Rewriting(self._gateways[1]), _Rewriting(self._gateways[2])
         self._hindsight = Hindsight()
 
     def add_logged_ping(self, cost_usd: float) -> None:
@@ -102,40 +109,39 @@ class _Race:
         if not request.rules.takes_markers:
             result.without_markers += 1
             self._unchanged_usd += cost.input_usd
+            for savings_usd in (result.savings_usd, result.without_keep_warm_usd):
+                savings_usd["move_volatile"] += _lost_to_volatile_usd(request)
             return
         result.to_bedrock += request.diagnosis.provider is Provider.BEDROCK
         self._as_sent_usd += cost.input_usd
         # Levers are measured against the rules' view of the log, so that a provider's own
         # misses are not counted as savings.
         self._baseline_usd += self._model_as_sent(request) if request.has_body else cost.input_usd
-        if request.stabilized and self._stabilizing is None:
-            self._stabilizing = deepcopy(self._gateways[-1])
+        self._cold.feed(request)
+        self._warm.feed(request)
         self._hindsight.feed(request)
         for newest in self._newest:
             newest.feed(request)
         for gateway in self._gateways:
             gateway.feed(request)
-        if self._stabilizing:
-            self._stabilizing.feed(request.stabilized or request)
 
     def _model_as_sent(self, request: SimulatedRequest) -> float:
         usage = self._as_sent.charge(request, request.prompt, request.start_s)
         if (billed := request.diagnosis.billed) and billed.read_tokens > usage.read_tokens:
-            request.given_tokens = billed.read_tokens
-            if request.stabilized:
-                request.stabilized.given_tokens = request.given_tokens
+            for each in (request, *request.rewritten.values()):
+                each.given_tokens = billed.read_tokens
             usage = billed
         return request.rates.input_usd(usage)
 
     def finish(self) -> None:
         result, gateway = self._result, self._gateways[2]
         before_usd = self._baseline_usd
-        for lever, replay in zip(
-            LEVERS, [*self._gateways, self._stabilizing or gateway], strict=True
-        ):
+        for lever, replay in zip(LEVERS, self._gateways, strict=False):
             replay.finish()
             result.savings_usd[lever] += before_usd - replay.cost_usd
             before_usd = replay.cost_usd
+        self._cold.finish(result.without_keep_warm_usd)
+        self._warm.finish(result.savings_usd)
         costs = {
             "as_sent": self._as_sent_usd,
             "ttl_5m": self._newest[0].cost_usd,
@@ -151,6 +157,42 @@ class _Race:
         result.pings.spent_usd += account.spent_usd
         result.pings.saved_usd += account.saved_usd
         result.cap_usd_per_day = max(result.cap_usd_per_day, _cap_usd(gateway.spending))
+
+
+class _Rewriting:
+    """A gateway with each rewrite added in turn. It is copied when one first changes a request."""
+
+    def __init__(self, base: SimulatedGateway) -> None:
+        self._base = base
+        self._replays: dict[str, SimulatedGateway] = {}
+
+    def feed(self, request: SimulatedRequest) -> None:
+        """Before the base is fed."""
+        before, latest = self._base, request
+        for name in REWRITES:
+            if name in request.rewritten and name not in self._replays:
+                self._replays[name] = deepcopy(before)
+            before = self._replays.get(name, before)
+        for name in REWRITES:
+            latest = request.rewritten.get(name, latest)
+            if name in self._replays:
+                self._replays[name].feed(latest)
+
+    def finish(self, savings_usd: dict[str, float]) -> None:
+        before_usd = self._base.cost_usd
+        for name in REWRITES:
+            if replay := self._replays.get(name):
+                replay.finish()
+                savings_usd[name] += before_usd - replay.cost_usd
+                before_usd = replay.cost_usd
+
+
+def _lost_to_volatile_usd(request: SimulatedRequest) -> float:
+    """Where the provider caches by itself, moving a line wins back what that line lost."""
+    moved, miss = request.rewritten.get("move_volatile"), request.diagnosis.miss
+    if not (moved and miss) or moved.is_new or miss.cause is not Cause.SYSTEM_CHANGED:
+        return 0.0
+    return (miss.lost_usd or 0.0) * (miss.pattern in (Pattern.TIMESTAMP, Pattern.ID))
 
 
 def _cap_usd(pings: list[tuple[float, float, float]]) -> float:

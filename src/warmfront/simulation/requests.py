@@ -1,7 +1,8 @@
 """Diagnosed exchanges as requests to replay: a prompt's keys and sizes, real or pieced together."""
 
-from dataclasses import dataclass, replace
-from itertools import accumulate, count
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 from warmfront.apis.api import Dialect, Provider
@@ -14,15 +15,21 @@ from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.lineage.usage import lifetime_s
 from warmfront.diagnosis.pricing import rates_of
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Miss, Pattern
 from warmfront.policy.pings import can_ping
+from warmfront.policy.split import Splitter
 from warmfront.policy.stabilize import Stabilizer
+from warmfront.policy.volatile import VolatileLines
 from warmfront.prompt.jsontext import Fields, encode
 from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import ONE_HOUR_S, Marker, Prompt, Tier, make_block
+
+REWRITES = ("stabilize", "move_volatile", "split")
+"""In the gateway's order."""
 
 _UNTIMED_STEP_S = 1e-6
 _UNKNOWN_BLOCK = make_block(Tier.MESSAGES, "user", "text", (), {}, markable=True)
@@ -59,8 +66,10 @@ class SimulatedRequest:
     body: Fields | None = None
     given_tokens: int = 0
     """Read thanks to traffic outside the log, and so under every policy that caches."""
-    stabilized: "SimulatedRequest | None" = None
-    """The same request with its tools in their earlier order, if that differs."""
+    rewritten: "dict[str, SimulatedRequest]" = field(default_factory=dict)
+    """The same request after each of `REWRITES` that changes it, and after those before that."""
+    is_new: bool = False
+    """Of a rewritten one: whether its system prompt has not come before."""
 
 
 class _Previous(NamedTuple):
@@ -85,12 +94,15 @@ class Requests:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._analyser = Analyser(catalog, excerpts=False)
+        self._analyser = Analyser(catalog, excerpts=False, hindsight=True)
         self._now_s = 0.0
         self._tokens: dict[bytes, int] = {}
         self._previous: dict[bytes, _Previous] = {}
         self._new_keys = (b"%d" % number for number in count())
-        self._stabilizer = Stabilizer()
+        self._stabilizer, self._volatile, self._splitter = Stabilizer(), VolatileLines(), Splitter()
+
+    def finish(self) -> list[Layout]:
+        return self._analyser.finish()
 
     def diagnose(self, row: Exchange | Diagnosis) -> tuple[Diagnosis, SimulatedRequest | None]:
         """There is no request to replay for a ping, a failure, or a model with no known price."""
@@ -151,11 +163,40 @@ class Requests:
         )
         request.tokens = [min(size, request.prompt_tokens) for size in accumulate(sizes, max)]
         request.pingable &= can_ping(body, dialect)
-        if (stable := self._stabilizer.restore(body, dialect, request.workspace)) is not body:
-            sent = parse_prompt(stable, dialect)
-            prompt = as_cached(sent, request.rules)
-            keys = prefix_keys(prompt, tracked.root)
-            request.stabilized = replace(request, sent=sent, prompt=prompt, keys=keys, body=stable)
+        latest, scope = request, request.workspace
+        for name in REWRITES:
+            if name == "stabilize":
+                new = self._stabilizer.restore(body, dialect, scope)
+            elif name == "move_volatile":
+                # What is moved goes behind every marker, so it is only a part of the total.
+                new = self._volatile.lift(body, latest.sent, scope)[0]
+            else:
+                new = self._splitter.split(body, latest.sent, request.rules, scope)
+            if new is not body:
+                latest = request.rewritten[name] = self._rewritten(latest, new, tracked.root)
+                body = new
+
+    def _rewritten(
+        self, old: SimulatedRequest, body: Fields, root: Sequence[str]
+    ) -> SimulatedRequest:
+        """A block keeps its size, and new ones share by their bytes what they replace."""
+        sent = parse_prompt(body, old.sent.dialect)
+        prompt = as_cached(sent, old.rules)
+        keys, kept = prefix_keys(prompt, root), {block.digest for block in prompt.blocks}
+        own = [after - before for before, after in pairwise([0, *old.tokens])]
+        blocks = list(zip(old.prompt.blocks, own, strict=True))
+        gone = [(block.size_bytes, tokens) for block, tokens in blocks if block.digest not in kept]
+        per_byte = sum(each[1] for each in gone) / max(1, sum(each[0] for each in gone))
+        sizes = {block.digest: tokens for block, tokens in blocks}
+        ends = accumulate(
+            sizes.get(b.digest, round(b.size_bytes * per_byte)) for b in prompt.blocks
+        )
+        system = [k for k, b in zip(keys, prompt.blocks, strict=True) if b.tier is Tier.SYSTEM]
+        is_new = not system or system[0] not in self._tokens
+        known = map(self._tokens.setdefault, keys, ends)
+        tokens = [min(size, old.prompt_tokens) for size in accumulate(known, max)]
+        changed = replace(old, sent=sent, prompt=prompt, keys=keys, tokens=tokens, body=body)
+        return replace(changed, rewritten={}, is_new=is_new)
 
     def _piece_together(self, request: SimulatedRequest) -> None:
         """Make up a prompt of two blocks: what the conversation had left, and what is new."""
@@ -185,9 +226,9 @@ class Requests:
             and miss.cause is Cause.TOOLS_CHANGED
             and miss.pattern in _ORDER_PATTERNS
         ):
-            request.stabilized = replace(request)
+            stable = request.rewritten["stabilize"] = replace(request, rewritten={})
             restored = min(read + miss.lost_tokens, size - 1)
-            _set_blocks(request.stabilized, {left: restored, key: size}, long)
+            _set_blocks(stable, {left: restored, key: size}, long)
         ends = {left: reusable} if reusable else {}
         _set_blocks(request, ends if 0 < size <= reusable else {**ends, key: size}, long)
         self._previous[request.conversation] = _Previous(

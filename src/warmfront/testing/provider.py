@@ -1,11 +1,13 @@
 """The provider itself: routes, validation, the cache and the bill."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import httpx2
@@ -34,6 +36,10 @@ from warmfront.cache.prompt_cache import PromptCache
 from warmfront.cache.rules import RuleBook, Rules
 from warmfront.cache.usage import Usage
 from warmfront.cache.validation import rejections
+from warmfront.diagnosis.change import Change, stamp_change
+from warmfront.diagnosis.clock import current_time
+from warmfront.diagnosis.request import common_length
+from warmfront.diagnosis.texts import common_chars, text_of
 from warmfront.gateway.wire import Request, caller_of
 from warmfront.prompt.jsontext import decode, encode
 from warmfront.prompt.keys import key_root, prefix_keys
@@ -41,6 +47,7 @@ from warmfront.prompt.model import Prompt, PromptError, estimate_tokens
 from warmfront.testing.loopback import HttpReply, serve
 
 _UNSERVED = "invoke-with-response-stream"
+_COMPARED_CALLS = 32
 _FRAME_TOKENS = 3
 """Claude bills a few tokens after the last block as plain input."""
 
@@ -72,9 +79,19 @@ class Call:
     error: str | None = None
     exchange: Exchange | None = None
     """None if it was refused, or only counted tokens."""
+    stamp: Change | None = None
+    """Where its cached prefix holds the current time, if it does."""
 
     def __repr__(self) -> str:
         return f"Call({self.url!r}, {self.status}, {self.error or self.usage})"
+
+
+class _Sent(NamedTuple):
+    prompt: Prompt
+    keys: list[bytes]
+    tokens: list[int]
+    root: tuple[str, ...]
+    start_s: float
 
 
 class FakeProvider:
@@ -100,6 +117,7 @@ class FakeProvider:
         self.transport = httpx2.MockTransport(self._handle)
         """For `httpx2.Client` and `httpx2.AsyncClient` alike."""
         self._cache = PromptCache()
+        self._recent: deque[_Sent] = deque(maxlen=_COMPARED_CALLS)
         self._lock = threading.Lock()
 
     def client(self) -> httpx2.Client:
@@ -150,8 +168,17 @@ class FakeProvider:
         exchange.workspace = sha256(key.encode()).hexdigest()[:16]
         keys = prefix_keys(prompt, key_root(*exchange.scope, identity(exchange.model)))
         now_s = self.clock()
+        # A test ends within a minute. In production the time would differ from call to call.
+        if spot := current_time(prompt, (now_s, time.time()), (0, time.localtime().tm_gmtoff)):
+            call.stamp, salt = stamp_change(prompt, *spot, body), b"%d" % len(self.calls)
+            keys[spot[0] :] = [sha256(key + salt).digest() for key in keys[spot[0] :]]
         self._cache.expire(now_s)
-        done = self._cache.look_up(Query(prompt, keys, tokens.__getitem__, total, rules), now_s)
+        sent = _Sent(
+            prompt, keys, tokens, key_root(*exchange.scope, identity(exchange.model)), now_s
+        )
+        start_tokens = self._longest_start(sent, spot) if rules.step_tokens else 0
+        query = Query(prompt, keys, tokens.__getitem__, total, rules)
+        done = self._cache.look_up(query, now_s, start_tokens)
         self._cache.commit(done, now_s, now_s + self.answer_delay_s)
 
         options = object_at(body, "stream_options")
@@ -168,6 +195,29 @@ class FakeProvider:
         if body.get("stream") or "stream" in path.rpartition("/")[2].rpartition(":")[2].lower():
             return HttpReply(200, {"content-type": api.stream_type}, list(filter(None, events)))
         return _json_reply(200, api.whole(answer))
+
+    def _longest_start(self, sent: _Sent, stamp: tuple[int, int] | None) -> int:
+        """A provider that matches tokens also reads the start of the first block that differs."""
+        longest = 0
+        for earlier in self._recent:
+            at, blocks = (
+                common_length(earlier.keys, sent.keys),
+                (earlier.prompt.blocks, sent.prompt.blocks),
+            )
+            alike = earlier.root == sent.root and earlier.prompt.settings == sent.prompt.settings
+            if (
+                alike
+                and at < min(map(len, blocks))
+                and self._cache.is_live(earlier.keys[-1], sent.start_s)
+            ):
+                old, new = blocks[0][at], blocks[1][at]
+                if (old.role, old.kind, new.kind) == (new.role, "text", "text"):
+                    chars = common_chars(text_of(old), text := text_of(new))
+                    chars = min(chars, stamp[1]) if stamp and stamp[0] == at else chars
+                    before = sent.tokens[at] - new.tokens
+                    longest = max(longest, before + new.tokens * chars // max(1, len(text)))
+        self._recent.append(sent)
+        return longest
 
     def _updates(self, body: dict[str, Any]) -> list[Update]:
         if body.get("max_tokens") == 0 or object_at(body, "prompt_cache_options").get("prewarm"):

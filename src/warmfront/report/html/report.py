@@ -9,11 +9,19 @@ from warmfront.prompt.jsontext import Fields
 from warmfront.report.html.conversations import finding_id, pack_conversations
 from warmfront.report.html.figures import page_savings, page_series, page_totals, step_s_for
 from warmfront.report.html.page import build_page
-from warmfront.report.result import Report, finding_json
+from warmfront.report.recommendation import recommend
+from warmfront.report.result import (
+    Report,
+    baseline_json,
+    finding_json,
+    layout_json,
+    recommendation_json,
+)
 from warmfront.report.terminal.text import advice
 
 _MOST_PROBLEMS = 100
 _MOST_FILES = 2
+_MOST_LAYOUTS = 50
 
 
 def render_report(report: Report) -> str:
@@ -31,6 +39,10 @@ def render_report(report: Report) -> str:
             if each.example.miss
         ],
         "causes": [{"cause": c, "lost_tokens": tokens} for c, tokens in tokens_by_cause.items()],
+        "layouts": list(map(layout_json, summary.layouts[:_MOST_LAYOUTS])),
+        "layout_count": len(summary.layouts),
+        "recommendation": recommendation_json(recommend(summary)),
+        "baseline": report.baseline and baseline_json(report.baseline),
         "models": _models(report.diagnoses),
         "notes": [note.text for note in summary.notes],
         "unjudged": summary.unjudged_texts(),

@@ -23,8 +23,9 @@ def gate(summary: Summary, max_lost: float) -> str | None:
     """Why traffic fails `--max-lost`, or None. With nothing judged there is no ground to pass."""
     totals = summary.totals
     if summary.lost_percent > max_lost:
+        what = "misses and unread writes" if summary.unread_writes.usd else "misses"
         return (
-            f"misses are {summary.lost_percent:.3g}% of the input, over the limit of {max_lost:g}%"
+            f"{what} are {summary.lost_percent:.3g}% of the input, over the limit of {max_lost:g}%"
         )
     if not (totals.hits or totals.new_requests or totals.misses):
         return "no request was both answered and judged, so --max-lost has nothing to pass"

@@ -9,8 +9,10 @@ from rich.text import Text
 
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger import Savings
+from warmfront.report.recommendation import recommend
 from warmfront.report.result import Report, failure_of, is_negligible
 from warmfront.report.summary import Finding
+from warmfront.report.terminal.layouts import baseline_lines, map_lines, recommendation_lines
 from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
 from warmfront.report.terminal.text import (
     advice,
@@ -51,13 +53,41 @@ def print_report(report: Report, *, everything: bool = False) -> None:
     rows = max(console.height, _FEWEST_ROWS) - 1 if console.is_terminal else _PIPED_ROWS
     findings = report.summary.findings
     apart = _beyond_control(console, [f for f in findings if not f.avoidable], everything)
-    room = None if everything else rows - _rows(console, top + apart + notes)
+    ending, layouts = _ending(console, report), report.summary.layouts
+    # A map that explains a finding is always shown, and the others as far as there is room.
+    shown = len(layouts) if everything else min(1, sum(each.misses > 0 for each in layouts))
+    maps = [line for each in layouts[:shown] for line in (Text(), *map_lines(console, each))]
+    room = None if everything else rows - _rows(console, top + apart + notes + ending + maps)
     if avoidable := [each for each in findings if each.avoidable]:
         middle = [*_findings(console, avoidable, room), *([Text()] if apart else []), *apart]
     else:
         middle = apart or [_conclusion(report)]
-    lines = [*top, *middle, *notes]
+    free = rows - _rows(console, top + middle + maps + notes + ending) - 1
+    for layout in layouts[shown:]:
+        if (free := free - len(drawn := [Text(), *map_lines(console, layout)])) < 0:
+            break
+        maps, shown = maps + drawn, shown + 1
+    if (hidden := len(layouts) - shown) and (free >= 0 or shown):
+        maps.append(Text(f"--all draws {counted(hidden, 'more kind')} of prompt.", "dim"))
+    lines = [*top, *middle, *maps, *notes, *ending]
+    if not everything:
+        lines = _squeezed(lines, _rows(console, lines) - rows)
     console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _squeezed(lines: list[Text], excess: int) -> list[Text]:
+    """Without as many blank lines as make it fit, if that is enough."""
+    blanks = [at for at, line in enumerate(lines) if not line.plain]
+    dropped = blanks[:excess] if 0 < excess <= len(blanks) else []
+    return [line for at, line in enumerate(lines) if at not in dropped]
+
+
+def _ending(console: Console, report: Report) -> list[Text]:
+    lines = baseline_lines(console, report.baseline) if report.baseline else []
+    if found := recommend(report.summary):
+        totals = report.summary.totals
+        lines += recommendation_lines(console, found, totals.input_usd + totals.unbilled_input_usd)
+    return [Text(), *lines] if lines else []
 
 
 def _print_groups(console: Console, report: Report, *, everything: bool) -> None:
@@ -115,7 +145,7 @@ def _figures(console: Console, report: Report) -> list[Text]:
     rows = {
         "Estimated": totals.predicted_requests
         and f"by the rules, for {counted(totals.predicted_requests, 'request')} with no response: "
-        "those tokens, dollars and verdicts are no bill",
+        "this is no bill",
         "Lost": totals.unpriced_lost_tokens
         and f"{tokens(totals.unpriced_lost_tokens)} tokens computed again"
         + (f", about {seconds(totals.lost_s)} of prefill" if totals.lost_s else ""),
@@ -147,6 +177,7 @@ def _cost_bars(console: Console, totals: Totals) -> list[Text]:
     amounts = [dollars(totals.input_usd), dollars(totals.no_cache_input_usd)]
     input_usd, no_cache_usd = (amount.rjust(max(map(len, amounts))) for amount in amounts)
     verdict = f"caching saves {saving:.0%}" if saving >= 0 else f"caching adds {-saving:.0%}"
+    verdict = verdict if round(saving, 2) else "caching saves nothing"
     loss = f" {dollars(totals.lost_usd)} lost to misses" if totals.lost_usd else ""
     beside = _GUTTER + len(input_usd) + 1 + max(len(loss), len(verdict) + 1)
     width = max(1, min(_BAR_CELLS, console.width - beside))
@@ -204,6 +235,8 @@ def _conclusion(report: Report) -> Text:
         return Text(text, "red" if failed > judged else "yellow")
     if not report.is_clear:
         return Text("No misses in what could be read, which is not all of the input.", "yellow")
+    if report.summary.lost_percent >= 1:
+        return Text("No misses, but writes were paid for and never read.", "yellow")
     if not totals.read_tokens and totals.requests > 1:
         return Text("No misses, but nothing was read from the cache.", "yellow")
     if totals.predicted_requests:
@@ -263,7 +296,7 @@ def _headline(finding: Finding) -> Text:
 def _detail(console: Console, finding: Finding) -> list[Text]:
     example, miss = finding.example, finding.example.miss
     where = f"{plain(example.file)}:{example.line}"
-    if miss and miss.offset is not None:
+    if miss and miss.offset:
         where += f", character {miss.offset:,}"
     excerpts = excerpt_lines(miss.before, miss.after, console.width - _GUTTER) if miss else []
     lines = [_label("") + line for line in excerpts]

@@ -18,7 +18,7 @@ export function missAnatomy(miss) {
     "div.anatomy",
     hasChange && !changed && miss.path != null && pointOfChange(miss),
     rows.length === 0
-      ? h("p.muted", "There is no request body for this miss, so its blocks cannot be shown.")
+      ? h("p.muted", miss.cause === "fixed_text_last" ? "The report draws this prompt under Kinds of prompt." : "There is no request body for this miss, so its blocks cannot be shown.")
       : [
           blockStrip(rows),
           blockList(rows, { below: (row) => row === changed && pointOfChange(miss) }),

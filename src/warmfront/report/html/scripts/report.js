@@ -5,13 +5,14 @@ import { h } from "./dom.js";
 import { causesCard, findingsCard } from "./findings.js";
 import { count, fullDate, percent, plural, times, usd } from "./format.js";
 import { headline, isClear, readShare, savingsNotice, tiles, verdictLine } from "./headline.js";
+import { baselineCard, layoutsCard, recommendationNotice } from "./layouts.js";
 import { TOKEN_KINDS, button, card, legend, prose, table, usageBar } from "./parts.js";
 import { topBar } from "./shell.js";
 import { embedded, mount, update } from "./state.js";
 import { costCard } from "./timeline.js";
 import { unpack } from "./unpack.js";
 
-const SECTIONS = { timeline: "Timeline", findings: "Findings", conversations: "Conversations", models: "Models" };
+const SECTIONS = { timeline: "Timeline", findings: "Findings", prompts: "Prompts", conversations: "Conversations", models: "Models" };
 
 const report = embedded();
 const { conversations, missesByFinding } = unpack(report.packed);
@@ -25,19 +26,23 @@ const [avoidable, unavoidable] = [true, false].map((is) => report.findings.filte
 
 function reportPage() {
   const hasFindings = avoidable.length > 0 || isClear(report.totals);
-  const links = Object.entries(SECTIONS).map(([id, text]) => (id !== "findings" || hasFindings || unavoidable.length > 0) && h("a", { href: `#${id}` }, text));
+  const absent = { findings: !hasFindings && unavoidable.length === 0, prompts: report.layouts.length === 0 };
+  const links = Object.entries(SECTIONS).map(([id, text]) => !absent[id] && h("a", { href: `#${id}` }, text));
   return [
     topBar("report", h("nav", links)),
     h(
       "main",
       h("div.lede", headline(report.totals), h("p.muted", scope()), verdictLine(report.totals)),
       tiles(report.totals),
+      recommendationNotice(report.recommendation),
       savingsNotice(report.gateway),
       report.notes.map((note) => h("p.notice.alarm", prose(note))),
       caveats().map((caveat) => h("p.notice", caveat)),
+      baselineCard(report.baseline),
       h("div.columns.wide-first", costCard(report), causesCard(report.causes)),
       hasFindings && findingsCard(avoidable, missSource),
       unavoidable.length > 0 && findingsCard(unavoidable, missSource, hasFindings ? "unavoidable" : "findings", "Beyond your control"),
+      layoutsCard(report.layouts, report.layout_count),
       conversationsCard(conversations),
       modelsCard(),
       problemsCard(),

@@ -1,0 +1,1 @@
+"""Which parts of a kind of prompt repeat, and whether they stand before those that change."""
