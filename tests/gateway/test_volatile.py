@@ -70,3 +70,15 @@ def test_every_dialect(upstream, tmp_path, path, make):
     assert first.index("Request") < first.index("Be brief") < first.index("Why?")
     assert second.index("Be brief") < second.index("Why?") < second.rindex("Request")
     assert second.count("Request") == 1
+
+
+@pytest.mark.parametrize(
+    "spelling", ["January {}, 2027", "1/{}/2027", "{} Jan 2027", "2027-01-0{}", "{}.1.2027"]
+)
+def test_every_date_that_the_report_names_is_moved(spelling):
+    body = next(conversation("a", 1, first=10))
+    traffic = [
+        Sent(20, body | {"system": f"Today is {spelling.format(n)}.\n{RULES}"}) for n in (3, 4)
+    ]
+
+    assert unmarked(through_gateway(traffic, move_volatile=True).bodies[-1]["system"]) == RULES

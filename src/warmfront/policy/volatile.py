@@ -13,16 +13,14 @@ from cachetools import LRUCache
 
 from warmfront.apis.api import Dialect
 from warmfront.apis.parts import edited
+from warmfront.diagnosis.texts import has_timestamp
 from warmfront.prompt.jsontext import Fields, Json, encode
 from warmfront.prompt.model import Block, JsonPath, Prompt, Tier
 
 _TOP_LINES = 10
 _MAX_LINE = 200
 _MAX_TEXTS = 1024
-_VALUE = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d|\d{9}|(?=[a-f-]*\d)[0-9a-f][0-9a-f-]{15}|\b[a-z]+_[0-9a-z]{12}",
-    re.IGNORECASE,
-)
+_ID = re.compile(r"\d{9}|(?=[a-f-]*\d)[0-9a-f][0-9a-f-]{15}|\b[a-z]+_[0-9a-z]{12}", re.IGNORECASE)
 
 
 class _Turns(NamedTuple):
@@ -59,7 +57,7 @@ class VolatileLines:
         suspects = {
             at: sha256(encode(line)).digest()
             for at, line in enumerate(lines[:_TOP_LINES])
-            if len(line) <= _MAX_LINE and _VALUE.search(line)
+            if len(line) <= _MAX_LINE and (has_timestamp(line) or _ID.search(line))
         }
         if not suspects:
             return body, ""
