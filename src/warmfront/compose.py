@@ -17,8 +17,8 @@ from warmfront.apis.table import add_markers
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.validation import rejections
 from warmfront.errors import InputError
+from warmfront.policy.markers import with_lifetimes
 from warmfront.policy.pings import ping_body
-from warmfront.policy.placement import with_lifetimes
 from warmfront.policy.planner import Policy
 from warmfront.prompt.model import Prompt
 

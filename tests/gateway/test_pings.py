@@ -17,7 +17,7 @@ from tests.gateway.harness import (
 )
 from warmfront.cache.prices import PriceBook
 from warmfront.gateway.budget import FileBudget
-from warmfront.policy.planner import Lessons
+from warmfront.policy.planner import Learned
 from warmfront.testing import FakeProvider
 
 RATES = PriceBook().rates("anthropic", MODEL)
@@ -215,6 +215,6 @@ def test_a_responses_tool_call_is_no_end_of_a_turn(upstream, tmp_path, streamed,
     with open_door("sync", upstream.url, tmp_path, keep_warm_usd_per_day=1) as door:
         for turns in (1, 2):
             door.post({"model": "gpt-5.6", "input": chat(turns + 40)["messages"]}, "/v1/responses")
-        lessons = msgspec.msgpack.decode(door.pipeline.policy.lessons(), type=Lessons)
+        lessons = msgspec.msgpack.decode(door.pipeline.policy.learned(), type=Learned)
 
     assert [pause.kind.name for pause in lessons.pauses] == [kind]

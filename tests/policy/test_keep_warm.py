@@ -200,5 +200,5 @@ def test_pauses_are_learned_where_the_lifetime_is_under_five_minutes(monkeypatch
         reads.append(wire.send(conversation("a", turn)).read_tokens)
         wire.wait(130)
 
-    assert len(wire.policy.lessons().pauses) == 20
+    assert len(wire.policy.learned().pauses) == 20
     assert all(reads[-10:])

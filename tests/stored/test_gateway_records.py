@@ -4,7 +4,7 @@ import msgspec
 
 from tests.stored.serving import WRITTEN_S
 from warmfront.gateway.budget import Charge, FileBudget
-from warmfront.policy.memory import News
+from warmfront.policy.history import AnsweredRequest
 
 
 def test_the_keep_warm_file_still_counts_against_the_cap(stored):
@@ -22,7 +22,7 @@ def test_a_valkey_news_record_decodes_and_is_written_alike(stored):
     data = (stored / "news.msgpack").read_bytes()
     first, second = b"\1" * 32, b"\2" * 32
 
-    news = msgspec.msgpack.decode(data, type=News)
+    news = msgspec.msgpack.decode(data, type=AnsweredRequest)
 
     assert (news.workspace, news.conversation, news.ttl_s) == ("acme", b"\3" * 16, 300)
     assert (news.start_s, news.answered_s) == (WRITTEN_S, WRITTEN_S + 1.5)

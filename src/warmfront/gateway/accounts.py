@@ -125,7 +125,7 @@ class Accounts:
 
         With `rows`, those and the lessons are stored too.
         """
-        kept: dict[str, object] = {} if rows is None else {"lessons": self._policy.lessons()}
+        kept: dict[str, object] = {} if rows is None else {"lessons": self._policy.learned()}
         with self._writing:
             with self._policy.allowance() as allowance:
                 # A large part in hand stays there, or stakes would wait for this write.

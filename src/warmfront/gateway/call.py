@@ -187,9 +187,9 @@ class Call:
             self._pipeline.monitor.waiting.remove(self._ticket)
             with self._guard("Ending a hold"):
                 if trip.decision and trip.decision.stage is Stage.SENT:
-                    news = self._policy.answering(trip.decision, trip.first_token_s)
+                    answered = self._policy.answering(trip.decision, trip.first_token_s)
                     if replicas:
-                        replicas.share_news(news)
+                        replicas.share_answered(answered)
             self._release_claim()
 
     def close(self, error: BaseException | None = None) -> None:

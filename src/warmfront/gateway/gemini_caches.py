@@ -26,7 +26,7 @@ from warmfront.gateway.wire import Request
 from warmfront.ledger.savings import Saving
 from warmfront.monitor import Monitor
 from warmfront.monitor.worker import Worker, log_fault
-from warmfront.policy.storage import (
+from warmfront.policy.gemini import (
     HEAD_FIELDS,
     CacheProposal,
     Prefixes,

@@ -24,7 +24,7 @@ from warmfront.gateway.reading import Body
 from warmfront.ledger.savings import Saving
 from warmfront.monitor import Monitor
 from warmfront.monitor.worker import Worker
-from warmfront.policy.storage import CacheProposal, Prefixes, StoragePlanner, chat_prefixes
+from warmfront.policy.gemini import CacheProposal, Prefixes, StoragePlanner, chat_prefixes
 from warmfront.prompt.model import FIVE_MINUTES_S
 
 _MAX_WRITES_UNREAD = 3

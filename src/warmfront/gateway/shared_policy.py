@@ -15,7 +15,7 @@ from warmfront.apis.table import parse_prompt
 from warmfront.gateway.credits import Refusals
 from warmfront.policy.allowance import Allowance
 from warmfront.policy.arrival import Arrival, Decision
-from warmfront.policy.planner import Lessons, Policy
+from warmfront.policy.planner import Learned, Policy
 from warmfront.policy.split import Splitter
 from warmfront.policy.stabilize import Stabilizer
 from warmfront.policy.volatile import VolatileLines
@@ -70,13 +70,13 @@ class SharedPolicy:
     def is_idle(self) -> bool:
         return self._policy.is_idle
 
-    def lessons(self) -> bytes:
+    def learned(self) -> bytes:
         with self._lock:
-            return msgspec.msgpack.encode(self._policy.lessons())
+            return msgspec.msgpack.encode(self._policy.learned())
 
     def recall(self, lessons: bytes) -> None:
         with self._lock:
-            self._policy.recall(msgspec.msgpack.decode(lessons, type=Lessons))
+            self._policy.recall(msgspec.msgpack.decode(lessons, type=Learned))
 
     @contextmanager
     def allowance(self) -> Iterator[Allowance]:

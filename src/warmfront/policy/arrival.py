@@ -9,7 +9,7 @@ from warmfront.cache.lookup import Plan, Query
 from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
-from warmfront.policy.memory import Familiarity
+from warmfront.policy.history import SeenBefore
 from warmfront.policy.pings import Ping
 from warmfront.policy.sizes import Sizes
 from warmfront.prompt.model import Block, JsonPath, Marker, Prompt, Tier, make_block
@@ -68,7 +68,7 @@ class Arrival:
     may send the next request to another account."""
     keys: list[bytes] = field(default_factory=list)
     sizes: Sizes = field(default_factory=lambda: Sizes([]))
-    familiarity: Familiarity | None = None
+    seen: SeenBefore | None = None
     """None for a request that the policy leaves alone."""
     conversation: bytes | None = None
     """The same for requests of one conversation, even if its prefix has changed."""

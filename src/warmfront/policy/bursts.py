@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from warmfront.cache.lookup import Plan, find_hit
 from warmfront.policy.arrival import Arrival, Decision, Stage
-from warmfront.policy.memory import places_in
+from warmfront.policy.history import places_in
 from warmfront.prompt.model import Prompt
 
 HOLD_DEADLINE_S = 10.0

@@ -16,8 +16,8 @@ from warmfront.diagnosis.lineage.content import opening_digest
 from warmfront.policy.allowance import Allowance, InputCost, direct_usage
 from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision, Stage
 from warmfront.policy.bursts import Leaders, cold_keys
+from warmfront.policy.history import AnsweredRequest, History, reach_s
 from warmfront.policy.keepwarm import KeepWarm
-from warmfront.policy.memory import Memory, News, reach_s
 from warmfront.policy.odds import Odds, Score
 from warmfront.policy.pauses import Pause
 from warmfront.policy.pings import Ping, PingAccount
@@ -30,7 +30,7 @@ _TRIM_EVERY_BLOCKS = 20_000
 _REFUSAL_S = 600
 
 
-class Lessons(NamedTuple):
+class Learned(NamedTuple):
     """What is worth keeping across a restart."""
 
     scores: dict[str, Score]
@@ -42,7 +42,7 @@ class Policy:
         """Without an allowance, as where a write costs nobody money, any bet may be placed."""
         self._allowance = allowance
         self._odds = Odds()
-        self._memories: LRUCache[str, Memory] = LRUCache(MAX_WORKSPACES)
+        self._histories: LRUCache[str, History] = LRUCache(MAX_WORKSPACES)
         self._blocks_since_trim = 0
         self._leaders = Leaders()
         self._keeps_warm = keep_warm
@@ -71,21 +71,19 @@ class Policy:
         keys, rules, now_s = arrival.keys, arrival.rules, arrival.start_s
         if not keys:
             return arrival
-        memory = self._memory(arrival.workspace, len(keys))
-        bridges, arrival.sizes = self._bridges(arrival), memory.sizes.corrected(arrival.sizes)
-        arrival.familiarity = memory.observe(
-            keys, arrival.tokens, rules.short_ttl_s, now_s, bridges
-        )
+        history = self._history(arrival.workspace, len(keys))
+        bridges, arrival.sizes = self._bridges(arrival), history.sizes.corrected(arrival.sizes)
+        arrival.seen = history.observe(keys, arrival.tokens, rules.short_ttl_s, now_s, bridges)
         if self._keeps_warm:
             conversation = arrival.conversation or opening_digest(arrival.prompt, arrival.workspace)
             arrival.conversation = conversation
-            arrival.pinged = self._keep_warm.resume(memory, keys, conversation, now_s)
+            arrival.pinged = self._keep_warm.resume(history, keys, conversation, now_s)
         _weigh_bets(arrival, bridges)
         if arrival.tokens[-1] >= rules.min_tokens:
             self._open_bets(arrival)
         own, arrival.original = arrival.original or arrival, None
-        own.sizes = memory.sizes.corrected(own.sizes)
-        arrival.direct = memory.direct_cache.look_up(own.query(own.prompt), now_s)
+        own.sizes = history.sizes.corrected(own.sizes)
+        arrival.direct = history.direct_cache.look_up(own.query(own.prompt), now_s)
         if self._allowance:
             self._allowance.grant(now_s)
         return arrival
@@ -98,28 +96,31 @@ class Policy:
         Unless `funded`, it spends nothing that the keep-warm cap would have to cover.
         """
         decision = Decision(arrival, (), arrival.sent, arrival.prompt, NO_PLAN)
-        if arrival.familiarity is None:
+        if arrival.seen is None:
             return decision
-        memory, keys = self._memory(arrival.workspace), arrival.keys
-        paused_until_s = memory.unmarked_until_s.get(_model_key(arrival)) or -math.inf
+        history, keys = self._history(arrival.workspace), arrival.keys
+        paused_until_s = history.unmarked_until_s.get(_model_key(arrival)) or -math.inf
         if not mark or not arrival.markable or now_s < paused_until_s:
-            return self._planned(decision, memory, now_s)
-        funded, last = funded and self._keeps_warm and arrival.gets_bill, memory.cache.last_in(keys)
+            return self._planned(decision, history, now_s)
+        funded, last = (
+            funded and self._keeps_warm and arrival.gets_bill,
+            history.cache.last_in(keys),
+        )
         live = next(
-            (at for at in range(last, -1, -1) if memory.cache.is_live(keys[at], now_s)), None
+            (at for at in range(last, -1, -1) if history.cache.is_live(keys[at], now_s)), None
         )
         for block in self._leaders.writing(keys, now_s):
             if live is not None and block <= live:
                 break
             # A prefix that is still being written is warm only for a request that waits for it.
-            following = self._marked(arrival, memory, WarmPrefix(block, None, True), now_s, funded)
+            following = self._marked(arrival, history, WarmPrefix(block, None, True), now_s, funded)
             if following.leader:
                 return following
         warm = None
         if live is not None:
             just_written = arrival.one_account and arrival.waited_for is Stage.ANSWERING
-            warm = WarmPrefix(live, memory.sizes.max_tokens(keys[live]), just_written)
-        decision = self._marked(arrival, memory, warm, now_s, funded)
+            warm = WarmPrefix(live, history.sizes.max_tokens(keys[live]), just_written)
+        decision = self._marked(arrival, history, warm, now_s, funded)
         if self._allowance and decision.leader is None:
             self._leaders.wait_for_a_bill(decision, live, self._allowance.balance_usd, now_s)
         return decision
@@ -128,7 +129,7 @@ class Policy:
         """The decision's leader has come far enough, or is gone. Call `decide` again."""
         arrival, leader = decision.arrival, decision.leader
         arrival.waited_for = decision.awaits if leader and leader.answered_s else None
-        arrival.sizes = self._memory(arrival.workspace).sizes.corrected(arrival.sizes)
+        arrival.sizes = self._history(arrival.workspace).sizes.corrected(arrival.sizes)
 
     def send(self, decision: Decision, now_s: float) -> None:
         decision.stage, decision.sent_s = Stage.SENT, now_s
@@ -138,17 +139,17 @@ class Policy:
             spare_usd = decision.stake.spare_usd
             decision.needs_from_others_usd = self._allowance.from_others_usd - spare_usd
 
-    def answering(self, decision: Decision, now_s: float) -> News:
+    def answering(self, decision: Decision, now_s: float) -> AnsweredRequest:
         """Its entries can be read from now on."""
         arrival, expected = decision.arrival, decision.plan
         decision.answered_s = now_s
         self._advance(decision, Stage.ANSWERING)
-        memory = self._memory(arrival.workspace)
-        memory.cache.commit(expected, decision.sent_s, now_s)
-        memory.direct_cache.commit(arrival.direct, arrival.start_s, now_s)
-        shared = (arrival.familiarity.shared or 0) if arrival.familiarity else 0
+        history = self._history(arrival.workspace)
+        history.cache.commit(expected, decision.sent_s, now_s)
+        history.direct_cache.commit(arrival.direct, arrival.start_s, now_s)
+        shared = (arrival.seen.shared or 0) if arrival.seen else 0
         start = min(shared, expected.hit.block) if expected.hit else shared
-        return News(
+        return AnsweredRequest(
             arrival.workspace,
             decision.sent_s,
             now_s,
@@ -169,8 +170,8 @@ class Policy:
             return
         self._advance(decision, Stage.OVER)
         self._book(decision, 0.0)
-        if refused and (familiarity := decision.arrival.familiarity):
-            familiarity.visit.on_retry = familiarity
+        if refused and (seen := decision.arrival.seen):
+            seen.visit.on_retry = seen
 
     def bill(self, decision: Decision, usage: Usage, *, failed: bool = False) -> InputCost:
         """Replace the stake by what the request earned or lost. The last bill counts.
@@ -181,7 +182,7 @@ class Policy:
         self._advance(decision, Stage.BILLED)
         first, decision.billed, rates = decision.billed is None, usage, rates or USUAL_RATES
         paid_usd = rates.input_usd(usage)
-        if arrival.familiarity is None:
+        if arrival.seen is None:
             return InputCost(paid_usd, paid_usd)
         direct = direct_usage(arrival.direct, decision.plan, usage)
         if decision.added and not arrival.prompt.markers:
@@ -194,7 +195,7 @@ class Policy:
         cost = InputCost(direct_usd, paid_usd, long_usd + min(stake.overdraft_usd, uncovered_usd))
         self._book(decision, min(0.0, cost.earned_usd) if failed else cost.earned_usd)
         if first:
-            self._memory(arrival.workspace).sizes.learn(arrival.sizes, decision.plan, usage)
+            self._history(arrival.workspace).sizes.learn(arrival.sizes, decision.plan, usage)
             if self._allowance and not arrival.sizes.unsized:
                 self._allowance.learn_density(arrival.tokens[-1], usage.prompt_tokens)
         return cost
@@ -202,7 +203,7 @@ class Policy:
     def markers_refused(self, decision: Decision, now_s: float) -> None:
         """The upstream took the original and not ours, so leave this model alone for a while."""
         arrival = decision.arrival
-        self._memory(arrival.workspace).unmarked_until_s[_model_key(arrival)] = now_s + _REFUSAL_S
+        self._history(arrival.workspace).unmarked_until_s[_model_key(arrival)] = now_s + _REFUSAL_S
 
     def finish(
         self,
@@ -221,41 +222,43 @@ class Policy:
         self._advance(decision, Stage.OVER)
         if usage is None:
             self._book(decision, -decision.stake.unbilled_usd)
-        if usage is None or arrival.familiarity is None:
+        if usage is None or arrival.seen is None:
             return 0.0
-        memory = self._memory(arrival.workspace)
+        history = self._history(arrival.workspace)
         if usage.written_tokens:
             self._open_bets(arrival)
         if not self._keeps_warm:
             return 0.0
-        self._keep_warm.pause(memory, decision, usage, stop_reason, payload, payload_bytes)
+        self._keep_warm.pause(history, decision, usage, stop_reason, payload, payload_bytes)
         return self._keep_warm.credit(decision, usage)
 
-    def learn(self, news: News) -> None:
+    def learn(self, answered: AnsweredRequest) -> None:
         """Take in what another replica's `answering` returned."""
-        if not news.keys:
+        if not answered.keys:
             return
-        memory, keys = self._memory(news.workspace, len(news.keys)), list(news.keys)
-        memory.observe(keys, news.tokens, news.ttl_s, news.start_s, self._keeps_warm)
-        # News does not say whose markers these were, so none is counted as a saving of ours.
-        for cache in (memory.cache, memory.direct_cache):
-            cache.commit(Plan(news.hit, news.writes, Usage()), news.start_s, news.answered_s)
-        self._keep_warm.resume(memory, keys, news.conversation, news.start_s)
+        history, keys = self._history(answered.workspace, len(answered.keys)), list(answered.keys)
+        history.observe(keys, answered.tokens, answered.ttl_s, answered.start_s, self._keeps_warm)
+        # It does not say whose markers these were, so none is counted as a saving of ours.
+        for cache in (history.cache, history.direct_cache):
+            cache.commit(
+                Plan(answered.hit, answered.writes, Usage()), answered.start_s, answered.answered_s
+            )
+        self._keep_warm.resume(history, keys, answered.conversation, answered.start_s)
 
     def due_pings(self, now_s: float) -> list[Ping]:
         """The pings to send now. A prefix gets no further one unless `pinged` hears of this one."""
         due = self._keep_warm.watchlist.pop_due(now_s)
-        return [p for p in due if self._keep_warm.approve(self._memory(p.workspace), p, now_s)]
+        return [p for p in due if self._keep_warm.approve(self._history(p.workspace), p, now_s)]
 
     def pinged(self, ping: Ping, usage: Usage | None, start_s: float) -> float:
         """Returns what it cost in dollars. `usage` is None for a ping that failed."""
-        return self._keep_warm.record_ping(self._memory(ping.workspace), ping, usage, start_s)
+        return self._keep_warm.record_ping(self._history(ping.workspace), ping, usage, start_s)
 
-    def lessons(self) -> Lessons:
+    def learned(self) -> Learned:
         """Live objects, to be encoded before the next call."""
-        return Lessons(self._odds.scores, self._keep_warm.pauses.sample)
+        return Learned(self._odds.scores, self._keep_warm.pauses.sample)
 
-    def recall(self, lessons: Lessons) -> None:
+    def recall(self, lessons: Learned) -> None:
         self._odds.scores.update(lessons.scores)
         self._keep_warm.pauses.recall(lessons.pauses)
 
@@ -264,19 +267,26 @@ class Policy:
         self._keep_warm.pauses.cut_short(now_s)
 
     def _marked(
-        self, arrival: Arrival, memory: Memory, warm: WarmPrefix | None, now_s: float, funded: bool
+        self,
+        arrival: Arrival,
+        history: History,
+        warm: WarmPrefix | None,
+        now_s: float,
+        funded: bool,
     ) -> Decision:
-        ttl_s, fork = arrival.rules.short_ttl_s, memory.last_fork(arrival.keys)
+        ttl_s, fork = arrival.rules.short_ttl_s, history.last_fork(arrival.keys)
         if funded:
-            ttl_s = self._keep_warm.lifetime_s(memory, arrival, warm.block if warm else None, now_s)
+            ttl_s = self._keep_warm.lifetime_s(
+                history, arrival, warm.block if warm else None, now_s
+            )
         decision = choose_affordable_markers(
             arrival, self._allowance, warm=warm, fork=fork, ttl_s=ttl_s, funded=funded
         )
-        return self._planned(decision, memory, now_s)
+        return self._planned(decision, history, now_s)
 
-    def _planned(self, decision: Decision, memory: Memory, now_s: float) -> Decision:
+    def _planned(self, decision: Decision, history: History, now_s: float) -> Decision:
         arrival, cached = decision.arrival, decision.cached
-        decision.plan = plan = memory.cache.look_up(arrival.query(cached), now_s)
+        decision.plan = plan = history.cache.look_up(arrival.query(cached), now_s)
         decision.cold = cold_keys(arrival, plan)
         decision.leader = self._leaders.leader_for(arrival, cached, plan, now_s)
         return decision
@@ -287,7 +297,7 @@ class Policy:
 
     def _open_bets(self, arrival: Arrival) -> None:
         wait_s = reach_s(arrival.rules.short_ttl_s, self._bridges(arrival))
-        for bet in arrival.familiarity.visit.bets if arrival.familiarity else ():
+        for bet in arrival.seen.visit.bets if arrival.seen else ():
             self._odds.open(bet, arrival.start_s + wait_s)
 
     def _advance(self, decision: Decision, stage: Stage) -> None:
@@ -300,32 +310,32 @@ class Policy:
             self._allowance.add(usd - decision.booked_usd)
         decision.booked_usd = usd
 
-    def _memory(self, workspace: str, new_blocks: int = 0) -> Memory:
-        memories = self._memories
-        memory = memories.get(workspace)
-        if memory is None:
-            memory = memories[workspace] = Memory(self._odds)
+    def _history(self, workspace: str, new_blocks: int = 0) -> History:
+        histories = self._histories
+        history = histories.get(workspace)
+        if history is None:
+            history = histories[workspace] = History(self._odds)
         self._blocks_since_trim += new_blocks
         if self._blocks_since_trim > _TRIM_EVERY_BLOCKS:
             self._blocks_since_trim = 0
             # Reading each as the LRU map does would count as using it.
-            digests = sum(len(Cache.__getitem__(memories, name)) for name in memories)
-            while digests > _MAX_DIGESTS and len(memories) > 1:
-                digests -= len(memories.popitem()[1])
-        return memory
+            digests = sum(len(Cache.__getitem__(histories, name)) for name in histories)
+            while digests > _MAX_DIGESTS and len(histories) > 1:
+                digests -= len(histories.popitem()[1])
+        return history
 
 
 def _weigh_bets(arrival: Arrival, bridges: bool) -> None:
     """A write loses its premium if nobody reads it, and otherwise spares the next request one."""
-    assert arrival.familiarity
-    rates, visit = arrival.rates or USUAL_RATES, arrival.familiarity.visit
+    assert arrival.seen
+    rates, visit = arrival.rates or USUAL_RATES, arrival.seen.visit
     gain, premium = rates.short_write - rates.read, rates.short_write - rates.input
     arrival.writes_end = visit.end.tokens > 0 and visit.end.chance * gain > premium
     if visit.start:
         arrival.writes_shared = arrival.writes_end or visit.start.chance * gain > premium
         # Keep-warm looks after the last marker. A shared start that is seldom used needs it most.
-        seldom = bridges and arrival.familiarity.gap_s >= arrival.rules.short_ttl_s
-        if seldom and not arrival.familiarity.continues and visit.start.tokens > visit.end.tokens:
+        seldom = bridges and arrival.seen.gap_s >= arrival.rules.short_ttl_s
+        if seldom and not arrival.seen.continues and visit.start.tokens > visit.end.tokens:
             arrival.writes_end = False
 
 

@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from warmfront.apis.api import Dialect
 from warmfront.apis.parts import edited
 from warmfront.cache.rules import Rules
-from warmfront.policy.placement import is_managed, markers_of
+from warmfront.policy.markers import is_managed, markers_of
 from warmfront.prompt.jsontext import Fields, Json, encode
 from warmfront.prompt.model import Block, Prompt
 

@@ -16,7 +16,7 @@ from warmfront.cache.prices import Rates
 from warmfront.cache.rules import Rules
 from warmfront.policy.allowance import Allowance
 from warmfront.policy.arrival import NO_PLAN, USUAL_RATES, Arrival, Decision, Stake
-from warmfront.policy.placement import (
+from warmfront.policy.markers import (
     as_sent,
     choose_blocks,
     is_managed,

@@ -22,7 +22,7 @@ from warmfront.gateway.valkey.budget import PREFIX, SharedBudget
 from warmfront.monitor.keys import SECRET_VARIABLE
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.policy.bursts import HOLD_DEADLINE_S
-from warmfront.policy.memory import News
+from warmfront.policy.history import AnsweredRequest
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Replicas:
         url: str,
         own_budget: FileBudget,
         clock: Callable[[], float],
-        learn: Callable[[News], None],
+        learn: Callable[[AnsweredRequest], None],
         adopt_row: Callable[[bytes], None],
     ) -> None:
         self._valkey = _client(url)
@@ -101,8 +101,8 @@ class Replicas:
         """It returns at once, and takes effect after any news shared before it."""
         self._outbox.put(("EVAL", _RELEASE, len(keys), *_leads(keys), claim), 1000)
 
-    def share_news(self, news: News) -> None:
-        self._append(_NEWS, msgspec.msgpack.encode(news))
+    def share_answered(self, answered: AnsweredRequest) -> None:
+        self._append(_NEWS, msgspec.msgpack.encode(answered))
 
     def share_row(self, row: bytes) -> None:
         self._append(_ROWS, row)
@@ -175,7 +175,7 @@ class Replicas:
                 if stream == _ROWS:
                     self._adopt_row(data)
                 else:
-                    self._learn(msgspec.msgpack.decode(data, type=News))
+                    self._learn(msgspec.msgpack.decode(data, type=AnsweredRequest))
             except Exception as error:
                 log_fault("Reading another replica's news", error)
 

@@ -229,5 +229,5 @@ def test_state_is_bounded(monkeypatch):
     for workspace in "abcd":
         wire.send(conversation("a", 0), workspace)
 
-    assert wire.arrive(conversation("a", 1), "d").familiarity.continues
-    assert not wire.arrive(conversation("a", 1), "a").familiarity.continues
+    assert wire.arrive(conversation("a", 1), "d").seen.continues
+    assert not wire.arrive(conversation("a", 1), "a").seen.continues

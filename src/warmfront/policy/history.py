@@ -28,7 +28,7 @@ again, and a long one if 53% are."""
 
 
 @dataclass(frozen=True)
-class News:
+class AnsweredRequest:
     """An answered request, as other replicas need to know it."""
 
     workspace: str
@@ -58,7 +58,7 @@ class Visit:
     """How many requests of its conversation came before it."""
     uses: int
     """How many requests in a row have had its start."""
-    on_retry: "Familiarity | None" = None
+    on_retry: "SeenBefore | None" = None
     """Set when the provider has refused the request. To send it again is no repeat."""
 
     @property
@@ -66,7 +66,7 @@ class Visit:
         return (self.start, self.end) if self.start else (self.end,)
 
 
-class Familiarity(NamedTuple):
+class SeenBefore(NamedTuple):
     shared: int | None
     """The last block of the longest prefix seen before."""
     recent: bool
@@ -78,7 +78,7 @@ class Familiarity(NamedTuple):
     """Since that prefix was last used."""
 
 
-class Memory:
+class History:
     def __init__(self, odds: Odds) -> None:
         self.cache = PromptCache()
         self.direct_cache = PromptCache()
@@ -111,7 +111,7 @@ class Memory:
 
     def observe(
         self, keys: Sequence[bytes], tokens: Sequence[int], ttl_s: int, now_s: float, bridges: bool
-    ) -> Familiarity:
+    ) -> SeenBefore:
         """Note a request, and credit the earlier one whose prompt it reuses.
 
         Where keep-warm `bridges` pauses, a late return counts too. Otherwise conversations that
@@ -124,7 +124,7 @@ class Memory:
         shared = max((at for at in found if at is not None), default=None)
         if shared is None:
             visit = Visit(now_s, keys[-1], self._bet("opening", 0, tokens[-1]), None, 0, 0)
-            familiarity = Familiarity(None, False, False, visit)
+            seen = SeenBefore(None, False, False, visit)
         else:
             key = keys[shared]
             earlier = self._visits.get(key) or self._older_visits[key]
@@ -139,11 +139,11 @@ class Memory:
                     bet.credit(tokens[shared], 1.0 if recent else _LATE_WIN)
             seen_tokens = tokens[shared] if recent or late else 0
             visit = self._follow(earlier, key, keys[-1], seen_tokens, tokens[-1], now_s)
-            familiarity = Familiarity(shared, recent, continues, visit, gap_s)
+            seen = SeenBefore(shared, recent, continues, visit, gap_s)
         if len(self._visits) >= _MAX_KEYS:
             self._visits, self._older_visits = {}, self._visits
         self._visits.update(dict.fromkeys(keys[shared or 0 :][-_MAX_KEYS:], visit))
-        return familiarity
+        return seen
 
     def used_after(self, key: bytes, visit: Visit) -> bool:
         latest = self._visits.get(key) or self._older_visits.get(key)

@@ -18,7 +18,7 @@ from warmfront.cache.names import family_name
 from warmfront.cache.rules import Rules
 from warmfront.cache.validation import rejections
 from warmfront.policy.arrival import Arrival
-from warmfront.policy.memory import Familiarity
+from warmfront.policy.history import SeenBefore
 from warmfront.prompt.jsontext import Fields
 from warmfront.prompt.model import Block, Feature, Marker, Prompt, Tier
 
@@ -80,23 +80,23 @@ def _candidates(
     arrival: Arrival, hit: int | None, fork: int | None, furthest: int, marked: set[int]
 ) -> Iterator[int | None]:
     """From the most to the least valuable. `marked` grows as they are taken."""
-    blocks, familiarity = arrival.prompt.blocks, arrival.familiarity
-    if familiarity is None:
+    blocks, seen = arrival.prompt.blocks, arrival.seen
+    if seen is None:
         return
     end = _at_or_before(blocks, furthest) if arrival.writes_end else None
     repeated = None
-    if arrival.writes_shared and familiarity.shared is not None:
-        repeated = _at_or_before(blocks, min(furthest, familiarity.shared))
+    if arrival.writes_shared and seen.shared is not None:
+        repeated = _at_or_before(blocks, min(furthest, seen.shared))
     if hit is not None and not _in_easy_reach(arrival, hit, [*marked, end]):
         yield _at_or_after(arrival, hit)
     # Where requests part, the next one is more likely to share the prefix than to continue this.
-    yield from (end,) if familiarity.continues and end is not None else (repeated, end)
+    yield from (end,) if seen.continues and end is not None else (repeated, end)
     last = max(marked, default=-1)
     # A restart may have hidden the previous turn's entry from us, but not from the provider.
     previous = _previous_end(blocks)
     if previous is not None and previous < last and not _in_easy_reach(arrival, previous, marked):
         yield previous
-    for block in _likely_forks(blocks, familiarity, fork):
+    for block in _likely_forks(blocks, seen, fork):
         # Estimates can be low, so a prefix somewhat under the minimum is still worth a slot.
         if (
             block is not None
@@ -165,16 +165,16 @@ def _in_easy_reach(arrival: Arrival, block: int, marked: Iterable[int | None]) -
 
 
 def _likely_forks(
-    blocks: Sequence[Block], familiarity: Familiarity, fork: int | None
+    blocks: Sequence[Block], seen: SeenBefore, fork: int | None
 ) -> Iterator[int | None]:
     yield _at_or_before(blocks, fork)
     first_message = bisect_left(blocks, Tier.MESSAGES, key=_tier_of)
     yield _at_or_before(blocks, first_message - 1)
-    if familiarity.continues:
+    if seen.continues:
         return
     # A question after a document or after examples, and a date after fixed instructions.
     yield _at_or_before(blocks, len(blocks) - 2)
-    if familiarity.shared is None:
+    if seen.shared is None:
         yield _at_or_before(blocks, first_message - 2)
         yield _at_or_before(blocks, bisect_left(blocks, Tier.SYSTEM, key=_tier_of) - 1)
 
