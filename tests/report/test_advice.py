@@ -12,6 +12,8 @@ from tests.diagnosis.apps import prose
 from tests.diagnosis.traffic import START_S, Log, request, text, user
 from warmfront.cli import main
 from warmfront.gateway import Transport
+from warmfront.logs.formats.native import exchange_from_record
+from warmfront.monitor import Monitor
 from warmfront.testing import FakeProvider
 
 RULES = prose(3000, "rules")
@@ -132,3 +134,17 @@ def test_a_baseline_shows_what_changed(run):
     assert changed["after"]["request_input_usd"] < changed["before"]["request_input_usd"] / 3
     assert changed["new_findings"] == []
     assert [each["cause"] for each in changed["gone_findings"]] == ["fixed_text_last"]
+
+
+def test_a_ledger_gets_the_same_advice(run, tmp_path):
+    run("report", "chunks_first")
+    with closing(Monitor(tmp_path / "state", "proxy")) as monitor:
+        for line in (tmp_path / "chunks_first").read_text().splitlines():
+            # Without its times, since a ledger drops old rows.
+            record = {name: json.loads(line)[name] for name in ("request", "response")}
+            monitor.observe(exchange_from_record(record))
+        assert monitor.flush()
+
+    for command in ("report", "simulate"):
+        advice = printed(command, "state")["recommendation"]
+        assert (advice["change"][:19], advice["command"]) == ("Move the fixed text", None)

@@ -89,11 +89,9 @@ def _flags(result: PolicyCosts) -> dict[str, str]:
 def _recommendation(result: PolicyCosts) -> Recommendation:
     """The change to a prompt or the command, whichever would have saved more."""
     command, as_sent_usd = _command(result), result.costs_usd["as_sent"]
-    layouts = (each for each in result.faulty_layouts if not each.example.client)
-    if worst := max(layouts, key=lambda each: each.saving_usd, default=None):
-        input_usd = as_sent_usd - worst.saving_usd
-        if input_usd < (command.input_usd or 0.0) - _WORTHWHILE_SHARE * as_sent_usd:
-            return Recommendation(worst.fix, None, input_usd)
+    saving_usd, fix = max(result.reorderings, default=(0.0, ""))
+    if as_sent_usd - saving_usd < (command.input_usd or 0.0) - _WORTHWHILE_SHARE * as_sent_usd:
+        return Recommendation(fix, None, as_sent_usd - saving_usd)
     return command
 
 

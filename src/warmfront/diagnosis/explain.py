@@ -6,7 +6,7 @@ Each answer names the tokens that would have been read, and counts only if they 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from warmfront.cache.lookup import in_reach
@@ -95,6 +95,7 @@ class Case:
     mirror: Mirror
     rules: Rules
     evicted: bool = False
+    _alike: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
     @property
     def is_next_turn(self) -> bool:
@@ -248,6 +249,12 @@ class Case:
             return value_change(Cause.MODEL_CHANGED, 0, "model", before.model, self.request.model)
         return content_change(before.prompt, self.request.prompt, self.body)
 
+    def _alike_prefixes(self, before: TrackedRequest, shared: int) -> list[int]:
+        """Two causes ask this of each neighbour, and it searches their texts."""
+        if (key := (id(before), shared)) not in self._alike:
+            self._alike[key] = alike_prefixes(before, self.request, shared)
+        return self._alike[key]
+
     def _lookalike(self, neighbour: Neighbour, matched: int) -> Loss | None:
         before, shared = neighbour
         if shared <= self.outcome.reached:
@@ -256,7 +263,7 @@ class Case:
         entry = self._left_by(before, None)
         if entry is None or entry.block < shared or not self._exceeds_read(entry.tokens):
             return None
-        for block in reversed(alike_prefixes(before, self.request, shared)):
+        for block in reversed(self._alike_prefixes(before, shared)):
             entry = self._left_by(before, block + 1)
             if entry and entry.block == block and entry.is_live:
                 break
@@ -307,7 +314,7 @@ class Case:
             if not self.outcome.reached < shared < before.first_message:
                 continue
             digests = set(request.digests)
-            alike = alike_prefixes(before, request, shared)
+            alike = self._alike_prefixes(before, shared)
             same = [
                 at for at in alike if at < before.first_message or before.digests[at] in digests
             ]

@@ -44,7 +44,7 @@ _CHARS_PER_TOKEN = 4
 _GEMINI = Provider.GEMINI
 
 
-class Moment(NamedTuple):
+class Moment(Struct, gc=False):
     start_s: float
     visible_s: float
     """When the response began, or without that time, the start."""
@@ -183,7 +183,14 @@ def prompt_of(exchange: Exchange, memo: Memo | None = None) -> Prompt | None:
 def track(facts: Facts, prompt: Prompt, suspects: dict[str, Json]) -> TrackedRequest:
     cached, model = as_cached(prompt, facts.rules), identity(facts.model)
     return TrackedRequest(
-        prompt, cached, facts.scope, model, *facts.moment, facts.conversation, suspects
+        prompt,
+        cached,
+        facts.scope,
+        model,
+        facts.moment.start_s,
+        facts.moment.visible_s,
+        facts.conversation,
+        suspects,
     )
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from warmfront.apis.api import Provider
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
-from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.diagnosis.overlap import Overlap
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Pattern, Unjudged
 from warmfront.diagnosis.totals import Totals
@@ -48,8 +47,8 @@ class PolicyCosts:
     """Requests left out, by model."""
     self_hosted: Totals = field(default_factory=Totals)
     """Of requests to the user's own servers, which have no price and no policy to choose."""
-    faulty_layouts: list[Layout] = field(default_factory=list)
-    """Prompts whose fixed text comes last, which no policy can mend."""
+    reorderings: list[tuple[float, str]] = field(default_factory=list)
+    """For each prompt whose fixed text comes last, what the right order saves, and that fix."""
 
 
 def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog) -> PolicyCosts:
@@ -57,6 +56,8 @@ def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog)
     result, overlap = PolicyCosts(), Overlap()
     for rows in caches:
         requests, race = Requests(catalog), _Race(result)
+        self_hosted: list[Diagnosis] = []
+        recorded: dict[object, tuple[float, str]] = {}
         for row in rows:
             if isinstance(row, Diagnosis) and overlap.take_copy(row):
                 continue
@@ -65,9 +66,13 @@ def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog)
             diagnosis, request = requests.diagnose(row)
             if isinstance(row, Exchange):
                 overlap.add(diagnosis)
+            elif (miss := diagnosis.miss) and miss.cause is Cause.FIXED_TEXT_LAST:
+                # A ledger has no text to lay out, but it has what the order lost.
+                lost_usd = recorded.get(place := (diagnosis.model, miss.path), (0.0, ""))[0]
+                recorded[place] = lost_usd + (miss.lost_usd or 0.0), miss.fix
             usage, cost = replayed(diagnosis)
             if cost is None and diagnosis.server:
-                result.self_hosted.add(diagnosis)
+                self_hosted.append(diagnosis)
             elif cost is None:
                 result.unpriced[diagnosis.model] += any(usage)
             elif diagnosis.ping:
@@ -78,7 +83,13 @@ def simulate(caches: Iterable[Iterable[Exchange | Diagnosis]], catalog: Catalog)
                 race.feed(request, cost)
         result.unpriced = +result.unpriced
         race.finish()
-        result.faulty_layouts += [each for each in requests.finish() if each.misses]
+        faulty = (each for each in requests.finish() if each.misses and not each.example.client)
+        result.reorderings += [
+            *((each.saving_usd, each.fix) for each in faulty),
+            *recorded.values(),
+        ]
+        # Only now are their misses final.
+        result.self_hosted += Totals.of(self_hosted)
     return result
 
 

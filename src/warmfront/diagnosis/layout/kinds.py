@@ -30,7 +30,7 @@ _TRUSTED_REQUESTS = 20
 _SHARED_BYTES = 1500
 _FRONT_BYTES = 256
 _MANY_STRANGERS = 64
-_SAMPLE_EVERY = 4
+_SPARSEST_SAMPLE = 16
 
 Notes = TypeVar("Notes")
 
@@ -97,8 +97,10 @@ class Kinds(Generic[Notes]):
         for kind in family.favourites:
             if (spans := find_all(kind.runs, text)) is not None:
                 return self._joined(family, kind, text, spans)
-        if family.strangers >= _MANY_STRANGERS and xxh3_64_intdigest(text) % _SAMPLE_EVERY:
-            return None
+        if family.strangers >= _MANY_STRANGERS:
+            one_in = min(4 * (family.strangers // _MANY_STRANGERS), _SPARSEST_SAMPLE)
+            if xxh3_64_intdigest(text) % one_in:
+                return None
         cut = pieces(text)
         votes = Counter(filter(None, map(family.anchors.get, map(hash, cut))))
         fits = [(kind, _shared(kind, text, cut)) for kind, _ in votes.most_common(_CANDIDATES)]

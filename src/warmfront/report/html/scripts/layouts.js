@@ -1,3 +1,4 @@
+// @ts-check
 // A map of each kind of prompt, what to do next, and what has changed since a baseline.
 import { h } from "./dom.js";
 import { whatMissed } from "./findings.js";
@@ -86,8 +87,8 @@ export function recommendationNotice(found) {
     "p.notice.recommendation",
     h("strong", "Do next: "),
     prose(found.change),
-    found.command != null && [" Or run ", h("code", found.command), "."],
     found.input_cost_usd != null && ` Input would cost about ${usd(found.input_cost_usd)}.`,
+    found.command != null && [" Or run: ", h("code", found.command)],
   );
 }
 
