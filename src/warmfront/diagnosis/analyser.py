@@ -39,6 +39,7 @@ class Analyser:
         recall: Recall | None = None,
         *,
         hindsight: bool = False,
+        memory_bytes: int = 160 << 20,
     ) -> None:
         """Without `excerpts`, no diagnosis quotes a prompt. `recall` spans a restart.
 
@@ -46,10 +47,10 @@ class Analyser:
         exchanges, and not for each as it comes.
         """
         self._catalog = catalog or Catalog()
-        self._memo, self._recall = Memo(), recall
+        self._memo, self._recall = Memo(memory_bytes * 2 // 5), recall
         self._context = Context(excerpts)
         self._layouts = LayoutJudge(self._context, hindsight=hindsight)
-        self._by_body = BodyJudge(self._context, recall, self._layouts)
+        self._by_body = BodyJudge(self._context, recall, self._layouts, memory_bytes * 3 // 5)
         self._by_bill = BillJudge(self._context)
         self._clock_s = 0.0
 

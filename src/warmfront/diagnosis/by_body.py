@@ -18,8 +18,10 @@ from warmfront.diagnosis.results import Cause, Diagnosis, Estimate, Unjudged
 
 
 class BodyJudge:
-    def __init__(self, context: Context, recall: Recall | None, layouts: LayoutJudge) -> None:
-        self.replay = Replay()
+    def __init__(
+        self, context: Context, recall: Recall | None, layouts: LayoutJudge, memory_bytes: int
+    ) -> None:
+        self.replay = Replay(memory_bytes)
         self._context, self._recall, self._layouts = context, recall, layouts
 
     def judge(

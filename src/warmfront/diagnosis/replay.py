@@ -19,9 +19,9 @@ _THREADS_BYTES = 96 << 20
 class Replay:
     """`open` a request, ask the case what it lost, then `commit` it before the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_bytes: int = _THREADS_BYTES) -> None:
         self.mirror = Mirror()
-        self._threads = Threads(_THREADS_BYTES)
+        self._threads = Threads(memory_bytes)
 
     def open(self, request: TrackedRequest, body: Mapping[str, Any] | None, rules: Rules) -> Case:
         """What the rules and earlier exchanges say of a request."""

@@ -59,7 +59,9 @@ class Explainer:
         sizes, most = service.settings.side_stores, service.settings.side_stores.diagnostics_bytes
         self._analysers = {
             provider: Analyser(
-                Catalog(rules, monitor.catalog.prices), excerpts=monitor.store_excerpts
+                Catalog(rules, monitor.catalog.prices),
+                excerpts=monitor.store_excerpts,
+                memory_bytes=sizes.analysis_bytes,
             )
             for provider, rules in service.rules.items()
         }
