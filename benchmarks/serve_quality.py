@@ -2,7 +2,8 @@
 
 python -m benchmarks.serve_quality [--lm-eval PATH] [SERVE OPTION...]
 
-PATH is the command of an environment with `lm-eval[api]`, PyTorch and transformers.
+PATH is the command of an environment with `lm-eval[api]`, PyTorch and transformers. Both sides
+compute in 32 bits, so that a difference is no matter of rounding.
 """
 
 import argparse
@@ -97,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--lm-eval", default="lm-eval", metavar="PATH")
     arguments, flags = parser.parse_known_args()
-    with TemporaryDirectory() as name, serving(*flags) as server:
+    with TemporaryDirectory() as name, serving("--precision", "f32", *flags) as server:
         write_tasks(folder := Path(name))
         url = f"http://127.0.0.1:{server.port}/v1/completions"
         ours = scores(
