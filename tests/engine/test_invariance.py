@@ -13,12 +13,16 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.driving import answer, cached, prefill, random_tokens, relative_error, run, start
 from tests.engine.reference import reference_logits
 from tests.engine.tiny import write_tiny_model
-from warmfront.engine.base import Feed, Hardware
+from warmfront.engine.base import BadFeedError, Feed, Hardware
 from warmfront.engine.loader import load_engine
+from warmfront.engine.numba.runtime import FEATURES
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 
-on_both_arithmetics = pytest.mark.parametrize("kind", ["numba", "numba-f32"])
+needs_bf16 = pytest.mark.skipif("+avx512bf16" not in FEATURES, reason="this CPU has no bf16")
+on_both_arithmetics = pytest.mark.parametrize(
+    "kind", [pytest.param("numba", marks=needs_bf16), "numba-f32"]
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +62,10 @@ def test_any_cuts_batches_and_threads_give_the_same_bits(folder, kind, bits, thr
 
 
 @on_both_arithmetics
-@pytest.mark.parametrize("streams", [3, 20])
-def test_sequences_that_share_pages_get_the_bits_of_lone_ones(folder, kind, streams):
-    choose, engine, document = random.Random(streams), start(folder, kind), random_tokens(1100)
+@pytest.mark.parametrize(("streams", "bits"), [(3, 16), (20, 16), (3, 8), (20, 4)])
+def test_sequences_that_share_pages_get_the_bits_of_lone_ones(folder, kind, streams, bits):
+    choose, document = random.Random(streams), random_tokens(1100)
+    engine = start(folder, kind, weight_bits=bits)
     whole, states, expected = cached(engine, document), {}, {}
     for number in range(streams):
         shared, tail = choose.choice([20, 512, 700, 1000, 1100]), random_tokens(30, number + 1)
@@ -75,7 +80,7 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(folder, kind, stre
 
 
 @on_both_arithmetics
-def test_attention_over_several_spans_agrees_with_the_reference(folder, kind):
+def test_attention_over_several_partitions_agrees_with_the_reference(folder, kind):
     tokens = random_tokens(1100)
 
     error = relative_error(
@@ -97,7 +102,6 @@ def test_each_cpu_engine_continues_what_the_other_exported(folder, writer, reade
 
     reader.restore(state, writer.export(cached(writer, prompt[:100]), 0, 100), 100)
 
-    assert reader.info.fingerprint == writer.info.fingerprint
     cold = prefill(reader, reader.open(), prompt)
     assert relative_error(prefill(reader, state, prompt), cold) < (0.01 if ending else 0.1)
 
@@ -130,6 +134,36 @@ def test_a_prompt_that_gives_nan_leaves_nothing_in_the_pages_for_the_next(tmp_pa
     assert_array_equal(answer(engine, engine.open(), prompt, steps=0), before)
 
 
+def with_huge_values(folder):
+    """Token 287 alone has a first channel, which the first layer's values multiply."""
+    write_tiny_model(folder, dtype=np.float32)
+    rewrite(folder, "model.embed_tokens.weight", lambda rows: rows[:287, 0].fill(0))
+    rewrite(folder, "model.embed_tokens.weight", lambda rows: rows[287, :1].fill(9))
+    rewrite(folder, "model.layers.0.self_attn.v_proj.weight", lambda rows: rows[:, 0].fill(6e4))
+    return folder
+
+
+def test_a_value_beyond_f16_fails_its_own_feed_and_changes_nothing(tmp_path):
+    engine, prompt = start(with_huge_values(tmp_path), "numba-f32"), random_tokens(40)
+    expected, free_pages = answer(engine, engine.open(), prompt), engine.free_pages
+    bad, good = engine.open(), engine.open()
+
+    with pytest.raises(BadFeedError, match=r"beyond the range.*--precision bf16") as caught:
+        run(engine, [Feed(bad, [5, 287, 6], False, False), Feed(good, prompt, False, True)])
+
+    assert (caught.value.state, good.length, engine.free_pages) == (bad, 0, free_pages)
+    assert_array_equal(answer(engine, good, prompt), expected)
+
+
+@needs_bf16
+def test_bf16_holds_a_value_beyond_f16(tmp_path):
+    folder, tokens = with_huge_values(tmp_path), [5, 287, 6, 7]
+
+    logits = every_logit(start(folder, "numba"), tokens)
+
+    assert relative_error(logits, reference_logits(folder, tokens)) < 0.1
+
+
 def test_weights_that_f16_cannot_hold_are_refused(tmp_path):
     folder = write_tiny_model(tmp_path, dtype=np.float32)
     rewrite(folder, "lm_head.weight", lambda rows: rows[7].fill(1e5))
@@ -147,14 +181,28 @@ def test_a_conversion_that_is_cut_short_is_reported(tmp_path, monkeypatch):
         start(folder, "numba")
 
 
-@pytest.mark.extras
-def test_the_kernels_pass_when_compiled_for_avx2():
-    """Such a CPU has narrower and fewer registers, and so other tiles."""
-    cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    chosen = "numba-f32 and (bits or reference)"
-    tests = [__file__, __file__.replace("invariance", "architectures")]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *tests]
+AVX2 = "+avx,+avx2,+fma,+f16c"
 
-    result = subprocess.run(command, env=os.environ | cpu, capture_output=True, text=True)
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
+        pytest.param(
+            {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"{AVX2},+avxvnni"},
+            marks=pytest.mark.skipif("+avxvnni" not in FEATURES, reason="this CPU has no AVX-VNNI"),
+        ),
+        {"NUMBA_BOUNDSCHECK": "1"},
+    ],
+    ids=["avx2", "avx-vnni", "checked bounds"],
+)
+def test_the_kernels_pass_when_compiled_otherwise(settings):
+    """With AVX2 there are narrower and fewer registers, and other integer instructions."""
+    chosen = "numba-f32 and (bits or reference) or block_format"
+    others = [__file__.replace("invariance", name) for name in ("architectures", "integers")]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, __file__, *others]
+
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout

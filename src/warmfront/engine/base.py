@@ -8,7 +8,7 @@ A model with recurrent layers also has a *recurrent state*, which sums up all it
 be cut back. Such a model can continue only from a snapshot that was taken at a state's very end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
@@ -91,6 +91,8 @@ class EngineInfo:
     """What a snapshot of the recurrent state takes."""
     on_device: bool = False
     """Whether the pages are in a GPU's memory, which they fill unless they were given a size."""
+    former_fingerprint: Callable[[], str] | None = None
+    """What a released version called the same state. It is asked only if a file is not ours."""
 
 
 class Hardware(NamedTuple):
@@ -166,8 +168,8 @@ class HostMemory(Protocol):
         """While it is, the state can only take further copies or be closed."""
 
 
-class BadImageError(Exception):
-    """An image of this state's cannot be decoded. The call that raised this changed nothing."""
+class BadFeedError(Exception):
+    """This state's input cannot be computed. The call that raised this changed nothing."""
 
     def __init__(self, state: State, message: str) -> None:
         super().__init__(message)

@@ -93,6 +93,13 @@ class PagePool:
             while len(state.pages) < self.pages_for(length):
                 state.pages.append(self._take())
 
+    def take_back(self, growth: Iterable[tuple[State, int]]) -> None:
+        """Undo `extend`, for states that have no recurrent part."""
+        for state, tokens in growth:
+            state.length -= tokens
+            self._let_go(state.pages[self.pages_for(state.length) :])
+            del state.pages[self.pages_for(state.length) :]
+
     def close(self, state: State) -> None:
         """Give up a state. Pages that no other state holds become free."""
         self.check_open(state)

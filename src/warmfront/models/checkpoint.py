@@ -70,6 +70,10 @@ class LazyTensor:
     read: Callable[[], Tensor]
     bits: int = 16
     """4 or 8, whichever is enough, if its file has it quantised."""
+    format: str = ""
+    """GGUF's name for how it is stored."""
+    read_stored: Callable[[], Tensor] | None = None
+    """The bytes of each row."""
 
 
 @dataclass(frozen=True)
@@ -187,15 +191,16 @@ def _from_gguf(path: Path) -> Checkpoint:
     except msgspec.ValidationError as error:
         raise UnsupportedFeatureError(f"unusual settings ({error})") from error
 
-    def read(name: str, tensor: GgufTensor) -> Tensor:
+    def ordered(name: str, read: Callable[[], Tensor]) -> Tensor:
         if pairs_adjacent(config, name):
-            return regroup_rows(tensor.read(), config.head_dim // 2, 2)
-        return tensor.read()
+            return regroup_rows(read(), config.head_dim // 2, 2)
+        return read()
 
-    tensors = {
-        name: LazyTensor(tensor.shape, partial(read, name, tensor), tensor.bits)
-        for name, tensor in file.tensors.items()
-    }
+    def lazy(name: str, tensor: GgufTensor) -> LazyTensor:
+        read, stored = (partial(ordered, name, each) for each in (tensor.read, tensor.read_stored))
+        return LazyTensor(tensor.shape, read, tensor.bits, tensor.format, stored)
+
+    tensors = {name: lazy(name, tensor) for name, tensor in file.tensors.items()}
     return Checkpoint(config, tensors)
 
 

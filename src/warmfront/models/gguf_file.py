@@ -8,6 +8,8 @@ import math
 import mmap
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,16 +46,30 @@ class GgufTensor:
         values, size_bytes = GGML_QUANT_SIZES.get(self.kind, (1, 2))  # type: ignore[call-overload]
         return next((bits for bits in (4, 8) if 8 * size_bytes <= (bits + 1) * values), 16)
 
+    @property
+    def format(self) -> str:
+        return next((kind.name for kind in GGMLQuantizationType if kind == self.kind), "")
+
     def read(self) -> NDArray[Any]:
         """Its values, in their stored type, or in 16-bit floats if they are quantised."""
-        try:
-            kind = GGMLQuantizationType(self.kind)
-            group_values, group_bytes = GGML_QUANT_SIZES[kind]
+        rows, kind = self.read_stored(), GGMLQuantizationType(self.kind)
+        if kind in _FLOAT_TYPES:
+            return np.ndarray(self.shape, _FLOAT_TYPES[kind], rows)
+        with self._reading():
+            return dequantize(rows, kind).astype(np.float16)
+
+    def read_stored(self) -> NDArray[np.uint8]:
+        """The bytes of each row."""
+        with self._reading():
+            group_values, group_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(self.kind)]
             size_bytes = math.prod(self.shape) // group_values * group_bytes
             data = np.memmap(self.path, np.uint8, "r", self.offset, (size_bytes,))
-            if kind in _FLOAT_TYPES:
-                return np.ndarray(self.shape, _FLOAT_TYPES[kind], data)
-            return dequantize(data.reshape(*self.shape[:-1], -1), kind).astype(np.float16)
+            return data.reshape(*self.shape[:-1], -1)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except (ValueError, NotImplementedError) as error:
             raise InputError(
                 f"Cannot read the weights in {self.path}: {error}. If the file is incomplete, "

@@ -6,30 +6,36 @@ and on any number of threads.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from warmfront.engine.base import CPU_COSTS, EngineInfo, Feed, Hardware, Repeatability
+from warmfront.engine.base import CPU_COSTS, BadFeedError, EngineInfo, Feed, Hardware, Repeatability
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
-from warmfront.engine.numba.arrays import allocate, batch_of
+from warmfront.engine.numba.arrays import Batch, allocate, batch_of
 from warmfront.engine.numba.exports import gather, scatter
 from warmfront.engine.numba.forward import forward
+from warmfront.engine.numba.loops import LANES
 from warmfront.engine.numba.runtime import FEATURES
-from warmfront.engine.numba.tickets import new_counters
+from warmfront.engine.numba.tasks import new_counters
 from warmfront.engine.numba.weights import PACKING_VERSION, read_weights, write_weights
-from warmfront.engine.openvino.identity import state_fingerprint
 from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import read_checkpoint
 from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
-from warmfront.models.storage import progress
+from warmfront.models.storage import digest_of, progress
 
+ARITHMETIC_VERSION = 1
+"""Raise it with any change to the bits of a key or a value, and drop `_released_fingerprint`."""
 _CHUNK_TOKENS = 512
 _MAX_RUNNING = 64
+_OVERFLOW = (
+    "This prompt gives a key or a value beyond the range of the server's 16-bit cache. Serve the "
+    "model with --precision bf16 if the CPU has it, or else with --engine torch."
+)
 
 
 class NumbaEngine(PagedEngine):
@@ -47,15 +53,16 @@ class NumbaEngine(PagedEngine):
         self._frequencies, self._head_size = config.rope_frequencies(), config.head_dim
         threads = hardware.threads or usable_cores()
         self._helpers = ThreadPoolExecutor(threads, "warmfront-kernels")
-        self._shared, self._private = allocate(
-            config, _CHUNK_TOKENS, self._memory, threads, in_bf16
-        )
         tag = compression_tag(checkpoint, hardware.weight_bits)
         write = partial(write_weights, checkpoint, bits=hardware.weight_bits, in_bf16=in_bf16)
-        folder = convert_once(model, checkpoint, "numba", [PACKING_VERSION, in_bf16, *tag], write)
+        settings = [PACKING_VERSION, in_bf16, *tag]
+        folder = convert_once(model, checkpoint, "numba", settings, write)
         self.info = EngineInfo(
-            # Compressed weights are rounded otherwise than OpenVINO's.
-            fingerprint=state_fingerprint(model, in_bf16, tag and [*tag, "in squares"]),
+            fingerprint=digest_of(model.fingerprint, "numba", ARITHMETIC_VERSION, LANES, *settings),
+            # Quantised weights were rounded otherwise.
+            former_fingerprint=None
+            if tag
+            else cache(partial(_released_fingerprint, model, in_bf16)),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=_CHUNK_TOKENS,
@@ -65,10 +72,15 @@ class NumbaEngine(PagedEngine):
         )
         with progress(f"Loading {model.name} (the first start also compiles for this CPU)"):
             self._weights = read_weights(folder, config)
+            formats = set(self._weights.panels[:, 1].tolist())
+            self._shared, self._private = allocate(
+                config, _CHUNK_TOKENS, self._memory, threads, in_bf16, formats
+            )
             if self.total_pages:
                 # These compile the kernels, or load them, which should not fall to a request.
                 state = self.open()
-                self.run([Feed(state, [0], decoding=False, want_logits=False)])
+                self.extend([(state, 1)])
+                self._forward([Feed(state, [0], decoding=False, want_logits=False)])
                 self._write_tokens(state.pages, 0, 1, np.frombuffer(self.export(state, 0, 1), "u1"))
                 self.close(state)
 
@@ -77,7 +89,17 @@ class NumbaEngine(PagedEngine):
         # Kernels check no index.
         if len(tokens) > _CHUNK_TOKENS or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise ValueError("a pass has too many tokens, or one that the model does not know")
-        self.extend((feed.state, len(feed.tokens)) for feed in feeds)
+        self.extend(growth := [(feed.state, len(feed.tokens)) for feed in feeds])
+        batch = self._forward(feeds)
+        if batch.overflowed.any():
+            self.take_back(growth)
+            states = [feed.state for feed in feeds for _ in feed.tokens]
+            raise BadFeedError(states[batch.overflowed[batch.in_order].argmax()], _OVERFLOW)
+        rows, panels, width = batch.logits.shape
+        logits = batch.logits.reshape(rows, panels * width)
+        return ArrayRows(logits[:, : self._vocabulary])
+
+    def _forward(self, feeds: Sequence[Feed]) -> Batch:
         batch, counters = batch_of(feeds, self._frequencies, self._vocabulary), new_counters()
         own, *others = (
             partial(forward, self._weights, batch, self._shared, each, len(self._private), counters)
@@ -86,9 +108,7 @@ class NumbaEngine(PagedEngine):
         for other in others:
             self._helpers.submit(other)
         own()
-        rows, panels, width = batch.logits.shape
-        logits = batch.logits.reshape(rows, panels * width)
-        return ArrayRows(logits[:, : self._vocabulary])
+        return batch
 
     def _read_tokens(self, pages: Sequence[int], start: int, stop: int) -> bytes:
         data = np.empty((stop - start) * self._page_bytes // PAGE_TOKENS, np.uint8)
@@ -108,3 +128,12 @@ class NumbaEngine(PagedEngine):
         layers, sides, _, heads, _ = cache.shape
         export = data.view(np.uint16).reshape(layers, sides, heads, stop - start, self._head_size)
         move(cache, self._shared.places, table, export)
+
+
+def _released_fingerprint(model: Model, in_bf16: bool) -> str:
+    """The second release wrote this engine's entries under OpenVINO's name."""
+    try:
+        from warmfront.engine.openvino.identity import state_fingerprint
+    except ImportError:
+        return ""
+    return state_fingerprint(model, in_bf16, [])

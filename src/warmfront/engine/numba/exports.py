@@ -1,4 +1,4 @@
-"""Pages hold squares, but an export has each token's values together, as OpenVINO's does.
+"""Pages hold blocks, but an export has each token's values together, as OpenVINO's does.
 
 An export's axes are the layer, key or value, the head, the token and the channel.
 """
@@ -18,17 +18,17 @@ Halves = NDArray[Any]
 @entry_point
 def gather(cache: Halves, places: Halves, pages: Integers, export: Halves) -> None:
     for index in np.ndindex(export.shape[:4]):
-        row, (squares, where) = export[index], _locate(cache, places, pages, index)
+        row, (blocks, where) = export[index], _locate(cache, places, pages, index)
         for at in range(len(row)):
-            row[at] = squares[where[at]]
+            row[at] = blocks[where[at]]
 
 
 @entry_point
 def scatter(cache: Halves, places: Halves, pages: Integers, export: Halves) -> None:
     for index in np.ndindex(export.shape[:4]):
-        row, (squares, where) = export[index], _locate(cache, places, pages, index)
+        row, (blocks, where) = export[index], _locate(cache, places, pages, index)
         for at in range(len(row)):
-            squares[where[at]] = row[at]
+            blocks[where[at]] = row[at]
 
 
 @inlined

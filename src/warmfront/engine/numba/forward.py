@@ -1,7 +1,7 @@
 """A whole forward pass, as each of its threads runs it, without Python in between."""
 
 from warmfront.engine.numba.arrays import Batch, Private, Shared
-from warmfront.engine.numba.attention import attend, join_spans
+from warmfront.engine.numba.attention import attend, join_partitions
 from warmfront.engine.numba.layers import (
     add_to_hidden,
     embed,
@@ -13,8 +13,7 @@ from warmfront.engine.numba.layers import (
 from warmfront.engine.numba.linear import Linear
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.runtime import entry_point, inlined, kernel
-from warmfront.engine.numba.squares import Squares, square_bytes
-from warmfront.engine.numba.tickets import Counters, draw, finish, wait_for
+from warmfront.engine.numba.tasks import Counters, draw, finish, wait_for
 from warmfront.engine.numba.vectors import address_of
 from warmfront.engine.numba.weights import (
     ATTENTION_NORM,
@@ -51,7 +50,7 @@ def forward(
 ) -> None:
     """Returns once the pass is done, by this thread or by others."""
     last_layer = len(weights.matrices) - 2
-    ticket, first_ticket = draw(counters), 0
+    task, first_task = draw(counters), 0
     for step in range(-1, (last_layer + 1) * _LAYER_STAGES + 2):
         layer = min(max(step, 0) // _LAYER_STAGES, last_layer)
         stage = step - layer * _LAYER_STAGES + _NORM
@@ -59,15 +58,15 @@ def forward(
         rows = len(batch.logits) if layer == last_layer and stage > _PROJECT else len(batch.tokens)
         size = _size(stage, rows, batch, shared) if rows else 0
         parts = min(size, threads * _parts_each(stage, rows, size // threads, batch))
-        while ticket < first_ticket + parts:
-            wait_for(counters, first_ticket)
-            part = ticket - first_ticket
+        while task < first_task + parts:
+            wait_for(counters, first_task)
+            part = task - first_task
             share = range(size * part // parts, size * (part + 1) // parts)
             _run(stage, layer, rows, share, weights, batch, shared, own)
             finish(counters)
-            ticket = draw(counters)
-        first_ticket += parts
-    wait_for(counters, first_ticket)
+            task = draw(counters)
+        first_task += parts
+    wait_for(counters, first_task)
 
 
 @kernel
@@ -77,13 +76,13 @@ def _size(stage: int, rows: int, batch: Batch, shared: Shared) -> int:
     if stage == _PROJECT:
         return len(shared.queries) + 2 * key_heads
     if stage == _ATTEND:
-        return (batch.split_spans or len(batch.tokens)) * key_heads
+        return (batch.split_partitions or len(batch.tokens)) * key_heads
     if stage == _JOIN:
-        return rows * len(shared.queries) if batch.split_spans else 0
+        return rows * len(shared.queries) if batch.split_partitions else 0
     if stage in (_MIX, _CONTRACT):
         return len(shared.hidden)
     if stage == _EXPAND:
-        return len(shared.inner_tiles[0])
+        return int(shared.inner.floats.shape[1])
     return len(batch.logits[0]) if stage == _SCORE else rows
 
 
@@ -108,11 +107,11 @@ def _run(
     if stage == _ATTEND:
         attend(layer, rows, batch, shared, own, share)
     elif stage == _JOIN:
-        join_spans(batch, shared, own, share)
+        join_partitions(batch, shared, own, share)
     elif stage in (_NORM, _NORM_AGAIN, _LAST_NORM):
         normalise(weights, weights.gains[_role(stage, layer)], shared, share)
     else:
-        linear = _linear(stage, layer, rows, weights, shared, own)
+        linear = _linear(stage, layer, rows, weights, shared)
         if stage == _EMBED:
             embed(linear, batch, shared, own, share)
         elif stage == _PROJECT:
@@ -126,17 +125,13 @@ def _run(
 
 
 @kernel
-def _linear(
-    stage: int, layer: int, rows: int, weights: Weights, shared: Shared, own: Private
-) -> Linear:
-    offset_bytes, bits, bias = weights.matrices[_role(stage, layer)]
-    squares = Squares(
-        address_of(weights.squares) + offset_bytes, shared.counting, square_bytes(bits)
-    )
-    tiles = shared.inner_tiles if stage == _CONTRACT else shared.normed_tiles
-    tiles = shared.attended_tiles if stage == _MIX else tiles
+def _linear(stage: int, layer: int, rows: int, weights: Weights, shared: Shared) -> Linear:
+    first_panel, bias = weights.matrices[_role(stage, layer)]
+    inputs = shared.inner if stage == _CONTRACT else shared.normed
+    inputs = shared.attended if stage == _MIX else inputs
     biases = weights.vectors[bias:] if bias else weights.vectors[:0]
-    return Linear(tiles, rows, squares, bits, biases, own.unpacked)
+    panels = weights.panels[first_panel:]
+    return Linear(inputs, rows, address_of(weights.blocks), panels, biases, shared.counting)
 
 
 @kernel

@@ -3,7 +3,9 @@
 import math
 
 from warmfront.engine.numba.arrays import Batch, Floats, Private, Shared
-from warmfront.engine.numba.linear import ADD, REPLACE, Linear, apply, squares_from
+from warmfront.engine.numba.integer_blocks import FLOATS
+from warmfront.engine.numba.integer_product import multiply_integers
+from warmfront.engine.numba.linear import ADD, REPLACE, Linear, apply, blocks_from, put
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.product import multiply
 from warmfront.engine.numba.runtime import inlined, kernel
@@ -12,6 +14,7 @@ from warmfront.engine.numba.vectors import (
     at_least,
     at_most,
     exp2,
+    largest,
     load,
     multiply_add,
     splat,
@@ -21,33 +24,37 @@ from warmfront.engine.numba.vectors import (
 from warmfront.engine.numba.weights import KEY_NORM, QUERY_NORM, Weights
 
 _LOG2_E = math.log2(math.e)
-# The largest f16. Values must be finite: a page's stale ones are still multiplied, by zero.
-_LARGEST = 65504.0
 
 
 @kernel
 def embed(table: Linear, batch: Batch, shared: Shared, own: Private, rows: range) -> None:
-    """Multiplying the identity by a square unpacks it, whatever its bits."""
-    square = own.sums[0]
+    """Multiplying the identity by a block unpacks it, whatever its format."""
+    block = own.sums[0]
     for row in rows:
         panel, column = divmod(batch.tokens[row], WIDTH)
-        for chunk in range(len(shared.hidden)):
-            right = squares_from(table, panel, chunk)
-            for tile in range(len(shared.identity_tiles)):
-                sums, left = square[tile * TILE_ROWS :], shared.identity_tiles[tile]
-                multiply(sums, True, left, TILE_ROWS, right, table.bits, right, (0, 0))
+        offset_bytes, form = table.panels[panel]
+        for vector in range(len(shared.hidden)):
+            if form == FLOATS:
+                right = blocks_from(table, panel, vector)
+                for tile in range(len(shared.identity_tiles)):
+                    sums, left = block[tile * TILE_ROWS :], shared.identity_tiles[tile]
+                    multiply(sums, True, left, TILE_ROWS, right, right, (0, 0))
+            else:
+                for depth in range(WIDTH):
+                    store(block[depth], 0.0)
+                start, only = table.address + offset_bytes, range(vector, vector + 1)
+                multiply_integers(block, shared.integer_identity, len(block[0]), start, form, only)
             for depth in range(WIDTH):
-                shared.hidden[chunk, row, depth] = square[depth, column]
+                shared.hidden[vector, row, depth] = block[depth, column]
 
 
 @kernel
 def normalise(weights: Weights, gain: int, shared: Shared, rows: range) -> None:
     for row in rows:
         scale = _inverse_rms(shared.hidden, row, weights.width, weights.epsilon)
-        tile, line = divmod(row, TILE_ROWS)
-        for chunk in range(len(shared.hidden)):
-            normed = load(shared.hidden[chunk, row]) * scale * load(weights.vectors[gain + chunk])
-            store(shared.normed_tiles[tile, chunk, line], normed)
+        for vector in range(len(shared.hidden)):
+            normed = load(shared.hidden[vector, row]) * scale * load(weights.vectors[gain + vector])
+            put(shared.normed, row, vector, normed)
 
 
 @kernel
@@ -61,27 +68,30 @@ def project_heads(
     heads: range,
 ) -> None:
     """Queries, then keys, then values. The last two go to their pages."""
-    query_heads, chunks, _, _ = shared.queries.shape
-    sums = own.sums[:chunks]
+    query_heads, vectors, _, _ = shared.queries.shape
+    sums = own.sums[:vectors]
     for head in heads:
-        for chunk in range(chunks):
-            apply(linear, head * chunks + chunk, heads.stop * chunks, sums[chunk], REPLACE)
+        for vector in range(vectors):
+            apply(linear, head * vectors + vector, heads.stop * vectors, sums[vector], REPLACE)
         side, key_head = divmod(head - query_heads, shared.cache.shape[3])
         gain = weights.gains[layer, QUERY_NORM if side < 0 else KEY_NORM]
         for row in range(linear.rows):
             if side < 1:
                 _rotate(sums, row, batch.turns[row], weights, gain, own.head)
-            for chunk in range(chunks):
-                values = load(sums[chunk, row])
+            for vector in range(vectors):
+                values = load(sums[vector, row])
                 if side < 0:
-                    scale = _LOG2_E / math.sqrt(chunks * WIDTH)
-                    store(shared.queries[head, chunk, row], values * scale)
+                    scale = _LOG2_E / math.sqrt(vectors * WIDTH)
+                    store(shared.queries[head, vector, row], values * scale)
                     continue
-                store(own.rounded, at_most(at_least(values, -_LARGEST), _LARGEST))
-                squares = shared.cache[layer, side, batch.homes[row], key_head]
-                places = shared.places[side, batch.positions[row] % WIDTH, chunk * WIDTH :]
+                if largest(at_least(at_least(values, values * -1.0), 0.0)) > shared.largest:
+                    batch.overflowed[row] = True
+                # They must be finite: a page's stale values are still multiplied, by zero.
+                store(own.rounded, at_most(at_least(values, -shared.largest), shared.largest))
+                blocks = shared.cache[layer, side, batch.write_pages[row], key_head]
+                places = shared.places[side, batch.positions[row] % WIDTH, vector * WIDTH :]
                 for at in range(WIDTH):
-                    squares[places[at]] = own.rounded[at]
+                    blocks[places[at]] = own.rounded[at]
 
 
 @kernel
@@ -91,15 +101,15 @@ def add_to_hidden(linear: Linear, shared: Shared, panels: range) -> None:
 
 
 @kernel
-def expand(linear: Linear, shared: Shared, own: Private, chunks: range) -> None:
+def expand(linear: Linear, shared: Shared, own: Private, vectors: range) -> None:
     """The gated half of the feed-forward layer."""
-    for chunk in chunks:
+    for vector in vectors:
         for side in range(2):
-            apply(linear, 2 * chunk + side, 2 * chunks.stop, own.sums[side], REPLACE)
+            apply(linear, 2 * vector + side, 2 * vectors.stop, own.sums[side], REPLACE)
         for row in range(linear.rows):
             gate, up = load(own.sums[0, row]), load(own.sums[1, row])
             inner = gate * up / (exp2(at_most(gate * -_LOG2_E, 100.0)) + 1.0)
-            store(shared.inner_tiles[row // TILE_ROWS, chunk, row % TILE_ROWS], inner)
+            put(shared.inner, row, vector, inner)
 
 
 @kernel
@@ -111,11 +121,11 @@ def score_tokens(linear: Linear, logits: Floats, own: Private, panels: range) ->
 
 
 @inlined
-def _inverse_rms(chunks: Floats, row: int, width: int, epsilon: float) -> float:
-    squares = splat(0.0)
-    for chunk in range(len(chunks)):
-        squares = multiply_add(load(chunks[chunk, row]), load(chunks[chunk, row]), squares)
-    return 1 / math.sqrt(total(squares) / width + epsilon)
+def _inverse_rms(vectors: Floats, row: int, width: int, epsilon: float) -> float:
+    sums = splat(0.0)
+    for vector in range(len(vectors)):
+        sums = multiply_add(load(vectors[vector, row]), load(vectors[vector, row]), sums)
+    return 1 / math.sqrt(total(sums) / width + epsilon)
 
 
 @inlined
@@ -123,15 +133,15 @@ def _rotate(
     head: Floats, row: int, turns: Floats, weights: Weights, gain: int, twice: Floats
 ) -> None:
     """Each channel's partner is half a head on, in the head laid out twice."""
-    chunks = len(head)
-    scale = _inverse_rms(head, row, chunks * WIDTH, weights.epsilon) if gain else 1.0
-    for chunk in range(chunks):
-        values = load(head[chunk, row])
+    vectors = len(head)
+    scale = _inverse_rms(head, row, vectors * WIDTH, weights.epsilon) if gain else 1.0
+    for vector in range(vectors):
+        values = load(head[vector, row])
         if gain:
-            values = values * scale * load(weights.vectors[gain + chunk])
-        store(twice[chunk * WIDTH :], values)
-        store(twice[(chunks + chunk) * WIDTH :], values)
-    for chunk in range(chunks):
-        values = load(twice[chunk * WIDTH :]) * load(turns[0, chunk])
-        partners = load(twice[chunk * WIDTH + chunks * WIDTH // 2 :])
-        store(head[chunk, row], multiply_add(partners, load(turns[1, chunk]), values))
+            values = values * scale * load(weights.vectors[gain + vector])
+        store(twice[vector * WIDTH :], values)
+        store(twice[(vectors + vector) * WIDTH :], values)
+    for vector in range(vectors):
+        values = load(twice[vector * WIDTH :]) * load(turns[0, vector])
+        partners = load(twice[vector * WIDTH + vectors * WIDTH // 2 :])
+        store(head[vector, row], multiply_add(partners, load(turns[1, vector]), values))

@@ -1,5 +1,6 @@
 """Numba, set up for these kernels. Import it from here and nowhere else."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
@@ -10,11 +11,15 @@ import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 
+from warmfront.models import quantised
 from warmfront.models.storage import cache_folder, digest_of
 
 __all__ = ["cgutils", "extending", "ir", "types"]
+
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ir = Any
@@ -24,7 +29,8 @@ _CHOSEN = numba.config.CPU_FEATURES
 FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 """Of the CPU that Numba compiles for."""
 # Numba would notice a change only in the file of a cached function, not in those that it calls.
-_SOURCES = digest_of(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(quantised.__file__)]
+_SOURCES = digest_of(*map(Path.read_bytes, _FILES), numba.config.BOUNDSCHECK)
 _FOLDER = Path(numba.config.CACHE_DIR or cache_folder() / "kernels", _SOURCES[:32])
 numba.config.CACHE_DIR = str(_FOLDER)
 # Kernels allocate nothing, so they need not count references. Nor do they reorder arithmetic.
@@ -36,6 +42,30 @@ class Operand(NamedTuple):
     """Numba's type, or for an array that of its elements."""
     value: Ir
     """For an array, the address of its first element."""
+
+
+class _MachineCode(FunctionCache):  # type: ignore[misc]
+    """Files that are damaged, or that cannot be written, cost only the time to compile."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception as error:  # Unpickling can raise anything.
+            logger.warning("The compiled kernels in %s are damaged (%r).", _FOLDER, error)
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        try:
+            super().save_overload(*entry)
+        except Exception as error:
+            logger.warning(
+                "Cannot keep the compiled kernels in %s (%s), so the next start compiles again. "
+                "Make room there, or set NUMBA_CACHE_DIR.",
+                _FOLDER,
+                error,
+            )
 
 
 def kernel(function: Function) -> Function:
@@ -50,15 +80,14 @@ def inlined(function: Function) -> Function:
     )
 
 
-def also_in_kernels(function: Function) -> Function:
-    return cast(Function, extending.register_jitable(**_OPTIONS)(function))
-
-
 def entry_point(function: Function) -> Function:
     """Compile a function for Python to call, and keep its machine code on disk."""
     compiled = numba.njit(function, nogil=True, **_OPTIONS)
     with suppress(RuntimeError):  # No folder can be written, so every start compiles.
-        compiled.enable_caching()
+        cache = _MachineCode(function)
+        # Numba falls back on folders whose names say nothing of `_SOURCES`.
+        if Path(cache.cache_path).is_relative_to(_FOLDER):
+            compiled._cache = cache
     return cast(Function, compiled)
 
 

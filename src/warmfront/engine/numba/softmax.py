@@ -1,6 +1,6 @@
-"""A query's softmax, summed up for each span of pages and then merged in order of position.
+"""A query's softmax, summed up for each partition of pages and then merged in order of position.
 
-A *summary* is a list of chunks: the weighted sum of the values, then the weights' sums by lane,
+A *summary* is a list of vectors: the weighted sum of the values, then the weights' sums by lane,
 then the highest score. Each weight is 2 to the power of its score less that peak.
 """
 
@@ -29,14 +29,14 @@ _UNSEEN = -3e38
 
 @inlined
 def clear(summary: Floats) -> None:
-    for chunk in range(len(summary) - 1):
-        store(summary[chunk], 0.0)
+    for vector in range(len(summary) - 1):
+        store(summary[vector], 0.0)
     store(summary[_PEAK], _UNSEEN)
 
 
 @inlined
 def weigh(scores: Floats, seen: int, weights: NDArray[Any], summary: Floats) -> None:
-    """Begin a span's summary. Scores after the first `seen` weigh exactly zero."""
+    """Begin a partition's summary. Scores after the first `seen` weigh exactly zero."""
     whole, peaks = min(max(seen, 0) // WIDTH, len(scores)), splat(_UNSEEN)
     for page in range(whole):
         peaks = at_least(load(scores[page]), peaks)
@@ -56,16 +56,15 @@ def weigh(scores: Floats, seen: int, weights: NDArray[Any], summary: Floats) -> 
 
 @inlined
 def merge(summary: Floats, later: Floats) -> None:
-    """A span in which the query sees nothing leaves every bit as it was."""
+    """A partition in which the query sees nothing leaves every bit as it was."""
     peak = at_least(load(summary[_PEAK]), load(later[_PEAK]))
     old, new = exp2(load(summary[_PEAK]) - peak), exp2(load(later[_PEAK]) - peak)
-    for chunk in range(len(summary) - 1):
-        store(summary[chunk], multiply_add(load(later[chunk]), new, load(summary[chunk]) * old))
+    for vector in range(len(summary) - 1):
+        store(summary[vector], multiply_add(load(later[vector]), new, load(summary[vector]) * old))
     store(summary[_PEAK], peak)
 
 
 @inlined
-def conclude(summary: Floats, result: NDArray[Any]) -> None:
-    scale = 1 / total(load(summary[_TOTALS]))
-    for chunk in range(len(summary) - 2):
-        store(result[chunk], load(summary[chunk]) * scale)
+def inverse_total(summary: Floats) -> float:
+    inverse: float = 1 / total(load(summary[_TOTALS]))
+    return inverse

@@ -26,7 +26,7 @@ Vector = Any
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTEGERS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
-_ROUNDER = 1.5 * 2**23  # Added to a float, it leaves the nearest integer in the lowest bits.
+ROUNDER = 1.5 * 2**23  # Added to a float, it leaves the nearest integer in the lowest bits.
 
 
 class _BfloatType(ir.Type):  # type: ignore[misc]
@@ -146,8 +146,8 @@ def _raise_exponent(builder: Ir, vector: Operand, rounded: Operand) -> Ir:
 def exp2(vector: Vector) -> Vector:
     """To four parts in a million, for exponents up to 127. It is exactly 1 at 0, and never 0."""
     vector = at_least(vector, -60.0)
-    rounded = vector + _ROUNDER
-    fraction = vector - (rounded - _ROUNDER)
+    rounded = vector + ROUNDER
+    fraction = vector - (rounded - ROUNDER)
     power = multiply_add(fraction, 0.00958285, 0.05590643)
     power = multiply_add(power, fraction, 0.24024099)
     power = multiply_add(power, fraction, 0.69312419)

@@ -1,8 +1,4 @@
-"""What exported keys and values mean.
-
-The Numba engine exports the same ones, to within rounding, and takes the same fingerprint. So
-either engine reads what the other left on disk.
-"""
+"""What exported keys and values mean."""
 
 from collections.abc import Sequence
 

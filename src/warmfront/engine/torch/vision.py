@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from warmfront.engine.base import BadImageError, Feed, State
+from warmfront.engine.base import BadFeedError, Feed, State
 from warmfront.engine.images import Image, PlacedImage
 from warmfront.engine.torch import pictures
 from warmfront.engine.torch.image_layouts import Layout
@@ -85,7 +85,7 @@ class Vision:
         try:
             inputs = self._processor(images=[pictures.decode(image.data)], return_tensors="pt")
         except (InputError, ValueError) as error:
-            raise BadImageError(state, f"Image {number} cannot be read: {error}.") from None
+            raise BadFeedError(state, f"Image {number} cannot be read: {error}.") from None
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
         tensors = {name: inputs[name].to(self._device) for name in names if name in inputs}
         with torch.no_grad():
@@ -94,7 +94,7 @@ class Vision:
         features = torch.stack([level[0] for level in levels])
         if features.shape[1] != image.tokens:
             reason = f"the model makes {features.shape[1]} tokens of it, and not {image.tokens}"
-            raise BadImageError(state, f"Image {number} cannot be read: {reason}.")
+            raise BadFeedError(state, f"Image {number} cannot be read: {reason}.")
         return features
 
 

@@ -80,9 +80,9 @@ class Replica:
         return {"recovered": recovered}
 
     async def describe(self) -> ReplicaInfo:
-        return ReplicaInfo(
-            self._service.context_tokens, self._service.rules, self._service.engine.info
-        )
+        # The front reads no files, and would have to import the engine to receive the function.
+        info = replace(self._service.engine.info, former_fingerprint=None)
+        return ReplicaInfo(self._service.context_tokens, self._service.rules, info)
 
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()

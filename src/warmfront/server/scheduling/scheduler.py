@@ -21,7 +21,7 @@ from collections.abc import Callable, Mapping
 from warmfront.apis.answer import Admitted, Failed, Finished, Stop
 from warmfront.cache.lookup import Prefix
 from warmfront.chat.base import Reply
-from warmfront.engine.base import BadImageError, Engine, Feed, OutOfMemoryError, State
+from warmfront.engine.base import BadFeedError, Engine, Feed, OutOfMemoryError, State
 from warmfront.monitor import Prefill
 from warmfront.server.cuts import replies_equal_prefill
 from warmfront.server.jobs import Job, OfSibling, PromptScored, Refused
@@ -282,7 +282,7 @@ class Scheduler:
             rows = self._engine.run(feeds)
             passed_s = time.perf_counter()
             failed = choose_tokens(rows, batch, self._use_the_wait)
-        except BadImageError as error:
+        except BadFeedError as error:
             job = next(task.job for task, feed in batch if feed.state is error.state)
             self._end(job)
             job.notify([Refused(str(error))])

@@ -60,7 +60,7 @@ class Disk:
     def __init__(self, root: Path, capacity_bytes: int, info: EngineInfo) -> None:
         self.quota = Quota(capacity_bytes)
         self._info = info
-        self._identity = identity_of(info)
+        self._identity = identity_of(info.fingerprint)
         self._written: set[str] = set()
         try:
             self._folder, self._lock = self._claim_folder(root)
@@ -123,10 +123,10 @@ class Disk:
         samples = [*_own_files(folder, ".entry"), *_own_files(folder, ".kv")[:1]]
         return any(self._read(path) is not None for path in samples)
 
-    def _checksum(self, name: str, payload: bytes) -> bytes:
-        checksum = xxhash.xxh3_128(self._identity + name.encode())
-        checksum.update(payload)
-        return checksum.digest()
+    def _identities(self) -> Iterator[bytes]:
+        yield self._identity
+        if former := self._info.former_fingerprint:
+            yield identity_of(former())
 
     def _read(self, path: Path) -> bytes | None:
         try:
@@ -134,13 +134,14 @@ class Disk:
                 checksum, payload = file.read(_CHECKSUM_BYTES), file.readall()
         except OSError:
             return None
-        return payload if checksum == self._checksum(path.name, payload) else None
+        sound = (_checksum(each, path.name, payload) for each in self._identities())
+        return payload if checksum in sound else None
 
     def _write(self, name: str, payload: bytes) -> Generator[bool, None, None]:
         draft = self._folder / _DRAFT_NAME
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(self._checksum(name, payload))
+                file.write(_checksum(self._identity, name, payload))
                 for start in range(0, len(payload), _PIECE_BYTES):
                     if start:
                         yield True
@@ -167,6 +168,12 @@ def delete_expired(root: Path, now_s: float) -> None:
                 _delete_all_but(folder, (one for one in records if now_s < one.entry.expires_s))
                 folder.rmdir()  # Only if it is empty.
             lock.release()
+
+
+def _checksum(identity: bytes, name: str, payload: bytes) -> bytes:
+    checksum = xxhash.xxh3_128(identity + name.encode())
+    checksum.update(payload)
+    return checksum.digest()
 
 
 def _unchecked_record(path: Path) -> Record | None:

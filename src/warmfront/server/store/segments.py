@@ -36,12 +36,12 @@ class Segment(NamedTuple):
         return self.stop == stop if self.is_recurrent else start <= self.start < stop
 
 
-def identity_of(info: EngineInfo) -> bytes:
-    return f"warmfront-kv-{FORMAT_VERSION}\n{info.fingerprint}\n".encode()
+def identity_of(fingerprint: str) -> bytes:
+    return f"warmfront-kv-{FORMAT_VERSION}\n{fingerprint}\n".encode()
 
 
 def segments_of(workspace: str, tokens: Tokens, info: EngineInfo) -> tuple[Segment, ...]:
-    chain = sha256(identity_of(info) + sha256(workspace.encode()).digest())
+    chain = sha256(identity_of(info.fingerprint) + sha256(workspace.encode()).digest())
     segments, length = [], len(tokens.ids)
     tail = length - length % SEGMENT_TOKENS
     # Where cuts matter, only a place at which every prompt is cut can end a shared segment.

@@ -1,6 +1,6 @@
-"""How threads share a pass. It is a list of stages, each cut into parts that are numbered through.
+"""How threads share a pass. It is a list of stages, each cut into tasks that are numbered through.
 
-A thread draws a number, waits until every part of the earlier stages is done, and does its own. So
+A thread draws a number, waits until every task of the earlier stages is done, and does its own. So
 nobody waits for a thread that is late, or that never comes.
 """
 
@@ -31,9 +31,9 @@ def finish(counters: Counters) -> None:
 
 
 @kernel
-def wait_for(counters: Counters, parts: int) -> None:
+def wait_for(counters: Counters, tasks: int) -> None:
     spins = 0
-    while _latest(counters[_DONE:]) < parts:
+    while _latest(counters[_DONE:]) < tasks:
         spins += 1
         if spins < _SPINS:
             _pause()
