@@ -29,6 +29,8 @@ QWEN3_8B = {
 }
 TINY = QWEN3_8B | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "vocab_size": 20_000}
+WIDE = QWEN3_8B | {"num_hidden_layers": 2, "vocab_size": 2048}
+"""For a CPU. With so few layers, a whole vocabulary would be most of the weights."""
 _FIRST_WORD = 259  # After the control tokens and the bytes.
 # The next word's logit. The others' are near zero, so at temperature 1 it is taken half the time.
 _CERTAINTY = 12.0

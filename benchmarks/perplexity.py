@@ -1,8 +1,9 @@
 """What `--weights 8` and `4` cost in perplexity. It is no timing.
 
-python -m benchmarks.perplexity [MODEL] [--engine ENGINE] [--quick]
+python -m benchmarks.perplexity [MODEL] [--engine ENGINE] [--files] [--quick]
 
 The texts are the demo's handbook, which is prose, and a source file, each in windows of 512 tokens.
+With --files, llama.cpp's quantised files are measured too, on this engine and on its own.
 """
 
 import argparse
@@ -12,9 +13,11 @@ from typing import get_args
 
 import numpy as np
 
+from benchmarks.race_client import FILE_TYPES, gguf_of
 from benchmarks.serve_prompts import MODEL
 from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.loader import EngineKind, find_model, load_engine
+from warmfront.models.loading import load_model
 from warmfront.models.tokenizer import load_tokenizer
 
 SOURCE = Path(__file__).parent.parent / "src/warmfront"
@@ -42,6 +45,7 @@ def main():
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--engine", choices=get_args(EngineKind))
     parser.add_argument("--quick", action="store_true", help="one window of each text")
+    parser.add_argument("--files", action="store_true", help="needs llama-cpp-python")
     arguments = parser.parse_args()
     model, kind = find_model(arguments.model, arguments.engine, Hardware())
     tokenizer = load_tokenizer(model.tokenizer_json)
@@ -50,13 +54,19 @@ def main():
         name: list(tokenizer.encode(path.read_text(encoding="utf-8")).ids)[:most]
         for name, path in TEXTS.items()
     }
+    runs = [(f"{bits} bits", model, kind, bits) for bits in (16, 8, 4)]
+    for file_type in FILE_TYPES * arguments.files:
+        file = load_model(str(gguf_of(arguments.model, file_type)))
+        runs += [(f"{file_type} on {each}", file, each, None) for each in (kind, "llama-cpp")]
     full = {}
-    for bits in (16, 8, 4):
-        engine = load_engine(model, kind, 0, 1 << 28, 1024, Hardware(weight_bits=bits))
+    for label, weights, chosen, bits in runs:
+        engine = load_engine(weights, chosen, 0, 1 << 28, 1024, Hardware(weight_bits=bits))
         for name, ids in texts.items():
             value = perplexity(engine, ids)
             change = value / full.setdefault(name, value) - 1
-            print(f"{bits:>2} bits, {len(ids):,} tokens of {name}: {value:.2f} ({change:+.1%})")
+            print(
+                f"{label}, {len(ids):,} tokens of {name}: {value:.2f} ({change:+.1%})", flush=True
+            )
 
 
 if __name__ == "__main__":

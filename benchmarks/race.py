@@ -1,10 +1,11 @@
 """Four whole jobs over HTTP: `warmfront serve` against llama-server and OpenVINO GenAI.
 
 python -m benchmarks.race [JOB...] [--contenders NAME...] [--size X] [--seed N] [--precision P]
+    [--file-type Q4_K_M|Q4_0|Q8_0] [--wide] [--llama-server PATH]
 
 Needs the `bench` extra, and a machine with nothing else to do. The rules:
 
-- Each job gets a fresh server, alone on the machine, with the same 16-bit weights and 16-bit keys
+- Each job gets a fresh server, alone on the machine, with the same weights and with 16-bit keys
   and values. Start-up and one warm-up request are off the clock for all, after the restart too.
 - All get the same script, greedy. As with any client, a history holds the contender's own replies,
   which rounding may make differ. The share that equals the first contender's is printed.
@@ -27,7 +28,8 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from benchmarks.race_client import Client, Setup
+from benchmarks.gpu_model import WIDE, shaped_model
+from benchmarks.race_client import FILE_TYPES, Client, Setup
 from benchmarks.race_contenders import CONTENDERS, OURS, USUAL
 from benchmarks.race_jobs import JOBS, Material
 from benchmarks.serve_prompts import MODEL, Prompts
@@ -90,6 +92,10 @@ def main() -> None:
         "--precision", choices=("bf16", "f32"), help="the arithmetic of warmfront and GenAI"
     )
     parser.add_argument("--llama-server", metavar="PATH", help="a build of it, for the wheel's")
+    parser.add_argument("--file-type", choices=FILE_TYPES, help="default: 16 bits")
+    parser.add_argument(
+        "--wide", action="store_true", help="two layers of Qwen3-8B's width, with random weights"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.jobs) - JOBS.keys():
         parser.error(f"no job is named {min(unknown)}; choose from {', '.join(JOBS)}")
@@ -97,9 +103,12 @@ def main() -> None:
         parser.error("--size must lie between 0.2 and 2")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no server behind.
-    prompts, results = Prompts(), {}
-    setup = Setup(precision=arguments.precision, llama_server=arguments.llama_server)
-    print(f"{MODEL}, size {arguments.size:g}, seed {arguments.seed}.")
+    model = str(shaped_model(WIDE)) if arguments.wide else MODEL
+    prompts, results = Prompts(model), {}
+    setup = Setup(model, arguments.precision, None, arguments.llama_server, arguments.file_type)
+    print(
+        f"{model}, {setup.file_type or '16 bits'}, size {arguments.size:g}, seed {arguments.seed}."
+    )
     for job_name in arguments.jobs or JOBS:
         job = JOBS[job_name](Material(prompts, f"{job_name} {arguments.seed}", arguments.size))
         memory = f" ({job.needs.memory_tokens:,} tokens)" if job.needs.memory_tokens else ""

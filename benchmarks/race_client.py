@@ -11,17 +11,42 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+from gguf import LlamaFileType
 
+from benchmarks.serve_peers import _gguf
 from benchmarks.serve_prompts import MODEL
 from warmfront.models.folder import read_config
 from warmfront.models.loading import load_model
+from warmfront.models.storage import build_once
 
 _TIMEOUT_S = 600
 _GO_ON = "\n\nAlso,"
+
+
+FILE_TYPES = ("Q4_K_M", "Q4_0", "Q8_0")
+
+
+@cache
+def gguf_of(model: str, file_type: str | None) -> Path:
+    """By default in f16, which both peers read, and which holds nearly all bf16 values exactly."""
+    source = _gguf(load_model(model), LlamaFileType.MOSTLY_F16)
+
+    def quantise(folder: Path) -> None:
+        import llama_cpp
+
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(folder / source.name), settings):
+            raise RuntimeError(f"llama.cpp cannot write {file_type}")
+
+    if file_type is None:
+        return source
+    return build_once(f"benchmarks/{source.parent.name}-{file_type}", quantise) / source.name
 
 
 class Setup(NamedTuple):
@@ -32,10 +57,17 @@ class Setup(NamedTuple):
     engine: str | None = None
     llama_server: str | None = None
     """A build's executable. None takes the wheel's."""
+    file_type: str | None = None
+    """One of `FILE_TYPES`, for a quantised file that all then read."""
+
+    @property
+    def weights(self) -> Path:
+        return gguf_of(self.model, self.file_type)
 
     @property
     def serve_command(self) -> list[object]:
-        words: list[object] = [sys.executable, "-m", "warmfront", "serve", self.model]
+        model = self.weights if self.file_type else self.model
+        words: list[object] = [sys.executable, "-m", "warmfront", "serve", model]
         for flag, value in (("--precision", self.precision), ("--engine", self.engine)):
             words += [flag, value] if value else []
         return words

@@ -3,16 +3,11 @@
 import json
 import sys
 from collections.abc import Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from gguf import LlamaFileType
-
 from benchmarks.race_client import Chat, Completion, Contender, Setup
-from benchmarks.serve_peers import _gguf
 from benchmarks.serve_prompts import MARKER, MODEL
-from warmfront.models.loading import load_model
 
 OURS = "warmfront"
 # What warmfront sets aside for a request, beyond its context.
@@ -33,15 +28,9 @@ _LLAMA_FLAGS = {
 _LLAMA_SWITCHES = {"kv_unified": ["--kv-unified"], "drafts": ["--spec-type", "ngram-simple"]}
 
 
-@cache
-def _weights(setup: Setup) -> Path:
-    """In f16, which both peers read, and which holds all but the tiniest bf16 values exactly."""
-    return _gguf(load_model(setup.model), LlamaFileType.MOSTLY_F16)
-
-
 def llama_command(setup: Setup, flags: dict[str, Any]) -> list[object]:
     """`flags` are named as the wheel's attributes are."""
-    flags = {"model.path": str(_weights(setup)), **flags}
+    flags = {"model.path": str(setup.weights), **flags}
     if setup.llama_server is None:
         return [sys.executable, "-m", "benchmarks.race_servers", "llama", json.dumps(flags)]
     words: list[object] = [setup.llama_server, "--host", "127.0.0.1", "--gpu-layers", 999]
@@ -177,7 +166,7 @@ class GenAiFront(Contender):
 
     def command(self) -> list[object]:
         flags = {
-            "path": str(_weights(self.setup)),
+            "path": str(self.setup.weights),
             "port": self.port,
             "precision": self.setup.precision,
         }

@@ -1,4 +1,4 @@
-"""The race's four jobs, written from this repository's manual and source code.
+"""The race's four jobs, written from a made-up manual and source code.
 
 A 135M model follows no instruction to edit, but it does continue a copy that has been begun. So
 the agent's replies are begun for it. To read a file, it completes a path that its task named. To
@@ -12,18 +12,18 @@ import re
 from bisect import bisect
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from pathlib import Path
 from random import Random
 from statistics import mean
 from typing import NamedTuple
 
 from benchmarks.race_client import Chat, Client, Needs
+from benchmarks.race_text import module, paragraph
 from benchmarks.serve_prompts import Prompts
 
-_ROOT = Path(__file__).parent.parent
 _ANSWER = "Here is a detailed explanation, step by step:"
 _NEW_NAMES = ("given", "subject", "chosen", "incoming", "original")
-_TURN_TOKENS = 48  # A question, its framing and the reply's opening, with some to spare.
+_FRAMING = "<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n"
+_QUESTION_TOKENS = 24
 _PAUSE_S = 0.5
 
 
@@ -41,11 +41,6 @@ class Material:
     def __init__(self, prompts: Prompts, seed: str, size: float) -> None:
         self.random = Random(seed)
         self._prompts, self._size = prompts, size
-        pages = (path.read_text("utf-8") for path in sorted(_ROOT.glob("docs/*.md")))
-        blocks = (
-            block for page in pages for block in re.sub(r"(?s)```.*?```", "", page).split("\n\n")
-        )
-        self._paragraphs = [" ".join(b.split()) for b in blocks if re.match(r"(?s)[A-Z].{150}", b)]
 
     def scaled(self, tokens: int) -> int:
         return max(round(tokens * self._size), 4)
@@ -55,23 +50,25 @@ class Material:
 
     def document(self, tokens: int) -> str:
         text = f"Answer questions about part {self.random.randrange(1000)} of this manual.\n"
-        paragraphs = self.random.sample(self._paragraphs, len(self._paragraphs))
+        paragraphs = [paragraph(self.random) for _ in range(tokens // 30 + 1)]
         words = re.findall(r"\s*\S+", text + "\n\n".join(paragraphs))[:tokens]
         kept = bisect(range(len(words)), tokens, key=lambda n: self.count("".join(words[: n + 1])))
         return "".join(words[:kept])
 
     def question(self, document: str) -> str:
         phrase = self.random.choice(re.findall(r"(?:\b[a-z]+ ){2,5}[a-z]+", document))
-        return f'What does the manual mean by "{phrase}", and why does it matter?'
+        words = f'What is meant by "{phrase}", and why does it matter?'.split()
+        while self.count(" ".join(words)) > _QUESTION_TOKENS:  # With a tokenizer of few words.
+            words.pop()
+        return " ".join(words)
 
     def edits(self, count: int, body_tokens: int) -> list[Edit]:
         wanted = self.scaled(body_tokens)
-        found = [e for path in sorted(_ROOT.glob("src/**/*.py")) for e in self._edits_in(path)]
+        found = [e for _ in range(5 * count) for e in self._edits_in(*module(self.random))]
         found.sort(key=lambda edit: abs(self.count(edit.body) - wanted))
         return self.random.sample(found[: 5 * count], count)
 
-    def _edits_in(self, path: Path) -> Iterator[Edit]:
-        source, name = path.read_text("utf-8"), path.relative_to(_ROOT).as_posix()
+    def _edits_in(self, name: str, source: str) -> Iterator[Edit]:
         lines = source.splitlines()
         for node in ast.parse(source).body:
             if not isinstance(node, ast.FunctionDef) or not node.args.args:
@@ -136,7 +133,8 @@ class Conversations:
         context_tokens = max(round(material.scaled(512) / 256), 2) * 256
         self._reply_tokens = material.scaled(12)
         # Each conversation ends up nearly filling its context.
-        room = context_tokens - self._ROUNDS * (_TURN_TOKENS + self._reply_tokens)
+        turn_tokens = material.count(_FRAMING + _ANSWER) + self._reply_tokens + _QUESTION_TOKENS
+        room = context_tokens - self._ROUNDS * (turn_tokens + 4)
         self._documents = [material.document(room) for _ in range(12)]
         # In a fixed order, a cache that evicts the least recently used would never hit.
         self._turns = [
