@@ -1,10 +1,10 @@
 """The Numba engine against llama-server, on the same quantised file, at Qwen3-8B's width.
 
-python -m benchmarks.quantised --llama-server PATH [FILE_TYPE...] [--threads N] [--seed N] [--avx2]
+python -m benchmarks.quantised [FILE_TYPE...] (--llama-server PATH | --avx2) [--threads N]
 
-Needs llama-cpp-python, to write the files. The model has two layers of random weights. Ours are
-timed in process, and llama-server by its own timings, with and without flash attention. Each figure
-is the best of several runs, taken in turn. With --avx2, give a build that is limited to AVX2 too.
+Needs the `bench` extra. The model has two layers of random weights. Ours are timed in process, and
+llama-server by its own timings, with and without flash attention. Each figure is the best of
+several runs, taken in turn. --avx2 limits our kernels to what the wheel's llama-server uses.
 """
 
 import argparse
@@ -33,11 +33,9 @@ _COLD, _TAIL, _STEPS = 512, 20, 16
 class Llama(LlamaTuned):
     threads = 1
 
-    def command(self) -> list[object]:
-        return [*super().command(), "--threads", self.threads]
-
     def flags(self) -> dict[str, object]:
-        return super().flags() | {"drafts": False}
+        threads = dict.fromkeys(("cpuparams.n_threads", "cpuparams_batch.n_threads"), self.threads)
+        return super().flags() | threads | {"drafts": False}
 
     def times_ms(self, prompt: list[int]) -> list[float]:
         cold, hit = (
@@ -86,7 +84,7 @@ def compare(setup: Setup, threads: int, random: Random, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("types", nargs="*", metavar="FILE_TYPE", help=", ".join(FILE_TYPES))
-    parser.add_argument("--llama-server", metavar="PATH", required=True)
+    parser.add_argument("--llama-server", metavar="PATH", help="default: the wheel's, for AVX2")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--runs", type=int, default=5)

@@ -19,6 +19,8 @@ _LLAMA_FLAGS = {
     "port": "--port",
     "n_parallel": "--parallel",
     "n_ctx": "--ctx-size",
+    "cpuparams.n_threads": "--threads",
+    "cpuparams_batch.n_threads": "--threads-batch",
     "cache_ram_mib": "--cache-ram",
     "slot_save_path": "--slot-save-path",
     "flash_attn_type": "--flash-attn",

@@ -333,7 +333,7 @@ from warmfront.models.loading import load_model
 engine = load_engine(load_model(sys.argv[1]), sys.argv[2], 1 << 30, 1 << 30, 2048)
 while engine.tidy():
     pass
-print(sys.modules["openvino_telemetry"], psutil.Process().memory_info().rss < 1 << 29)
+print(sys.modules.get("openvino_telemetry"), psutil.Process().memory_info().rss < 1 << 29)
 """
     command = [sys.executable, "-c", script, write_tiny_model(tmp_path), kind]
 

@@ -139,7 +139,7 @@ def _sum_up(
         weigh(reached, seen, own.weight_tile[:, line], own.partition_summaries[:, line])
     for first, last, table, begin, end in products:
         weights, pages = own.weight_tile[begin:end, first:], batch.pages[table + begin :]
-        for vector in range(len(tile)):
+        for vector in range(len(tile) if begin < end else 0):
             right = Blocks(values + vector * BLOCK_BYTES, pages, page_bytes)
             ahead = Blocks(right.address, pages[PARTITION_PAGES:], page_bytes)
             sums = own.partition_summaries[vector, first:]
