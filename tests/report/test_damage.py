@@ -149,7 +149,7 @@ def monitored(state, records, restarts=()):
     return analyze(state).diagnoses, counted
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [*range(4), 27])
 @pytest.mark.parametrize("wire", WIRES)
 def test_restarts_and_damage_in_a_gateway(tmp_path, monkeypatch, wire, seed):
     records, rng = traffic(seed, wire), random.Random(seed)

@@ -1,5 +1,6 @@
 """The latest request of each recent conversation, indexed so that no lookup scans them all."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
@@ -42,6 +43,7 @@ class Threads:
         self._threads = _RecentThreads(limit_bytes, lambda each: min(each.size_bytes, limit_bytes))
         self._indexes: dict[tuple[str, str], dict[bytes | str, Thread]] = {}
         self._hints = 0
+        self._latest_s = -math.inf
 
     def by_content(self, request: TrackedRequest) -> Iterator[Thread]:
         """Threads that hold the request's blocks, those with its latest blocks first."""
@@ -102,6 +104,10 @@ class Threads:
             # Other conversations with the same head need to know when it was last used.
             hints.append(request.keys[request.first_message - 1])
         index = self._indexes.setdefault(request.scope, {})
+        if request.start_s < self._latest_s:
+            # One from before a restart must not hide a conversation that has gone on since.
+            hints = [hint for hint in hints if not _is_newer(index.get(hint), request)]
+        self._latest_s = max(self._latest_s, request.start_s)
         self._hints -= len(index)
         index.update(zip(hints, repeat(thread)))
         self._hints += len(index)
@@ -111,6 +117,10 @@ class Threads:
         for thread in sorted(self._threads, key=lambda each: each.last.start_s if each.last else 0):
             if thread.last is not None:
                 self._index(thread, thread.last, 0)
+
+
+def _is_newer(thread: Thread | None, request: TrackedRequest) -> bool:
+    return bool(thread and thread.last and thread.last.start_s > request.start_s)
 
 
 def _landmarks(request: TrackedRequest) -> list[str]:
