@@ -10,6 +10,8 @@ several runs, taken in turn. --avx2 limits our kernels to what the wheel's llama
 import argparse
 import os
 import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from random import Random
@@ -23,6 +25,7 @@ from benchmarks.race_contenders import LlamaTuned
 from warmfront.engine.base import Engine, Feed, Hardware
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.loader import load_engine
+from warmfront.engine.memory import reserve
 from warmfront.models.loading import load_model
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
@@ -60,6 +63,17 @@ def times_ms(engine: Engine, prompt: list[int]) -> list[float]:
     return list(np.diff(marks) * 1000 / [1, 1, _STEPS])
 
 
+def reading_ms(size_bytes: int, threads: int) -> float:
+    """What it takes only to read so much memory."""
+    (memory := reserve(size_bytes)).fill(1)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def read() -> None:
+            list(pool.map(np.max, np.array_split(memory, threads)))
+
+        return 1000 * min(timeit.repeat(read, number=1, repeat=20))
+
+
 def compare(setup: Setup, threads: int, random: Random, runs: int) -> None:
     model = load_model(str(setup.weights))
     engine = load_engine(model, "numba", 0, 64 << 20, 1024, Hardware(threads))
@@ -79,6 +93,8 @@ def compare(setup: Setup, threads: int, random: Random, runs: int) -> None:
     for (name, most), a, b in zip(TARGETS.items(), np.min(ours, 0), np.min(theirs, 0), strict=True):
         verdict = f"{most}, {'met' if a / b <= most else 'MISSED'}"
         print(f"| {setup.file_type} | {name} | {a:,.1f} | {b:,.1f} | {a / b:.2f} | {verdict} |")
+    least_ms = reading_ms(setup.weights.stat().st_size, threads)
+    print(f"| {setup.file_type} | Reading as many bytes as the file has | {least_ms:,.1f} | | | |")
 
 
 def main() -> None:
