@@ -252,6 +252,10 @@ def main() -> None:
         racing = setup._replace(model=arguments.race_model or setup.model)
         rows.append(_race_row(racing, 0.2 if arguments.dry_run else 2))
     print("", *rows, sep="\n")
+    if arguments.dry_run:
+        print(
+            "\nA dry run has a tiny model and short prompts. Its figures and verdicts mean nothing."
+        )
 
 
 if __name__ == "__main__":
