@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from tests.engine.driving import start
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.numba import engine
+from warmfront.engine.openvino.identity import state_fingerprint
+from warmfront.models.loading import load_model
 from warmfront.server.store.disk import Disk
 from warmfront.server.store.segments import Segment
 
@@ -70,12 +73,11 @@ def test_new_arithmetic_gets_a_new_fingerprint(tmp_path, monkeypatch):
     assert start(folder, "numba").info.fingerprint != before
 
 
-@pytest.mark.parametrize(("bits", "expected"), [(16, b"state"), (8, None)])
-def test_entries_under_the_released_fingerprint_open_if_they_mean_the_same(
-    tmp_path, bits, expected
-):
+@pytest.mark.parametrize(("bits", "tag"), [(16, []), (8, [8, "in squares"])])
+def test_entries_under_the_released_fingerprint_open(tmp_path, bits, tag):
     folder, segment = write_tiny_model(tmp_path / "model"), Segment(f"{'0' * 64}.kv", 0, 32)
-    released, ours = (start(folder, kind, weight_bits=bits).info for kind in ("openvino", "numba"))
+    ours = start(folder, "numba", weight_bits=bits, precision="f32").info
+    released = replace(ours, fingerprint=state_fingerprint(load_model(str(folder)), False, tag))
     disk = Disk(tmp_path / "disk", 1 << 20, released)
     list(disk.write_segment(segment, b"state"))
     disk.close()
@@ -83,7 +85,7 @@ def test_entries_under_the_released_fingerprint_open_if_they_mean_the_same(
     disk = Disk(tmp_path / "disk", 1 << 20, ours)
 
     assert ours.fingerprint != released.fingerprint
-    assert disk.read_segment(segment) == expected
+    assert disk.read_segment(segment) == b"state"
     disk.close()
 
 

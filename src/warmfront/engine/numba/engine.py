@@ -59,10 +59,7 @@ class NumbaEngine(PagedEngine):
         folder = convert_once(model, checkpoint, "numba", settings, write)
         self.info = EngineInfo(
             fingerprint=digest_of(model.fingerprint, "numba", ARITHMETIC_VERSION, LANES, *settings),
-            # Quantised weights were rounded otherwise.
-            former_fingerprint=None
-            if tag
-            else cache(partial(_released_fingerprint, model, in_bf16)),
+            former_fingerprint=cache(partial(_released_fingerprint, model, in_bf16, tag)),
             page_tokens=PAGE_TOKENS,
             page_bytes=self._page_bytes,
             chunk_tokens=_CHUNK_TOKENS,
@@ -130,10 +127,10 @@ class NumbaEngine(PagedEngine):
         move(cache, self._shared.places, table, export)
 
 
-def _released_fingerprint(model: Model, in_bf16: bool) -> str:
+def _released_fingerprint(model: Model, in_bf16: bool, tag: list[object]) -> str:
     """The second release wrote this engine's entries under OpenVINO's name."""
     try:
         from warmfront.engine.openvino.identity import state_fingerprint
     except ImportError:
         return ""
-    return state_fingerprint(model, in_bf16, [])
+    return state_fingerprint(model, in_bf16, tag and [*tag, "in squares"])
