@@ -74,8 +74,10 @@ print("interrupts", len(seen), flush=True)
 def in_terminal(script):
     """Runs a shell script in the foreground of a terminal. Returns a reader and the terminal."""
     ours, theirs = pty.openpty()
+    # A test run in the background ignores SIGINT, and would pass that on to the script.
     take_terminal = (
-        "import os, sys; os.login_tty(0); os.execvp('bash', ['bash', '-c', sys.argv[1]])"
+        "import os, signal, sys; os.login_tty(0); signal.signal(signal.SIGINT, signal.SIG_DFL); "
+        "os.execvp('bash', ['bash', '-c', sys.argv[1]])"
     )
     shell = subprocess.Popen([sys.executable, "-c", take_terminal, script], stdin=theirs)
     os.close(theirs)
