@@ -76,7 +76,7 @@ def test_new_arithmetic_gets_a_new_fingerprint(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("bits", "tag"), [(16, []), (8, [8, "in squares"])])
 def test_entries_under_the_released_fingerprint_open(tmp_path, bits, tag):
     folder, segment = write_tiny_model(tmp_path / "model"), Segment(f"{'0' * 64}.kv", 0, 32)
-    ours = start(folder, "numba", weight_bits=bits, precision="f32").info
+    ours = start(folder, "numba-f32", weight_bits=bits).info
     released = replace(ours, fingerprint=state_fingerprint(load_model(str(folder)), False, tag))
     disk = Disk(tmp_path / "disk", 1 << 20, released)
     list(disk.write_segment(segment, b"state"))
