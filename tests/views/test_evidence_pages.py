@@ -16,7 +16,7 @@ from tests.gateway.harness import FIRST_EVENT, KEY, Upstream, ask, open_door, pr
 from tests.logs import writers
 from tests.monitor.traffic import MODEL, diagnosis, miss
 from tests.views.pages import assert_tidy, line, request, tile, write_log
-from tests.views.test_console_command import console_app, failure
+from tests.views.test_console_command import console_app, failure, stamped_miss
 from warmfront.cli import main
 from warmfront.diagnosis.results import Cause
 from warmfront.ledger import savings
@@ -50,10 +50,6 @@ def show(page, tmp_path):
         expect(page.locator("h1")).to_be_visible()
 
     return open_report
-
-
-def stamped_miss(**fields):
-    return diagnosis(written=2000, miss=miss(), **fields)
 
 
 def test_alerts_give_their_cost_so_far_dearest_first_and_lead_to_their_findings(page, record):

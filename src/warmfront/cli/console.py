@@ -61,9 +61,8 @@ def _open(arguments: argparse.Namespace) -> Console:
     alone = len(found.ledgers) == 1 and not found.logs
     if alone and (followed := LedgerConsole(found.ledgers[0])).is_current():
         return followed
-    report = analyze_logs(arguments)
-    catalog, complete = load_models(arguments.models), all(p.skipped_file for p in report.problems)
-    return LogConsole(report.diagnoses, report.savings, catalog, complete=complete)
+    report, catalog = analyze_logs(arguments), load_models(arguments.models)
+    return LogConsole(report.diagnoses, report.savings, catalog, complete=report.is_complete)
 
 
 def _awaits_ledger(path: Path) -> bool:

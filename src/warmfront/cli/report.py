@@ -16,6 +16,7 @@ from warmfront.cli.options import percent
 from warmfront.cli.reading import add_logs, add_no_excerpts, analyze_logs
 from warmfront.errors import InputError
 from warmfront.logs.values import parse_duration_s, parse_time_s
+from warmfront.prompt.model import ONE_DAY_S
 from warmfront.report.baseline import compare_reports
 from warmfront.report.groups import GROUPINGS
 from warmfront.report.result import Report
@@ -25,7 +26,6 @@ from warmfront.report.terminal.text import json_text
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 _DATE = re.compile(r"\d{4}-?\d\d-?\d\d")
-_DAY_S = 86_400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +116,7 @@ def _when_s(text: str) -> float:
 
 
 def _until_s(text: str) -> float:
-    return _when_s(text) + (_DAY_S if _DATE.fullmatch(text) else 0)
+    return _when_s(text) + (ONE_DAY_S if _DATE.fullmatch(text) else 0)
 
 
 def _check_output(path: Path, suffixes: tuple[str, ...], logs: list[str]) -> None:

@@ -179,13 +179,18 @@ class Totals:
         return 1 - self.input_usd / self.no_cache_input_usd if self.no_cache_input_usd else None
 
     @property
+    def whole_input_usd(self) -> float:
+        """With the estimate for requests that have no bill."""
+        return self.input_usd + self.unbilled_input_usd
+
+    @property
     def lost_percent(self) -> float:
         """Misses as a share of the input cost.
 
         Unpriced models must not slip through a gate, so their share of tokens counts if larger.
         """
         tokens = self.unpriced_prompt_tokens + self.unbilled_prompt_tokens
-        of_cost = _ratio(self.lost_usd, self.input_usd + self.unbilled_input_usd)
+        of_cost = _ratio(self.lost_usd, self.whole_input_usd)
         return 100 * max(of_cost or 0.0, _ratio(self.unpriced_lost_tokens, tokens) or 0.0)
 
     @property

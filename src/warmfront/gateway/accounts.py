@@ -23,10 +23,10 @@ from warmfront.ledger.savings import Saving, Savings
 from warmfront.monitor import Monitor
 from warmfront.monitor.worker import Worker
 from warmfront.policy.allowance import DAILY_USD, Allowance
+from warmfront.prompt.model import ONE_DAY_S
 
 logger = logging.getLogger(__name__)
 
-_DAY_S = 86_400
 _DELAY_S = 0.1
 _QUEUE_ITEMS = 100_000
 _CLOSE_TIMEOUT_S = 5.0
@@ -138,7 +138,8 @@ class Accounts:
                 with savings.transaction(self._folder) as db:
                     if rows is not None:
                         savings.add(db, rows)
-                        savings.drop_before(db, time.time() - self._monitor.retention.days * _DAY_S)
+                        kept_s = self._monitor.retention.days * ONE_DAY_S
+                        savings.drop_before(db, time.time() - kept_s)
                     stored = _stored(dict(db.execute("SELECT * FROM kept WHERE name != 'lessons'")))
                     stored.grant(self._clock())
                     total_usd = stored.balance_usd + handed_usd

@@ -21,7 +21,7 @@ from warmfront.monitor.worker import log_fault
 from warmfront.policy.allowance import InputCost, with_planned_lifetimes
 from warmfront.policy.arrival import Decision, Stage
 
-_UPSTREAM_FAILED = 502
+UPSTREAM_FAILED = 502
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +53,7 @@ class Trip:
 def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) -> None:
     rewriter, sent = trip.rewriter, trip.rewriter.outgoing
     if status == 200 and reply and reply.failed:
-        status = _UPSTREAM_FAILED
+        status = UPSTREAM_FAILED
     # Where the reply says enough, the request is parsed later, on the monitor's thread.
     told = reply is not None and reply.usage and (reply.model or model_in(sent.url))
     exchange = exchange_of(sent, None if told else read_body(sent), reply, status)

@@ -24,7 +24,7 @@ from typing import NamedTuple, Self
 from warmfront.apis.errors import Failure
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway import rejections
-from warmfront.gateway.billing import Trip, record
+from warmfront.gateway.billing import UPSTREAM_FAILED, Trip, record
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.rewriting import Rewriter
 from warmfront.gateway.splice import RepeatedKeyError
@@ -34,7 +34,7 @@ from warmfront.policy.arrival import Arrival, Stage
 from warmfront.policy.bursts import HOLD_DEADLINE_S, SETTLE_S
 from warmfront.prompt.model import PromptError
 
-_CLIENT_LEFT, _UPSTREAM_FAILED = 499, 502
+_CLIENT_LEFT = 499
 _POLL_S = 0.05
 _MAX_STAKES = 4
 """How often a request tries for money that other processes keep taking first."""
@@ -205,7 +205,7 @@ class Call:
             reply = trip.reader.finish() if trip.reader else None
             if reply and reply.usage:
                 self.answering()
-            status = trip.status or (_UPSTREAM_FAILED if broke else _CLIENT_LEFT)
+            status = trip.status or (UPSTREAM_FAILED if broke else _CLIENT_LEFT)
             if error and not broke and reply and reply.failure is Failure.CUT:
                 status = _CLIENT_LEFT
             record(self._pipeline, trip, reply, status)

@@ -124,7 +124,7 @@ class GeminiCaches:
             return 0.0
         stored.payload = _bodiless(payload)
         self._worker.put(partial(self._extend, stored), 1)
-        return max(0, usage.read_tokens - stored.proposal.free_tokens) * (rates.input - rates.read)
+        return stored.proposal.saved_usd(usage, rates)
 
     def flush(self) -> None:
         self._worker.flush(_CLOSE_TIMEOUT_S)

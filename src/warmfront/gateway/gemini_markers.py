@@ -103,7 +103,7 @@ class GeminiMarkers:
             price_usd = marked.proposal.price_usd
             self._accounts.record(Saving(now_s, exchange.workspace, exchange.model, 0.0, price_usd))
             return 0.0
-        return max(0, usage.read_tokens - marked.proposal.free_tokens) * (rates.input - rates.read)
+        return marked.proposal.saved_usd(usage, rates)
 
     @property
     def is_prepaying(self) -> bool:

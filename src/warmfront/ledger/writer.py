@@ -9,13 +9,13 @@ from typing import NamedTuple
 from warmfront.ledger import rollups
 from warmfront.ledger.rows import AlertRow, Row
 from warmfront.ledger.schema import checked_version, migrate
+from warmfront.prompt.model import ONE_DAY_S
 
 MIN_LEDGER_BYTES = 10**6
 
 _BUSY_TIMEOUT_S = 0.5
 _WAL_LIMIT_BYTES = 4 * 2**20
 _MOST_ROWS_PRUNED = 10_000
-_DAY_S = 86400
 
 
 class Retention(NamedTuple):
@@ -62,7 +62,7 @@ class LedgerWriter:
 
     def prune(self, now_s: float) -> bool:
         """Delete some of the oldest rows past a limit, and say whether more may be due."""
-        cutoff_s = now_s - self._retention.days * _DAY_S
+        cutoff_s = now_s - self._retention.days * ONE_DAY_S
         with self.open() as db:
             db.execute("BEGIN IMMEDIATE")
             checked_version(db, self._file)

@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from warmfront.apis.exchange import UNKNOWN_MODEL
 from warmfront.diagnosis.paths import public_path, public_rejection, public_stretch
 from warmfront.diagnosis.results import Diagnosis, Miss
-
-UNKNOWN_MODEL = "unknown"
 
 _MODEL = re.compile(r"[\w.:/@%+\[\]-]{1,200}", re.ASCII)
 _STOP_REASON = re.compile(r"[A-Za-z_]{1,40}")

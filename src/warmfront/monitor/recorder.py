@@ -32,6 +32,7 @@ from warmfront.monitor.waiting import Waiting
 from warmfront.monitor.webhook import Webhook
 from warmfront.monitor.worker import Worker, log_fault
 from warmfront.prompt.jsontext import encode
+from warmfront.prompt.model import ONE_DAY_S
 from warmfront.report.summary import Summary, summarize
 
 QUEUE_BYTES = 144 * 2**20
@@ -42,7 +43,6 @@ _CLOSE_TIMEOUT_S = 10.0
 _DIAGNOSIS_AT_CLOSE_S = 6.0
 """At a stop, diagnosis gets this long. What is left then is stored as figures only."""
 _MOST_SUMMARISED = 20_000
-_DAY_S = 86_400
 _DEFAULT_RETENTION = Retention()
 
 _log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Monitor:
         self._secret = (secret or keys.from_file(self.state_dir / "secret")).encode()
         self._webhook = Webhook(webhook_url) if webhook_url else None
         self.catalog = catalog or Catalog()
-        sketches = SketchFile(self.state_dir, retention.days * _DAY_S)
+        sketches = SketchFile(self.state_dir, retention.days * ONE_DAY_S)
         settings = Settings(store_excerpts, self._secret, sketches)
         self._analyst = Analyst(self.catalog, settings)
         self._apart = load_catalog and AnalystProcess(load_catalog, settings)

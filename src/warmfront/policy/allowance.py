@@ -13,12 +13,12 @@ from typing import NamedTuple
 from warmfront.cache.lookup import Plan
 from warmfront.cache.usage import Usage
 from warmfront.policy.sizes import MAX_DENSITY
+from warmfront.prompt.model import ONE_DAY_S
 
 DAILY_USD = 0.05
 SHARE_OF_DIRECT = 0.018
 """Under the 2% that is promised, since the direct cost of a marked request is an estimate."""
 
-_DAY_S = 86_400
 _FIRST_DENSITY = 1.3
 _TELLING_TOKENS = 1000
 _DENSITY_DECAY = 0.95
@@ -65,9 +65,9 @@ class Allowance:
     def grant(self, now_s: float) -> None:
         """The first day's is there from the start. Grants that were not needed do not pile up."""
         if self.granted_until_s is None:
-            self.granted_until_s = now_s + _DAY_S
+            self.granted_until_s = now_s + ONE_DAY_S
         elif now_s > self.granted_until_s:
-            due_usd = DAILY_USD * (now_s - self.granted_until_s) / _DAY_S
+            due_usd = DAILY_USD * (now_s - self.granted_until_s) / ONE_DAY_S
             self.balance_usd += min(due_usd, max(0.0, DAILY_USD - self.balance_usd))
             self.granted_until_s = now_s
 

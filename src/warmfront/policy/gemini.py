@@ -53,6 +53,10 @@ class CacheProposal(NamedTuple):
     """What the provider last read of it unasked, which is no saving of ours."""
     price_usd: float
 
+    def saved_usd(self, billed: Usage, rates: Rates) -> float:
+        """What the cache saved a request that read it."""
+        return max(0, billed.read_tokens - self.free_tokens) * (rates.input - rates.read)
+
 
 @dataclass(slots=True)
 class _Repeats:

@@ -27,8 +27,7 @@ class Recommendation(NamedTuple):
 
 def recommend(summary: Summary) -> Recommendation | None:
     """Of all the fixes, the one that saves most."""
-    totals = summary.totals
-    input_usd = totals.input_usd + totals.unbilled_input_usd
+    input_usd = summary.totals.whole_input_usd
     avoidable = [each for each in summary.findings if each.avoidable]
     by_order = [each for each in summary.layouts if each.misses]
     options = [

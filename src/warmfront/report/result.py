@@ -39,9 +39,14 @@ class Report:
         return self.summary.lost_percent
 
     @property
+    def is_complete(self) -> bool:
+        """Whether every line of the logs could be read."""
+        return all(each.skipped_file for each in self.problems)
+
+    @property
     def is_clear(self) -> bool:
         """Whether all of the input was read, and each request was a hit or new."""
-        return self.summary.totals.is_clear and all(each.skipped_file for each in self.problems)
+        return self.summary.totals.is_clear and self.is_complete
 
     def to_json(self) -> Fields:
         """What `report --json` prints."""

@@ -188,7 +188,7 @@ def summarize(
     silent: dict[str, None] = {}
     uncounted = Unjudged.NO_CACHE_COUNTS
     for diagnosis in diagnoses:
-        key = (diagnosis.server or diagnosis.provider, diagnosis.model)
+        key = (diagnosis.rules_name, diagnosis.model)
         if (model := models.get(key)) is None:
             model = models[key] = _ModelTraffic(diagnosis.model, entry_tokens(catalog.rules(*key)))
         model.totals.add(diagnosis)

@@ -12,6 +12,7 @@ from warmfront.diagnosis.overlap import Overlap
 from warmfront.diagnosis.results import Cause, Cost, Diagnosis, Pattern, Unjudged
 from warmfront.diagnosis.totals import Totals
 from warmfront.policy.pings import PingAccount
+from warmfront.prompt.model import ONE_DAY_S
 from warmfront.simulation.hindsight import Hindsight
 from warmfront.simulation.replays import NewestBlock, SimulatedGateway, SimulatedProvider
 from warmfront.simulation.requests import REWRITES, Requests, SimulatedRequest, replayed
@@ -19,8 +20,6 @@ from warmfront.simulation.requests import REWRITES, Requests, SimulatedRequest, 
 POLICIES = ("as_sent", "no_cache", "ttl_5m", "ttl_1h", "warmfront", "hindsight")
 LEVERS = ("markers", "hold", "keep_warm", *REWRITES)
 """Each is measured on top of those before it. `warmfront` is the first three."""
-
-_DAY_S = 86_400
 
 
 @dataclass
@@ -210,7 +209,7 @@ def _cap_usd(pings: list[tuple[float, float, float]]) -> float:
     """The most that any day spent, with the last reservation on top."""
     cap_usd, day_usd, oldest = 0.0, 0.0, 0
     for start_s, spent_usd, reserve_usd in pings:
-        while pings[oldest][0] <= start_s - _DAY_S:
+        while pings[oldest][0] <= start_s - ONE_DAY_S:
             day_usd -= pings[oldest][1]
             oldest += 1
         cap_usd = max(cap_usd, day_usd + reserve_usd)

@@ -22,6 +22,7 @@ _FINISH_REASONS = {
     "max_tokens": "length",
     "tool_use": "tool_calls",
 }
+DONE = b"data: [DONE]\n\n"
 _TEXT_FIELDS = {"text": "content", "thinking": "reasoning_content"}
 
 
@@ -76,7 +77,7 @@ def stream(answer: Answer, update: Update) -> bytes:
             totals = _completion(answer, "chat.completion.chunk")
             totals |= {"choices": [], "usage": _usage(answer)}
             usage = sse(totals) if answer.reports_usage else b""
-            return _chunk(answer) + usage + b"data: [DONE]\n\n"
+            return _chunk(answer) + usage + DONE
         case Failed():
             return sse(error_body(ApiError(500, "The reply broke off.")))
     return b""

@@ -1,6 +1,5 @@
 """A request as one text, and the runs of it that other requests have too."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -26,9 +25,6 @@ class Flat(NamedTuple):
     first_block: int
     starts: list[int]
     """Of each block, and last the text's end."""
-
-    def block_at(self, position: int) -> int:
-        return bisect_right(self.starts, position) - 1
 
 
 def flatten(request: TrackedRequest) -> Flat:

@@ -34,7 +34,7 @@ from warmfront.engine.torch.on_cpu import TILE_ROWS, PlainArithmetic, WideActiva
 from warmfront.engine.torch.pages import DevicePages, PageLayout
 from warmfront.engine.torch.plan import SHORT_PASS_TOKENS, Append, Ints, plan_pass
 from warmfront.engine.torch.rows import DeviceRows
-from warmfront.engine.torch.runtime import Tensor, gpu_obstacle, to_device
+from warmfront.engine.torch.runtime import Tensor, first_line, gpu_obstacle, to_device
 from warmfront.engine.torch.vision import Vision, both_ways, rotary_positions
 from warmfront.engine.trial import COMPARED_ROWS, run_trial, trial_prompt
 from warmfront.errors import InputError
@@ -137,7 +137,7 @@ class TorchEngine(DevicePages):
         try:
             return self._run(feeds)
         except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(str(error).partition("\n")[0]) from None
+            raise OutOfMemoryError(first_line(error)) from None
 
     def tidy(self) -> bool:
         return self.host is not None and self.host.pin_ahead()
@@ -206,7 +206,7 @@ class TorchEngine(DevicePages):
                     logits = self._forward(None)
                 self._graphs[rows] = graph, logits
         except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             logger.warning("Decoding will be slow, as no CUDA graph holds this model: %s", reason)
             torch.cuda.set_stream(torch.cuda.default_stream())
             self._graphs.clear()
@@ -215,7 +215,7 @@ class TorchEngine(DevicePages):
         try:
             self.trial = trial = run_trial(self, prompt, expected)
         except Exception as error:  # A model's code may fail in any way on rows that it is not for.
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise self._network.refusal(f"on pages it fails with {reason!r}") from error
         if not trial.error <= tolerance:
             raise self._network.refusal(

@@ -8,6 +8,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from warmfront.engine.images import Image
 from warmfront.engine.torch.pictures import upright_size
+from warmfront.engine.torch.runtime import first_line
 from warmfront.errors import InputError
 from warmfront.models.folder import read_settings
 from warmfront.models.model import Model
@@ -103,7 +104,7 @@ def image_layout(model: Model) -> Layout | None:
     try:
         return kind(model)
     except Exception as error:  # transformers raises nothing narrower.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(
             f"The image processor of {model.name} cannot be loaded: {reason}"
         ) from error

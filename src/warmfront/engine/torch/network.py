@@ -9,7 +9,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from warmfront.engine.torch import layers
 from warmfront.engine.torch.arithmetic import TILE_LANES
-from warmfront.engine.torch.runtime import Tensor
+from warmfront.engine.torch.runtime import Tensor, first_line
 from warmfront.errors import InputError
 from warmfront.models.model import Model
 
@@ -73,7 +73,7 @@ class Network:
                 "with --engine llama-cpp."
             ) from error
         except Exception as error:  # transformers raises nothing narrower.
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise InputError(f"transformers cannot load {model.name}: {reason}") from error
         if missing:
             # transformers would go on with random numbers in their place.

@@ -17,6 +17,11 @@ def gpu_obstacle() -> str | None:
     return None if find_spec("triton") else "Triton is not installed."
 
 
+def first_line(error: Exception) -> str:
+    """PyTorch and transformers follow it with pages of advice."""
+    return str(error).strip().partition("\n")[0]
+
+
 def to_device(array: NDArray[Any], device: Any) -> Tensor:
     """A plain copy would wait for the pass that is under way."""
     tensor = torch.from_numpy(array)

@@ -85,8 +85,7 @@ def _squeezed(lines: list[Text], excess: int) -> list[Text]:
 def _ending(console: Console, report: Report) -> list[Text]:
     lines = baseline_lines(console, report.baseline) if report.baseline else []
     if found := recommend(report.summary):
-        totals = report.summary.totals
-        lines += recommendation_lines(console, found, totals.input_usd + totals.unbilled_input_usd)
+        lines += recommendation_lines(console, found, report.summary.totals.whole_input_usd)
     return [Text(), *lines] if lines else []
 
 

@@ -18,6 +18,7 @@ from warmfront.apis.answer import (
 from warmfront.apis.api import Api
 from warmfront.apis.frames import sse
 from warmfront.apis.openai_chat import CHAT
+from warmfront.apis.openai_chat.response import DONE
 from warmfront.cache.usage import Usage
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.engine.choice import Chosen
@@ -25,7 +26,6 @@ from warmfront.prompt.jsontext import Fields, decode
 from warmfront.server.jobs import Job, News, OfSibling, PromptScored, Scored
 from warmfront.server.planning.ask import Ask
 
-_DONE = b"data: [DONE]\n\n"
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LEAST_LOGPROB = -9999.0
 
@@ -130,7 +130,7 @@ class Choices:
         self._total.stop = finished.stop
         totals = CHAT.whole(self._total) | {"object": "chat.completion.chunk"}
         usage = sse(self._envelope(totals, [])) if self._total.reports_usage else b""
-        return events + usage + _DONE
+        return events + usage + DONE
 
     def _count(self, tokens: int) -> None:
         usage = self._total.usage
@@ -138,7 +138,7 @@ class Choices:
 
     def _chunk(self, choice: _Choice, update: Update) -> bytes:
         """The chunk of a chat with one choice, made over."""
-        event = CHAT.stream(choice.answer, update).removesuffix(_DONE) if self._ask.stream else b""
+        event = CHAT.stream(choice.answer, update).removesuffix(DONE) if self._ask.stream else b""
         if not event:
             return b""
         chunk = decode(event.removeprefix(b"data: "))

@@ -120,16 +120,12 @@ class Explainer:
             facts["reused_tokens"] = answer.reused_tokens
             self._monitor.record(replace(diagnosis, billed=answer.usage, cost=cost, **facts))
             return
-        status = (
-            200
-            if answer.started_s
-            else refusal.status
-            if refusal
-            else 500
-            if answer.failed
-            else 499
-        )
-        bill = Bill(answer.usage) if answer.started_s else None
+        if answer.started_s:
+            status, bill = 200, Bill(answer.usage)
+        elif refusal:
+            status, bill = refusal.status, None
+        else:
+            status, bill = 500 if answer.failed else 499, None
         self._monitor.observe(replace(self._exchange(received, status), bill=bill, **facts))
 
     def _exchange(self, received: Received, status: int) -> Exchange:

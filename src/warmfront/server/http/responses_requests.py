@@ -153,8 +153,9 @@ def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
 
 def _offered_tools(request: _ResponsesRequest) -> list[tuple[Fields, Fields]]:
     """Those of the request and of its items. One that a search found is shown by that result."""
-    offered = {tool["name"]: (tool, named) for tool, named in _tools(request.tools)}
-    if len(offered) < len(listed := list(_tools(request.tools))):
+    listed = list(_tools(request.tools))
+    offered = {tool["name"]: (tool, named) for tool, named in listed}
+    if len(offered) < len(listed):
         return listed  # To be refused, as their names are not unique.
     for item in request.input:
         update = item.tools if isinstance(item.tools, _ToolUpdate) else _ToolUpdate(add=item.tools)
