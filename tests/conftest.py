@@ -1,3 +1,4 @@
+import logging
 import os
 import secrets
 
@@ -28,6 +29,13 @@ def _no_real_accounts(tmp_path_factory):
         # Many tests have a cache folder of their own, and should not each compile the kernels.
         patch.setenv("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_level():
+    """A command that runs in this process lowers it, which later tests would see."""
+    yield
+    logging.getLogger("warmfront").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
