@@ -27,10 +27,11 @@ from warmfront.ledger.rows import Row, to_diagnosis, to_row
 from warmfront.ledger.schema import MIGRATIONS, checked_version, migrate
 from warmfront.monitor.recorder import Monitor
 from warmfront.prompt.jsontext import Fields, encode
+from warmfront.report.findings import Finding
 from warmfront.report.html.conversations import pack_conversations
 from warmfront.report.html.figures import page_savings, step_s_for
 from warmfront.report.result import failure_of, miss_json, usage_json
-from warmfront.report.summary import Finding, summarize, why_unjudged
+from warmfront.report.summary import summarize, why_unjudged
 from warmfront.report.terminal.text import caution
 
 MAX_ENTRIES = 200

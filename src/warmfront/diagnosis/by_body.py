@@ -4,7 +4,7 @@ from warmfront.apis.api import Dialect
 from warmfront.apis.exchange import UNKNOWN_MODEL
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import usage_only
-from warmfront.diagnosis.explain import Case, Loss, slack_tokens
+from warmfront.diagnosis.explain import Case, Loss
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.judging import Context, lacks_writes
 from warmfront.diagnosis.layout.judge import LayoutJudge
@@ -15,6 +15,7 @@ from warmfront.diagnosis.recall import Recall
 from warmfront.diagnosis.replay import Replay
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause, Diagnosis, Estimate, Unjudged
+from warmfront.diagnosis.thresholds import slack_tokens
 
 
 class BodyJudge:

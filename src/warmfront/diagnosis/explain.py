@@ -20,14 +20,10 @@ from warmfront.diagnosis.lookalikes import alike_prefixes, common_tokens
 from warmfront.diagnosis.mirror import Mirror, Outcome
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause
+from warmfront.diagnosis.thresholds import floor_tokens, slack_tokens
 from warmfront.prompt.model import Tier, dotted
 
-_WORTH_A_MARKER_TOKENS = 1024
-"""Between unrelated requests, less than this is not worth one of four markers."""
 _WORTH_A_FIX_TOKENS = 200
-_WORTH_A_PREFILL_TOKENS = 64
-_TEMPLATE_TOKENS = 24
-"""A chat template ends a prompt with the start of a reply, which the next turn may spell anew."""
 _ESTIMATE_ERROR = 0.25
 _SLOW_FIRST_TOKEN_S = 5
 """Where a log does not say when a writer began to answer, it may have taken this long."""
@@ -59,25 +55,6 @@ class _Left(NamedTuple):
     block: int
     tokens: int
     is_live: bool
-
-
-def slack_tokens(rules: Rules) -> int:
-    """How far a bill may fall short of an entry's size and still be a hit on it."""
-    if not rules.ttl_known:
-        return _WORTH_A_MARKER_TOKENS
-    return (2 * rules.step_tokens or 4) + _TEMPLATE_TOKENS * rules.evicts
-
-
-def floor_tokens(rules: Rules) -> int:
-    """The least repeated text whose loss is worth a finding."""
-    return max(
-        min(rules.min_tokens, _WORTH_A_MARKER_TOKENS), _WORTH_A_PREFILL_TOKENS * rules.evicts
-    )
-
-
-def entry_tokens(rules: Rules) -> int:
-    """The least that is both cached and worth a finding."""
-    return max(rules.min_tokens, floor_tokens(rules))
 
 
 @dataclass(slots=True)

@@ -4,13 +4,14 @@ from warmfront.apis.api import Provider
 from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import clients, fixes
-from warmfront.diagnosis.explain import Loss, entry_tokens, slack_tokens
+from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.lineage.blind_spots import BlindSpots, Sight
 from warmfront.diagnosis.lineage.references import References
 from warmfront.diagnosis.lineage.usage import UsageLineage
 from warmfront.diagnosis.pricing import Tariff, priced_miss
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss
+from warmfront.diagnosis.thresholds import entry_tokens, slack_tokens
 
 
 class Context:

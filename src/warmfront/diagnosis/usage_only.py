@@ -10,7 +10,7 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.change import value_change
-from warmfront.diagnosis.explain import Loss, entry_tokens, slack_tokens
+from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.lineage.usage import (
     BilledRequest,
@@ -20,6 +20,7 @@ from warmfront.diagnosis.lineage.usage import (
     remember,
 )
 from warmfront.diagnosis.results import Cause
+from warmfront.diagnosis.thresholds import entry_tokens, slack_tokens
 
 _TAIL_TOKENS = 128
 """Up to this many at the end of a prompt may rightly stay unwritten."""

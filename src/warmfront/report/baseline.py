@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from warmfront.diagnosis.totals import Totals
-from warmfront.report.summary import Finding, Summary
+from warmfront.report.findings import Finding
+from warmfront.report.summary import Summary
 
 
 class Figures(NamedTuple):

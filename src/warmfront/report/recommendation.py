@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from warmfront.diagnosis import fixes
 from warmfront.diagnosis.results import Cause, Pattern
-from warmfront.report.summary import Finding, Summary
+from warmfront.report.findings import Finding
+from warmfront.report.summary import Summary
 
 _PROXY = "warmfront proxy UPSTREAM"
 _FIRST_SYSTEM_TEXT = re.compile(

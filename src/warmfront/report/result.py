@@ -12,9 +12,10 @@ from warmfront.ledger import Savings
 from warmfront.logs.reader import Problem
 from warmfront.prompt.jsontext import Fields
 from warmfront.report.baseline import Comparison
+from warmfront.report.findings import Finding
 from warmfront.report.groups import Group
 from warmfront.report.recommendation import Recommendation, recommend
-from warmfront.report.summary import Finding, Summary
+from warmfront.report.summary import Summary
 
 _NOISE_USD, _NOISE_SHARE = 0.0001, 0.005
 

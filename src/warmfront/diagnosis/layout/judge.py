@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from warmfront.cache.rules import Rules
 from warmfront.diagnosis import fixes
-from warmfront.diagnosis.explain import Case, Loss, floor_tokens, slack_tokens
+from warmfront.diagnosis.explain import Case, Loss
 from warmfront.diagnosis.facts import Facts
 from warmfront.diagnosis.judging import Context
 from warmfront.diagnosis.layout.kinds import Kind, Kinds
@@ -24,6 +24,7 @@ from warmfront.diagnosis.outline import outline
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
 from warmfront.diagnosis.texts import without_stamps
+from warmfront.diagnosis.thresholds import floor_tokens, slack_tokens
 from warmfront.prompt.model import Tier
 
 _MOST_BLOCKS = 200

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable
 
 from warmfront.diagnosis.results import Diagnosis, FindingKey, Miss, Stretch
 from warmfront.prompt.jsontext import Fields, encode
+from warmfront.report.findings import Finding, miss_group
 from warmfront.report.result import failure_of
-from warmfront.report.summary import Finding, miss_group, why_unjudged
+from warmfront.report.summary import why_unjudged
 from warmfront.report.terminal.text import caution
 
 _Warnings = dict[tuple[FindingKey, str], str]

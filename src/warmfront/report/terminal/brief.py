@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from warmfront.report.summary import Finding, Summary
+from warmfront.report.findings import Finding
+from warmfront.report.summary import Summary
 from warmfront.report.terminal.text import advice, counted, dollars, seconds, tokens, verdict_counts
 
 _FINDINGS = 3

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger import Savings
+from warmfront.report.findings import Finding
 from warmfront.report.recommendation import recommend
 from warmfront.report.result import Report, failure_of, is_negligible
-from warmfront.report.summary import Finding
 from warmfront.report.terminal.layouts import baseline_lines, map_lines, recommendation_lines
 from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
 from warmfront.report.terminal.text import (

@@ -7,7 +7,7 @@ import msgspec
 
 if TYPE_CHECKING:
     from warmfront.diagnosis.totals import Totals
-    from warmfront.report.summary import Finding
+    from warmfront.report.findings import Finding
 
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
