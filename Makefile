@@ -20,8 +20,8 @@ lint: .venv/.installed-dev install
 	$(BIN)/lint-imports --no-cache
 
 format: .venv/.installed-dev
-	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
 
 # llama.cpp, Ray, Valkey and AVX2. The first run compiles llama.cpp, which takes some minutes.
 test-extras: .venv/.installed-dev .venv/.installed-llama-cpp .venv/.installed-ray .venv/.installed-valkey install

@@ -16,7 +16,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tests.engine.tiny import CHATML, tiny_tokenizer
-from warmfront.models.storage import build_once
+from warmfront.models.user_cache import build_once
 
 QWEN3_8B = {
     "hidden_size": 4096,

@@ -25,7 +25,7 @@ from benchmarks.race_contenders import LlamaTuned
 from warmfront.engine.base import Engine, Feed, Hardware
 from warmfront.engine.cores import usable_cores
 from warmfront.engine.loader import load_engine
-from warmfront.engine.memory import reserve
+from warmfront.engine.page_memory import reserve
 from warmfront.models.loading import load_model
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}

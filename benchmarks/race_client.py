@@ -22,7 +22,7 @@ from benchmarks.serve_peers import _gguf
 from benchmarks.serve_prompts import MODEL
 from warmfront.models.folder import read_config
 from warmfront.models.loading import load_model
-from warmfront.models.storage import build_once
+from warmfront.models.user_cache import build_once
 
 _TIMEOUT_S = 600
 _GO_ON = "\n\nAlso,"

@@ -18,7 +18,7 @@ from warmfront.engine.openvino.runtime import ov  # Before GenAI, which must not
 from warmfront.models.checkpoint import LazyTensor, read_checkpoint
 from warmfront.models.gguf_export import write_gguf
 from warmfront.models.model import Model
-from warmfront.models.storage import build_once
+from warmfront.models.user_cache import build_once
 
 
 class Peer(Protocol):

@@ -4,7 +4,7 @@ import secrets
 
 import pytest
 
-from warmfront.models.storage import cache_folder
+from warmfront.models.user_cache import cache_folder
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -18,9 +18,9 @@ from warmfront.apis.table import detect_dialect, parse_prompt
 from warmfront.cache.catalog import Catalog
 from warmfront.cache.effective import as_cached
 from warmfront.chat.base import ReplyOptions
-from warmfront.server.planning.ask import Ask
 from warmfront.server.planning.days import CachedDays
 from warmfront.server.planning.planner import Planner
+from warmfront.server.planning.request import Ask
 from warmfront.simulation.replays import SimulatedProvider
 from warmfront.simulation.requests import Requests
 from warmfront.testing import FakeProvider

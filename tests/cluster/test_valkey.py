@@ -20,7 +20,7 @@ from tests.gateway.harness import (
     ask,
     chat,
     ledger,
-    open_door,
+    open_gateway,
     proxy_process,
     wait_until,
 )
@@ -70,34 +70,34 @@ def join(valkey, upstream, provider, tmp_path):
 
         def join(name, cap_usd=0.0, stack=stack):
             options = {"valkey_url": valkey.url, "keep_warm_usd_per_day": cap_usd}
-            opened = open_door("proxy", upstream.url, tmp_path / name, **options)
-            door = stack.enter_context(opened)
-            door.pipeline.clock = provider.clock
-            return door
+            opened = open_gateway("proxy", upstream.url, tmp_path / name, **options)
+            gateway = stack.enter_context(opened)
+            gateway.pipeline.clock = provider.clock
+            return gateway
 
         yield join
 
 
-def spends(door, usd):
+def spends(gateway, usd):
     """Whether the shared budget grants this, once it gives an answer."""
 
     def answer():
         with suppress(BudgetError):
-            return [door.pipeline.replicas.budget.reserve(new_charge(usd, time.time()))]
+            return [gateway.pipeline.replicas.budget.reserve(new_charge(usd, time.time()))]
 
     return wait_until(answer)[0]
 
 
-def converse(door, name):
+def converse(gateway, name):
     """Two turns, after which a pause is worth a ping, in a workspace of their own."""
     for turn in (1, 2):
-        assert door.post(chat(turn, name), headers={"x-api-key": name}).status_code == 200
+        assert gateway.post(chat(turn, name), headers={"x-api-key": name}).status_code == 200
 
 
-def pause(provider, *doors):
+def pause(provider, *gateways):
     provider.clock.advance(DUE_S)
-    with ThreadPoolExecutor(len(doors)) as pool:
-        list(pool.map(lambda door: door.pipeline.pinger.send_due(), doors))
+    with ThreadPoolExecutor(len(gateways)) as pool:
+        list(pool.map(lambda gateway: gateway.pipeline.pinger.send_due(), gateways))
 
 
 def pings(upstream):
@@ -154,7 +154,7 @@ def test_a_leader_that_fails_lets_another_proxy_lead(join, valkey, upstream, pro
 
 def test_a_turn_at_one_proxy_ends_the_pause_at_another(join, upstream, provider):
     first, second = join("a", 1.0), join("b", 1.0)
-    assert all(spends(door, 0) for door in (first, second))
+    assert all(spends(gateway, 0) for gateway in (first, second))
     converse(first, "s")
     first.recorded(2)
     provider.clock.advance(1)
@@ -166,13 +166,13 @@ def test_a_turn_at_one_proxy_ends_the_pause_at_another(join, upstream, provider)
 
 
 def test_three_proxies_together_stay_under_the_cap(join, upstream, provider):
-    doors = [join(name, cap_usd := 0.1) for name in "abc"]
+    gateways = [join(name, cap_usd := 0.1) for name in "abc"]
     for number in range(12):
-        converse(doors[number % 3], f"s{number}")
-    assert all(door.recorded(24) and spends(door, 0) for door in doors)
+        converse(gateways[number % 3], f"s{number}")
+    assert all(gateway.recorded(24) and spends(gateway, 0) for gateway in gateways)
     forgetful = FakeProvider(clock=provider.clock)
     upstream.script = lambda visit: visit.answer_as(forgetful)
-    pause(provider, *doors)
+    pause(provider, *gateways)
 
     write_usd = provider.calls[1].usage.prompt_tokens * RATES.short_write
     billed_usd = sum(RATES.input_usd(call.usage) for call in forgetful.calls)
@@ -219,23 +219,23 @@ def test_an_outage_fails_no_request_and_stops_pings(join, valkey, upstream, prov
         "frozen": (valkey.freeze, valkey.thaw),
         "full": (limit_memory(1), limit_memory(0)),
     }[outage]
-    doors = [join(name, 1.0) for name in "ab"]
-    converse(doors[0], "before")
-    assert all(door.recorded(2) and spends(door, 0) for door in doors)
+    gateways = [join(name, 1.0) for name in "ab"]
+    converse(gateways[0], "before")
+    assert all(gateway.recorded(2) and spends(gateway, 0) for gateway in gateways)
 
     begin()
-    converse(doors[0], "during")
-    converse(doors[1], "elsewhere")
-    assert all(door.recorded(4) for door in doors)
-    pause(provider, *doors)
+    converse(gateways[0], "during")
+    converse(gateways[1], "elsewhere")
+    assert all(gateway.recorded(4) for gateway in gateways)
+    pause(provider, *gateways)
     assert pings(upstream) == []
     assert all(call.usage.read_tokens > 1000 for call in provider.calls[1::2])
 
     end()
-    converse(doors[1], "after")
-    assert all(door.recorded(8) and spends(door, 0) for door in doors)
-    assert [len(door.recorded(8)) for door in doors] == [8, 8]
-    pause(provider, doors[1])
+    converse(gateways[1], "after")
+    assert all(gateway.recorded(8) and spends(gateway, 0) for gateway in gateways)
+    assert [len(gateway.recorded(8)) for gateway in gateways] == [8, 8]
+    pause(provider, gateways[1])
     assert any(b"after" in visit.body for visit in pings(upstream))
 
 
@@ -249,20 +249,22 @@ def test_a_proxy_starts_without_valkey_and_joins_later(join, valkey):
 
 
 def test_metrics_and_report_cover_every_replica_once(join, valkey, tmp_path, capsys):
-    doors = [join(name) for name in "abc"]
-    for door in doors:
-        door.pipeline.clock = time.time
+    gateways = [join(name) for name in "abc"]
+    for gateway in gateways:
+        gateway.pipeline.clock = time.time
     for number in range(5):
-        doors[number % 3].post(ask(f"{number}?"))
-    assert all(door.recorded(5) for door in doors)
+        gateways[number % 3].post(ask(f"{number}?"))
+    assert all(gateway.recorded(5) for gateway in gateways)
     # As when an answer was lost, and the sender tries again.
     client, stream = valkey.client(), "{warmfront}:v1:rows"
     for _, fields in client.xrange(stream):
         client.xadd(stream, fields)
-    doors[2].post(ask("5?"))
-    assert all(door.recorded(6) for door in doors)
+    gateways[2].post(ask("5?"))
+    assert all(gateway.recorded(6) for gateway in gateways)
 
-    assert [requests_by_origin(door.url) for door in doors] == [{"local": 2, "peer": 4}] * 3
+    assert [requests_by_origin(gateway.url) for gateway in gateways] == [
+        {"local": 2, "peer": 4}
+    ] * 3
     assert len({row.workspace for row in ledger(tmp_path / "a")}) == 1
     for names in ("a", "abc"):
         capsys.readouterr()
@@ -273,15 +275,15 @@ def test_metrics_and_report_cover_every_replica_once(join, valkey, tmp_path, cap
 def test_valkey_is_told_no_key_and_no_prompt(join, valkey, provider, tmp_path):
     valkey.stop()
     valkey.start("--appendonly", "yes", "--appendfsync", "always")
-    door, peer = join("a", 1.0), join("b")
-    assert spends(door, 0)
+    gateway, peer = join("a", 1.0), join("b")
+    assert spends(gateway, 0)
     key = {"x-api-key": "canary-key"}
     for turn, system in ((1, "canary"), (2, "canary"), (2, "canary-b"), (3, "canary-b")):
         tool = {"name": "canary", "input_schema": {"properties": {system: {"type": "string"}}}}
-        door.post(chat(turn, system, tools=[tool], metadata={"user_id": "canary"}), headers=key)
-    converse(door, "canary-2")
-    door.recorded(6)
-    pause(provider, door)
+        gateway.post(chat(turn, system, tools=[tool], metadata={"user_id": "canary"}), headers=key)
+    converse(gateway, "canary-2")
+    gateway.recorded(6)
+    pause(provider, gateway)
     rows = peer.recorded(7)
 
     assert any(row.miss for row in rows)
@@ -296,9 +298,9 @@ def test_a_password_comes_from_the_environment(upstream, tmp_path, monkeypatch, 
     with ValkeyServer(tmp_path, "--requirepass", "right-canary") as valkey:
         for password, works in (("wrong-canary", False), ("right-canary", True)):
             monkeypatch.setenv("WARMFRONT_VALKEY_PASSWORD", password)
-            with open_door("proxy", upstream.url, tmp_path, valkey_url=valkey.url) as door:
-                assert door.post(ask()).status_code == 200
-                assert door.pipeline.replicas.connected is works
+            with open_gateway("proxy", upstream.url, tmp_path, valkey_url=valkey.url) as gateway:
+                assert gateway.post(ask()).status_code == 200
+                assert gateway.pipeline.replicas.connected is works
     assert "invalid username-password" in caplog.text
     assert "canary" not in caplog.text
 

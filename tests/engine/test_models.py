@@ -17,8 +17,8 @@ from tests.engine.tiny import CHATML, write_tiny_model
 from warmfront.errors import InputError
 from warmfront.models.gguf_tokenizer import tokenizer_json
 from warmfront.models.loading import load_model
-from warmfront.models.storage import build_once
 from warmfront.models.tokenizer import load_tokenizer
+from warmfront.models.user_cache import build_once
 
 TEXT = "<|im_start|>user\n  It's 12345, naïve 世界 🙂!\n\n\tdef f():  \r\n<|im_end|> THEY'LL  "
 

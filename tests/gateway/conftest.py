@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.gateway.harness import Upstream, open_door
+from tests.gateway.harness import Upstream, open_gateway
 from warmfront.testing import FakeProvider
 
 
@@ -26,14 +26,14 @@ def kind(request):
 
 
 @pytest.fixture
-def door(kind, upstream, tmp_path):
-    with open_door(kind, upstream.url, tmp_path) as opened:
+def gateway(kind, upstream, tmp_path):
+    with open_gateway(kind, upstream.url, tmp_path) as opened:
         yield opened
 
 
 @pytest.fixture
 def proxy(upstream, tmp_path):
-    with open_door("proxy", upstream.url, tmp_path) as opened:
+    with open_gateway("proxy", upstream.url, tmp_path) as opened:
         yield opened
 
 

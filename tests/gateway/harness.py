@@ -152,7 +152,7 @@ class Upstream(ThreadingHTTPServer):
         self.server_close()
 
 
-class Door(NamedTuple):
+class Gateway(NamedTuple):
     client: httpx2.Client
     pipeline: Pipeline
     url: str
@@ -177,7 +177,7 @@ class Door(NamedTuple):
 
 
 @contextmanager
-def open_door(kind, upstream, state_dir, *, clock=None, silence_timeout_s=600, **options):
+def open_gateway(kind, upstream, state_dir, *, clock=None, silence_timeout_s=600, **options):
     """`kind` is `proxy`, `sync` or `async`."""
     with ExitStack() as stack:
         url, transport = upstream, None
@@ -196,7 +196,7 @@ def open_door(kind, upstream, state_dir, *, clock=None, silence_timeout_s=600, *
         if clock:
             pipeline.clock = clock
         client = httpx2.Client(base_url=url, transport=transport, timeout=PATIENCE_S)
-        yield Door(stack.enter_context(client), pipeline, url)
+        yield Gateway(stack.enter_context(client), pipeline, url)
 
 
 class _Blocking(httpx2.BaseTransport):

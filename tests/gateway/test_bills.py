@@ -13,7 +13,7 @@ import pytest
 from benchmarks import policy_costs as costs
 from benchmarks.policy_costs import Gateway, Sent, about, direct, media, request, words
 from benchmarks.policy_reference import Provider
-from tests.gateway.harness import FIRST_EVENT, LAST_EVENT, open_door, wait_until
+from tests.gateway.harness import FIRST_EVENT, LAST_EVENT, open_gateway, wait_until
 from tests.gateway.standins import JSON
 from tests.gateway.test_never_dearer import MARK, bound_usd
 from warmfront.gateway import Transport
@@ -86,12 +86,12 @@ def router(provider, accounts, always_bills=False):
     return script
 
 
-def test_streams_with_no_usage_earn_nothing_and_risk_nothing(door, upstream, tmp_path, caplog):
+def test_streams_with_no_usage_earn_nothing_and_risk_nothing(gateway, upstream, tmp_path, caplog):
     upstream.script = router(provider := Provider(), map(str, count()))
     for number in range(30):
-        door.post(chat_stream(number), CHAT)
-    door.recorded(30)
-    door.pipeline.accounts.flush()
+        gateway.post(chat_stream(number), CHAT)
+    gateway.recorded(30)
+    gateway.pipeline.accounts.flush()
 
     assert provider.cost_usd == pytest.approx(plain_usd(provider))
     assert read_savings(tmp_path) is None
@@ -152,13 +152,13 @@ def burst_on(tokens, size=24):
 
 
 @pytest.mark.parametrize("reads", [0, 3])
-def test_a_burst_on_a_dropped_prefix_writes_once(upstream, door, reads):
+def test_a_burst_on_a_dropped_prefix_writes_once(upstream, gateway, reads):
     upstream.script = provider = Slow()
     for body in burst_on(20_000, 1 + reads):
-        door.post(body)
-    door.recorded(1 + reads)
+        gateway.post(body)
+    gateway.recorded(1 + reads)
     provider.forget()
-    at_once(door.post, burst_on(20_000))
+    at_once(gateway.post, burst_on(20_000))
 
     assert writes(provider) == 2
     assert provider.cost_usd < 0.25 * plain_usd(provider)
@@ -225,8 +225,10 @@ def test_a_streams_stake_comes_back_with_its_first_event(upstream, proxy):
 def test_gateways_on_one_folder_stake_the_balance_once(upstream, tmp_path, together):
     upstream.script = provider = Slow()
     with ExitStack() as stack:
-        doors = [stack.enter_context(open_door("sync", upstream.url, tmp_path)) for _ in range(5)]
-        prompts = [(door, request(words(n, 45_000))) for n, door in enumerate(doors)]
+        gateways = [
+            stack.enter_context(open_gateway("sync", upstream.url, tmp_path)) for _ in range(5)
+        ]
+        prompts = [(gateway, request(words(n, 45_000))) for n, gateway in enumerate(gateways)]
         for some in [prompts] if together else [[each] for each in prompts]:
             at_once(lambda each: each[0].post(each[1]), some)
 
@@ -243,10 +245,10 @@ def test_sending_a_refused_request_again_is_no_repeat(upstream, tmp_path, status
         return visit.answer(200, json.dumps(provider.answer(visit.target, "", visit.body)), JSON)
 
     upstream.script = script
-    with open_door("sync", upstream.url, tmp_path) as door:
+    with open_gateway("sync", upstream.url, tmp_path) as gateway:
         for number in range(30):
             for _ in range(1 if status == 400 else 2):
-                door.post(request(words(number, 1200)))
+                gateway.post(request(words(number, 1200)))
 
     assert b"cache_control" in upstream.visits[0].body
     assert not any(b"cache_control" in visit.body for visit in upstream.visits[-10:])
@@ -268,7 +270,7 @@ def test_an_outage_costs_none_of_the_allowance(tmp_path):
     assert writes(gateway.provider) == 1
 
 
-def test_a_stream_that_fails_after_its_bill_saves_nothing(upstream, door, tmp_path):
+def test_a_stream_that_fails_after_its_bill_saves_nothing(upstream, gateway, tmp_path):
     def script(visit):
         start = {"type": "message_start", "message": provider.answer(visit.target, "", visit.body)}
         error = {"type": "error", "error": {"type": "overloaded_error"}}
@@ -276,9 +278,9 @@ def test_a_stream_that_fails_after_its_bill_saves_nothing(upstream, door, tmp_pa
 
     upstream.script, provider = script, Provider()
     for body in burst_on(5000, 4):
-        door.post(body)
-    door.recorded(4)
-    door.pipeline.accounts.flush()
+        gateway.post(body)
+    gateway.recorded(4)
+    gateway.pipeline.accounts.flush()
 
     assert provider.bills[-1][1] == 5000
     assert read_savings(tmp_path).saved_usd == pytest.approx(-5000 * 0.75e-6, rel=0.01)

@@ -60,5 +60,5 @@ def test_nothing_is_spent_on_a_damaged_record(tmp_path):
 def test_nothing_is_spent_on_a_later_releases_record(tmp_path):
     sqlite3.connect(tmp_path / FILE_NAME).execute("PRAGMA user_version = 2").connection.close()
 
-    with pytest.raises(BudgetError, match="later release"):
+    with pytest.raises(BudgetError, match="newer warmfront"):
         FileBudget(tmp_path, 1.0).reserve(new_charge(0.01, 0.0))

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_door, wait_until
+from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_gateway, wait_until
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway.call import Call, Wait
 from warmfront.policy.bursts import HOLD_DEADLINE_S
@@ -19,9 +19,9 @@ def clock():
 
 
 @pytest.fixture
-def door(kind, upstream, tmp_path, clock, monkeypatch):
+def gateway(kind, upstream, tmp_path, clock, monkeypatch):
     monkeypatch.setattr("warmfront.gateway.call.SETTLE_S", 0.01)
-    with open_door(kind, upstream.url, tmp_path, clock=clock) as opened:
+    with open_gateway(kind, upstream.url, tmp_path, clock=clock) as opened:
         yield opened
 
 
@@ -59,18 +59,18 @@ class Gate:
         self._answers[number] = answer
 
 
-def burst(door, upstream, pool, held):
-    calls = [pool.submit(door.post, ask("Leader?"))]
+def burst(gateway, upstream, pool, held):
+    calls = [pool.submit(gateway.post, ask("Leader?"))]
     wait_until(lambda: upstream.visits)
-    calls += [pool.submit(door.post, ask(f"{number}?")) for number in range(FOLLOWERS)]
+    calls += [pool.submit(gateway.post, ask(f"{number}?")) for number in range(FOLLOWERS)]
     wait_until(lambda: len(held) == FOLLOWERS)
     assert len(upstream.visits) == 1
     return calls
 
 
-def test_followers_go_once_the_leader_starts_to_answer(door, upstream, pool, held):
+def test_followers_go_once_the_leader_starts_to_answer(gateway, upstream, pool, held):
     gate, followed = Gate(upstream), threading.Event()
-    calls = burst(door, upstream, pool, held)
+    calls = burst(gateway, upstream, pool, held)
 
     def slow_stream(visit):
         visit.begin_stream()
@@ -105,11 +105,11 @@ def test_a_stream_that_only_keeps_alive_or_announces_itself_is_no_answer(opening
     assert reader.is_answering
 
 
-def test_a_program_may_open_streams_before_it_reads_any(door, upstream, monkeypatch):
+def test_a_program_may_open_streams_before_it_reads_any(gateway, upstream, monkeypatch):
     # The clock stands still, so no deadline ends the hold.
     monkeypatch.setattr("warmfront.gateway.transports._UNREAD_S", 0.01)
 
-    with door.stream(ask("One?")) as first, door.stream(ask("Two?")) as second:
+    with gateway.stream(ask("One?")) as first, gateway.stream(ask("Two?")) as second:
         assert first.read() == second.read()
 
 
@@ -123,9 +123,9 @@ def overloaded_in_stream(visit):
     "failure", [lambda v: v.answer(529), lambda v: v.reset(), overloaded_in_stream]
 )
 @pytest.mark.parametrize("kind", ["proxy"])
-def test_one_follower_takes_over_from_a_leader_that_fails(door, upstream, pool, held, failure):
+def test_one_follower_takes_over_from_a_leader_that_fails(gateway, upstream, pool, held, failure):
     gate = Gate(upstream)
-    calls = burst(door, upstream, pool, held)
+    calls = burst(gateway, upstream, pool, held)
 
     gate.open(0, failure)
     wait_until(lambda: len(upstream.visits) == 2)
@@ -137,9 +137,9 @@ def test_one_follower_takes_over_from_a_leader_that_fails(door, upstream, pool, 
     assert {call.result().status_code for call in calls[1:]} == {200}
 
 
-def test_nobody_waits_past_the_deadline(door, upstream, pool, held, clock):
+def test_nobody_waits_past_the_deadline(gateway, upstream, pool, held, clock):
     gate = Gate(upstream)
-    burst(door, upstream, pool, held)
+    burst(gateway, upstream, pool, held)
 
     clock.advance(HOLD_DEADLINE_S)
 
@@ -148,14 +148,14 @@ def test_nobody_waits_past_the_deadline(door, upstream, pool, held, clock):
 
 
 @pytest.mark.parametrize("kind", ["proxy"])
-def test_a_leader_whose_client_leaves_hands_over(door, upstream, pool, held):
+def test_a_leader_whose_client_leaves_hands_over(gateway, upstream, pool, held):
     upstream.script = lambda visit: visit.hang() if b"Leader" in visit.body else visit.answer()
     with httpx2.Client(timeout=httpx2.Timeout(PATIENCE_S, read=0.4)) as impatient:
-        leaving = door._replace(client=impatient)
-        leader = pool.submit(leaving.post, ask("Leader?"), f"{door.url}/v1/messages")
+        leaving = gateway._replace(client=impatient)
+        leader = pool.submit(leaving.post, ask("Leader?"), f"{gateway.url}/v1/messages")
         wait_until(lambda: upstream.visits)
 
-        assert door.post(ask("Next?")).status_code == 200
+        assert gateway.post(ask("Next?")).status_code == 200
         assert isinstance(leader.exception(), httpx2.ReadTimeout)
 
 
@@ -169,19 +169,19 @@ def test_a_leader_whose_client_leaves_hands_over(door, upstream, pool, held):
     ids=["short", "other-key", "other-model"],
 )
 @pytest.mark.parametrize("kind", ["proxy"])
-def test_nobody_waits_for_what_it_cannot_read(door, upstream, pool, held, request_for):
+def test_nobody_waits_for_what_it_cannot_read(gateway, upstream, pool, held, request_for):
     gate = Gate(upstream)
     for number in range(2):
-        pool.submit(door.post, **request_for(number))
+        pool.submit(gateway.post, **request_for(number))
 
     wait_until(lambda: len(upstream.visits) == 2)
     gate.open()
     assert not held
 
 
-def test_a_cold_burst_writes_once(door, upstream, pool, held):
+def test_a_cold_burst_writes_once(gateway, upstream, pool, held):
     gate, provider = Gate(upstream), FakeProvider()
-    calls = burst(door, upstream, pool, held)
+    calls = burst(gateway, upstream, pool, held)
 
     gate.open(None, lambda visit: visit.answer_as(provider))
 

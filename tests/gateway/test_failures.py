@@ -8,48 +8,48 @@ from contextlib import closing
 import httpx2
 import pytest
 
-from tests.gateway.harness import FIRST_EVENT, MESSAGE, ask, open_door, wait_until
+from tests.gateway.harness import FIRST_EVENT, MESSAGE, ask, open_gateway, wait_until
 from warmfront.policy.planner import Policy
 
 ERROR = b'{"type": "error",  "error": {"type": "overloaded_error", "message": "Busy"}}'
 
 
 @pytest.mark.parametrize("status", [401, 429, 500, 529])
-def test_an_error_comes_back_once_and_unaltered(door, upstream, status):
+def test_an_error_comes_back_once_and_unaltered(gateway, upstream, status):
     headers = [("retry-after", "7"), ("anthropic-ratelimit-tokens-remaining", "0")]
     headers += [("set-cookie", "a=1"), ("set-cookie", "b=2"), ("content-length", str(len(ERROR)))]
     upstream.script = lambda visit: visit.answer(status, ERROR, headers[:-1])
 
-    response = door.post(ask())
+    response = gateway.post(ask())
 
     assert (response.status_code, response.content) == (status, ERROR)
     assert response.headers.multi_items() == headers
     assert len(upstream.visits) == 1
-    assert door.recorded(1)[0].status == status
+    assert gateway.recorded(1)[0].status == status
 
 
 @pytest.mark.parametrize("status", [400, 403, 413, 422])
-def test_rejected_markers_are_withdrawn_and_stay_away(door, upstream, status):
+def test_rejected_markers_are_withdrawn_and_stay_away(gateway, upstream, status):
     upstream.script = lambda v: (
         v.answer(status, ERROR) if b"cache_control" in v.body else v.answer()
     )
     first, second = json.dumps(ask("One?")).encode(), json.dumps(ask("Two?")).encode()
 
-    assert door.post(first).text == MESSAGE
-    assert door.post(second).text == MESSAGE
+    assert gateway.post(first).text == MESSAGE
+    assert gateway.post(second).text == MESSAGE
 
     assert [visit.body for visit in upstream.visits[1:]] == [first, second]
-    assert [(row.status, row.markers) for row in door.recorded(2)] == [(200, 0), (200, 0)]
+    assert [(row.status, row.markers) for row in gateway.recorded(2)] == [(200, 0), (200, 0)]
 
 
-def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(door, upstream):
+def test_a_request_that_is_wrong_in_itself_gets_its_own_error_and_markers_go_on(gateway, upstream):
     upstream.script = lambda visit: visit.answer(
         400, b"ours" if b"cache_c" in visit.body else ERROR
     )
-    assert door.post(ask()).content == ERROR
+    assert gateway.post(ask()).content == ERROR
 
     upstream.script = lambda visit: visit.answer()
-    door.post(ask())
+    gateway.post(ask())
     assert b"cache_control" in upstream.visits[-1].body
 
 
@@ -73,29 +73,29 @@ def test_a_fault_of_ours_sends_the_original(proxy, upstream, monkeypatch, caplog
     assert proxy.recorded(1)[0].billed.output_tokens == 5
 
 
-def test_faults_while_answering_leave_the_response_whole(door, monkeypatch):
+def test_faults_while_answering_leave_the_response_whole(gateway, monkeypatch):
     for name in ("answering", "finish"):
         monkeypatch.setattr(Policy, name, _fail)
-    monkeypatch.setattr(door.pipeline.monitor, "observe", _fail)
+    monkeypatch.setattr(gateway.pipeline.monitor, "observe", _fail)
 
-    assert door.post(ask()).text == MESSAGE
-    wait_until(lambda: door.pipeline.policy.is_idle)
+    assert gateway.post(ask()).text == MESSAGE
+    wait_until(lambda: gateway.pipeline.policy.is_idle)
 
 
-def test_a_reset_in_mid_stream_reaches_the_client_as_a_broken_stream(door, upstream):
+def test_a_reset_in_mid_stream_reaches_the_client_as_a_broken_stream(gateway, upstream):
     upstream.script = lambda visit: (visit.begin_stream(), visit.write(FIRST_EVENT), visit.hang())
 
-    with door.stream(ask(stream=True)) as response:
+    with gateway.stream(ask(stream=True)) as response:
         chunks = response.iter_raw()
         assert next(chunks) == FIRST_EVENT
         upstream.visits[0].connection.shutdown(socket.SHUT_RDWR)
         with pytest.raises(httpx2.TransportError):
             next(chunks)
 
-    assert door.recorded(1)[0].billed.written_tokens == 3000
+    assert gateway.recorded(1)[0].billed.written_tokens == 3000
 
 
-def test_all_that_came_before_a_break_reaches_the_client(door, upstream):
+def test_all_that_came_before_a_break_reaches_the_client(gateway, upstream):
     head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
     def script(visit):
@@ -103,7 +103,7 @@ def test_all_that_came_before_a_break_reaches_the_client(door, upstream):
         visit.connection.shutdown(socket.SHUT_WR)
 
     upstream.script, chunks = script, []
-    with door.stream(ask(stream=True)) as response, pytest.raises(httpx2.TransportError):
+    with gateway.stream(ask(stream=True)) as response, pytest.raises(httpx2.TransportError):
         chunks.extend(response.iter_raw())
 
     assert b"".join(chunks) == FIRST_EVENT
@@ -131,7 +131,7 @@ def test_an_upstream_that_is_down_is_a_502_that_names_it(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        with open_door("proxy", url, tmp_path) as proxy:
+        with open_gateway("proxy", url, tmp_path) as proxy:
             response = proxy.post(ask(), "/v1/messages?key=hidden")
 
     assert response.status_code == 502
@@ -142,28 +142,28 @@ def test_an_upstream_that_is_down_is_a_502_that_names_it(tmp_path):
 def test_a_silent_upstream_is_a_504_in_the_end(upstream, tmp_path):
     upstream.script = lambda visit: visit.hang()
 
-    with open_door("proxy", upstream.url, tmp_path, silence_timeout_s=0.2) as proxy:
+    with open_gateway("proxy", upstream.url, tmp_path, silence_timeout_s=0.2) as proxy:
         assert proxy.post(ask()).status_code == 504
 
 
-def test_a_client_that_gives_up_on_a_hanging_upstream_frees_it(door, upstream):
+def test_a_client_that_gives_up_on_a_hanging_upstream_frees_it(gateway, upstream):
     upstream.script = lambda visit: visit.hang()
 
     with pytest.raises(httpx2.ReadTimeout):
-        door.post(ask(), timeout=httpx2.Timeout(60, read=0.3))
+        gateway.post(ask(), timeout=httpx2.Timeout(60, read=0.3))
 
     wait_until(lambda: all(visit.abandoned for visit in upstream.visits))
-    wait_until(lambda: door.pipeline.policy.is_idle)
+    wait_until(lambda: gateway.pipeline.policy.is_idle)
 
 
-def test_a_client_that_leaves_in_mid_stream_stops_the_upstream(door, upstream):
+def test_a_client_that_leaves_in_mid_stream_stops_the_upstream(gateway, upstream):
     upstream.script = lambda visit: (visit.begin_stream(), visit.write(FIRST_EVENT), visit.hang())
 
-    with door.stream(ask(stream=True)) as response:
+    with gateway.stream(ask(stream=True)) as response:
         next(response.iter_raw())
 
     wait_until(lambda: upstream.visits[0].abandoned)
-    [row] = door.recorded(1)
+    [row] = gateway.recorded(1)
     assert (row.billed.written_tokens, row.status) == (3000, 499)
 
 

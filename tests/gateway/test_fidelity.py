@@ -17,7 +17,7 @@ from tests.gateway.harness import (
     PATIENCE_S,
     ask,
     chat,
-    open_door,
+    open_gateway,
     prose,
     unmarked,
 )
@@ -38,20 +38,20 @@ ODD = (
 SIGNATURE = "AWS4-HMAC-SHA256 Credential=AKIDEXAMPLE/20261231/us-east-1/bedrock/aws4_request, S=1"
 
 
-def test_every_byte_but_the_marker_arrives_as_sent(door, upstream):
-    door.post(ODD)
+def test_every_byte_but_the_marker_arrives_as_sent(gateway, upstream):
+    gateway.post(ODD)
 
     (visit,) = upstream.visits
     assert visit.body.count(MARKER) == 1
     assert visit.body.replace(MARKER, b"") == ODD
 
 
-def test_headers_query_and_encoded_path_arrive_as_sent(door, upstream):
+def test_headers_query_and_encoded_path_arrive_as_sent(gateway, upstream):
     headers = [("x-api-key", "k"), ("x-twice", "1"), ("x-name", "é".encode()), ("x-twice", "2")]
     target = "/pre%2Ffix/a%3Ab%20/v1/messages?beta=true&q=a%2Bb+c&q=%7e&empty"
-    door.client.headers.clear()
+    gateway.client.headers.clear()
 
-    door.post(ask(), target, headers)
+    gateway.post(ask(), target, headers)
 
     (visit,) = upstream.visits
     assert visit.target == target
@@ -130,27 +130,27 @@ def test_a_retry_with_a_fallback_credit_matches_the_refused_request(proxy, upstr
 
 
 def test_observing_changes_nothing_and_still_records(kind, upstream, tmp_path):
-    with open_door(kind, upstream.url, tmp_path, observe=True) as door:
-        door.post(ODD)
+    with open_gateway(kind, upstream.url, tmp_path, observe=True) as gateway:
+        gateway.post(ODD)
 
         assert upstream.visits[0].body == ODD
-        assert door.recorded(1)[0].markers == 0
+        assert gateway.recorded(1)[0].markers == 0
 
 
 @pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/v1/messages/batches", "/v1/files"])
-def test_other_routes_pass_through(door, upstream, path):
-    door.post(ODD, path)
+def test_other_routes_pass_through(gateway, upstream, path):
+    gateway.post(ODD, path)
 
     assert (upstream.visits[0].target, upstream.visits[0].body) == (path, ODD)
 
 
-def test_a_body_sent_in_chunks_is_marked_too(door, upstream):
-    door.client.post("/v1/messages", content=iter([ODD[:50], ODD[50:]]), headers=KEY)
+def test_a_body_sent_in_chunks_is_marked_too(gateway, upstream):
+    gateway.client.post("/v1/messages", content=iter([ODD[:50], ODD[50:]]), headers=KEY)
 
     assert upstream.visits[0].body.replace(MARKER, b"") == ODD != upstream.visits[0].body
 
 
-def test_a_chunk_is_relayed_before_the_next_exists(door, upstream):
+def test_a_chunk_is_relayed_before_the_next_exists(gateway, upstream):
     seen = threading.Event()
 
     def script(visit):
@@ -161,7 +161,7 @@ def test_a_chunk_is_relayed_before_the_next_exists(door, upstream):
         visit.write(b"")
 
     upstream.script = script
-    with door.stream(ask(stream=True)) as response:
+    with gateway.stream(ask(stream=True)) as response:
         chunks = response.iter_raw()
         assert next(chunks) == FIRST_EVENT
         seen.set()
@@ -206,9 +206,9 @@ def test_a_stream_cut_at_any_byte_gives_the_same_bill():
 
 
 @pytest.mark.parametrize("coding", ["gzip", "unheard-of"])
-def test_a_response_that_cannot_be_decompressed_is_relayed_anyway(door, upstream, coding):
+def test_a_response_that_cannot_be_decompressed_is_relayed_anyway(gateway, upstream, coding):
     upstream.script = lambda visit: visit.answer(200, b"junk", [("content-encoding", coding)])
 
-    with door.stream(ask()) as response:
+    with gateway.stream(ask()) as response:
         assert b"".join(response.iter_raw()) == b"junk"
-    assert door.recorded(1)[0].billed is None
+    assert gateway.recorded(1)[0].billed is None

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.gateway.harness import MODEL, ask, chat, open_door, prose, unmarked
+from tests.gateway.harness import MODEL, ask, chat, open_gateway, prose, unmarked
 from warmfront.cache.prices import PriceBook
 from warmfront.testing import FakeProvider, assert_nothing_lost
 
@@ -58,7 +58,7 @@ def reordered_keys(turn):
 )
 def test_nothing_is_lost_after_the_second_request(upstream, provider, tmp_path, traffic, stabilize):
     direct = FakeProvider()
-    with open_door("proxy", upstream.url, tmp_path, stabilize=stabilize) as proxy:
+    with open_gateway("proxy", upstream.url, tmp_path, stabilize=stabilize) as proxy:
         for turn in range(1, 7):
             direct.client().post("http://127.0.0.1/v1/messages", json=traffic(turn))
             assert proxy.post(traffic(turn)).status_code == 200
@@ -109,8 +109,10 @@ def test_a_profile_is_marked_once_the_user_says_that_it_takes_markers(upstream, 
     path = "/model/arn%3Aaws%3Abedrock%3Aus-east-1%3A1%3Aapplication-inference-profile%2Fa/converse"
     body = {"messages": [{"role": "user", "content": [{"text": prose("rule")}]}]}
     for models_file in (None, models):
-        with open_door("sync", upstream.url, tmp_path / "state", models_file=models_file) as door:
-            door.post(body, path)
+        with open_gateway(
+            "sync", upstream.url, tmp_path / "state", models_file=models_file
+        ) as gateway:
+            gateway.post(body, path)
 
     assert [b"cachePoint" in visit.body for visit in upstream.visits] == [False, True]
 

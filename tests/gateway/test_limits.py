@@ -40,11 +40,11 @@ def test_a_million_brackets_are_not_decoded():
     assert read(body(1_000_000)) is None
 
 
-def test_a_body_with_too_many_blocks_goes_as_it_came(door, upstream):
+def test_a_body_with_too_many_blocks_goes_as_it_came(gateway, upstream):
     sent = json.dumps(ask([TEXT] * 100_000)).encode()
 
-    assert door.post(sent).status_code == 200
+    assert gateway.post(sent).status_code == 200
 
     assert [visit.body for visit in upstream.visits] == [sent]
-    (row,) = door.recorded(1)
+    (row,) = gateway.recorded(1)
     assert (row.billed.written_tokens, row.markers) == (3000, None)

@@ -11,7 +11,7 @@ from tests.gateway.harness import (
     PATIENCE_S,
     chat,
     ledger,
-    open_door,
+    open_gateway,
     proxy_process,
     wait_until,
 )
@@ -24,18 +24,20 @@ RATES = PriceBook().rates("anthropic", MODEL)
 DUE_S = 290
 
 
-def converse(door, conversations=1, **fields):
+def converse(gateway, conversations=1, **fields):
     """Two turns each, after which a pause is worth a ping."""
-    before = len(door.recorded(0))
+    before = len(gateway.recorded(0))
     for number in range(conversations):
         for turn in (1, 2):
-            door.post(chat(turn, f"s{number}-", **fields), headers=KEY | {"idempotency-key": "1"})
-    door.recorded(before + 2 * conversations)
+            gateway.post(
+                chat(turn, f"s{number}-", **fields), headers=KEY | {"idempotency-key": "1"}
+            )
+    gateway.recorded(before + 2 * conversations)
 
 
-def pause(door, provider, seconds=DUE_S):
+def pause(gateway, provider, seconds=DUE_S):
     provider.clock.advance(seconds)
-    door.pipeline.pinger.send_due()
+    gateway.pipeline.pinger.send_due()
 
 
 def pings(upstream):
@@ -56,19 +58,19 @@ def opened(upstream, provider, tmp_path, monkeypatch):
 
     def open_with(usd, kind="proxy"):
         options = {"keep_warm_usd_per_day": usd, "clock": provider.clock}
-        return open_door(kind, upstream.url, tmp_path, **options)
+        return open_gateway(kind, upstream.url, tmp_path, **options)
 
     return open_with
 
 
 def test_a_ping_carries_a_conversation_over_a_pause(kind, opened, upstream, provider, tmp_path):
-    with opened(1.0, kind) as door:
-        converse(door, stream=True)
+    with opened(1.0, kind) as gateway:
+        converse(gateway, stream=True)
         provider.clock.advance(DUE_S)
-        door.recorded(3)
+        gateway.recorded(3)
         provider.clock.advance(200)
-        door.post(chat(3, "s0-"))
-        rows = door.recorded(4)
+        gateway.post(chat(3, "s0-"))
+        rows = gateway.recorded(4)
 
     second, ping, third = provider.calls[1:]
     assert ping.body == {k: v for k, v in second.body.items() if k != "stream"} | {"max_tokens": 0}
@@ -80,38 +82,38 @@ def test_a_ping_carries_a_conversation_over_a_pause(kind, opened, upstream, prov
 
 
 def test_there_are_no_pings_unless_asked(opened):
-    with opened(0.0) as door:
-        converse(door)
+    with opened(0.0) as gateway:
+        converse(gateway)
 
-        assert door.pipeline.pinger is None
-        assert door.pipeline.policy.next_ping_s is None
+        assert gateway.pipeline.pinger is None
+        assert gateway.pipeline.policy.next_ping_s is None
 
 
 def test_a_request_that_forbids_an_empty_reply_is_not_pinged(opened, upstream, provider):
-    with opened(1.0) as door:
-        converse(door, thinking={"type": "enabled", "budget_tokens": 1024})
-        pause(door, provider)
+    with opened(1.0) as gateway:
+        converse(gateway, thinking={"type": "enabled", "budget_tokens": 1024})
+        pause(gateway, provider)
 
     assert pings(upstream) == []
 
 
 def test_a_prefix_gets_no_ping_after_one_has_missed(opened, upstream, provider):
-    with opened(1.0) as door:
-        converse(door)
+    with opened(1.0) as gateway:
+        converse(gateway)
         forgetful = FakeProvider(clock=provider.clock)
         upstream.script = lambda visit: visit.answer_as(forgetful)
         for _ in range(3):
-            pause(door, provider)
+            pause(gateway, provider)
 
     assert [call.usage.read_tokens for call in forgetful.calls] == [0]
 
 
 def test_the_cap_holds_when_many_pings_miss_at_once(opened, upstream, provider, tmp_path):
-    with opened(cap_usd := 0.1) as door:
-        converse(door, conversations=12)
+    with opened(cap_usd := 0.1) as gateway:
+        converse(gateway, conversations=12)
         forgetful = FakeProvider(clock=provider.clock)
         upstream.script = lambda visit: visit.answer_as(forgetful)
-        pause(door, provider)
+        pause(gateway, provider)
 
     billed_usd = sum(RATES.input_usd(call.usage) for call in forgetful.calls)
     assert cap_usd - 1.2 * write_usd(provider) < billed_usd <= cap_usd < 12 * write_usd(provider)
@@ -119,15 +121,15 @@ def test_the_cap_holds_when_many_pings_miss_at_once(opened, upstream, provider, 
 
 def test_a_ping_is_paid_for_on_disk_before_it_is_sent(opened, upstream, provider, tmp_path):
     looked = threading.Event()
-    with opened(1.0) as door:
-        converse(door)
+    with opened(1.0) as gateway:
+        converse(gateway)
         upstream.script = lambda visit: (looked.wait(PATIENCE_S), visit.reset())
         provider.clock.advance(DUE_S)
         wait_until(lambda: pings(upstream))
 
         assert charged_usd(tmp_path, provider) == pytest.approx(write_usd(provider), abs=1e-6)
         looked.set()
-        door.recorded(3)
+        gateway.recorded(3)
     assert charged_usd(tmp_path, provider) == pytest.approx(write_usd(provider), abs=1e-6)
 
     upstream.script = lambda visit: visit.answer_as(provider)
@@ -167,12 +169,12 @@ def test_the_cap_and_the_ledger_survive_a_kill_in_mid_ping(upstream, provider, t
 
 
 def test_a_slow_ping_does_not_make_the_next_one_late(opened, upstream, provider):
-    with opened(1.0) as door:
-        converse(door)
+    with opened(1.0) as gateway:
+        converse(gateway)
         provider.clock.advance(100)
         for turn in (1, 2):
-            door.post(chat(turn, "later"))
-        door.recorded(4)
+            gateway.post(chat(turn, "later"))
+        gateway.recorded(4)
         upstream.script = lambda visit: visit.hang()
         for count, seconds in ((1, DUE_S - 100), (2, 100)):
             provider.clock.advance(seconds)
@@ -182,18 +184,18 @@ def test_a_slow_ping_does_not_make_the_next_one_late(opened, upstream, provider)
 
 
 def test_a_refused_ping_costs_nothing(opened, upstream, provider, tmp_path):
-    with opened(1.0) as door:
-        converse(door)
+    with opened(1.0) as gateway:
+        converse(gateway)
         upstream.script = lambda visit: visit.answer(429, "{}")
-        pause(door, provider)
+        pause(gateway, provider)
 
     assert (len(pings(upstream)), charged_usd(tmp_path, provider)) == (1, 0)
 
 
 def test_an_entry_that_expired_while_the_machine_slept_is_not_pinged(opened, upstream, provider):
-    with opened(1.0) as door:
-        converse(door)
-        pause(door, provider, 301)
+    with opened(1.0) as gateway:
+        converse(gateway)
+        pause(gateway, provider, 301)
 
     assert pings(upstream) == []
 
@@ -212,9 +214,11 @@ def test_a_responses_tool_call_is_no_end_of_a_turn(upstream, tmp_path, streamed,
     events.append({"type": "response.completed", "response": whole | {"output": []}})
     stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
     upstream.script = lambda visit: visit.answer(200, stream if streamed else json.dumps(whole))
-    with open_door("sync", upstream.url, tmp_path, keep_warm_usd_per_day=1) as door:
+    with open_gateway("sync", upstream.url, tmp_path, keep_warm_usd_per_day=1) as gateway:
         for turns in (1, 2):
-            door.post({"model": "gpt-5.6", "input": chat(turns + 40)["messages"]}, "/v1/responses")
-        lessons = msgspec.msgpack.decode(door.pipeline.policy.learned(), type=Learned)
+            gateway.post(
+                {"model": "gpt-5.6", "input": chat(turns + 40)["messages"]}, "/v1/responses"
+            )
+        lessons = msgspec.msgpack.decode(gateway.pipeline.policy.learned(), type=Learned)
 
     assert [pause.kind.name for pause in lessons.pauses] == [kind]

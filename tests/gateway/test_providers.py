@@ -11,7 +11,7 @@ import pytest
 from google import genai
 
 import warmfront
-from tests.gateway.harness import ledger, open_door, prose, proxy_process
+from tests.gateway.harness import ledger, open_gateway, prose, proxy_process
 from tests.gateway.standins import AWS_KEYS, Bedrock, Billing, Gemini
 from warmfront.cli import main
 from warmfront.gateway import BotocoreHook
@@ -191,8 +191,10 @@ def test_a_models_file_can_have_another_model_marked_through_a_router(upstream, 
     rules = "takes_markers = true\nautomatic = false\nstep_tokens = 0\nshort_ttl_s = 300"
     (tmp_path / "models.toml").write_text(f'[rules."qwen/qwen3-coder-plus"]\n{rules}\n')
     body = {"model": "qwen/qwen3-coder-plus", "messages": [{"role": "user", "content": MANUAL}]}
-    with open_door("sync", upstream.url, tmp_path, models_file=tmp_path / "models.toml") as door:
-        door.post(body, "/api/v1/chat/completions")
+    with open_gateway(
+        "sync", upstream.url, tmp_path, models_file=tmp_path / "models.toml"
+    ) as gateway:
+        gateway.post(body, "/api/v1/chat/completions")
 
     assert b"cache_control" in upstream.visits[0].body
 
@@ -220,14 +222,14 @@ def test_gemini_through_openrouter_is_marked_once_it_repeats_unread(
 
     upstream.script = script
     options = {"gemini_caches_usd_per_day": usd, "clock": clock}
-    with open_door("proxy", upstream.url, tmp_path, **options) as door:
+    with open_gateway("proxy", upstream.url, tmp_path, **options) as gateway:
         for number in range(8):
             turns = [
                 {"role": "system", "content": MANUAL},
                 {"role": "user", "content": f"{number}?"},
             ]
-            door.post({"model": model, "messages": turns}, "/api/v1/chat/completions")
-            door.recorded(number + 1)
+            gateway.post({"model": model, "messages": turns}, "/api/v1/chat/completions")
+            gateway.recorded(number + 1)
             clock.advance(wait_s)
 
     sent = [json.loads(visit.body)["messages"] for visit in upstream.visits]
@@ -241,8 +243,8 @@ def gemini(upstream, tmp_path, usd=1.0):
     upstream.script = google = Gemini()
     options = {"gemini_caches_usd_per_day": usd, "clock": lambda: google.now_s}
     with (
-        open_door("proxy", upstream.url, tmp_path, **options) as door,
-        genai.Client(api_key="dummy", http_options={"base_url": door.url}) as client,
+        open_gateway("proxy", upstream.url, tmp_path, **options) as gateway,
+        genai.Client(api_key="dummy", http_options={"base_url": gateway.url}) as client,
     ):
 
         def ask(number, wait_s=60, history=({"role": "user", "parts": [{"text": "Hi"}]},)):
@@ -252,9 +254,9 @@ def gemini(upstream, tmp_path, usd=1.0):
                 contents=[*history, {"role": "user", "parts": [{"text": f"{number}?"}]}],
                 config={"system_instruction": MANUAL},
             )
-            door.recorded(len(google.prompts))
-            if door.pipeline.gemini:
-                door.pipeline.gemini.flush()
+            gateway.recorded(len(google.prompts))
+            if gateway.pipeline.gemini:
+                gateway.pipeline.gemini.flush()
             return answer.usage_metadata.cached_content_token_count
 
         yield google, ask

@@ -15,7 +15,7 @@ from tests.gateway.harness import (
     Upstream,
     ask,
     ledger,
-    open_door,
+    open_gateway,
     proxy_process,
     unmarked,
     wait_until,
@@ -67,7 +67,7 @@ def test_a_body_past_the_limit_passes_unread(proxy, upstream, monkeypatch):
 
 
 def test_the_path_of_upstream_comes_first(upstream, tmp_path):
-    with open_door("proxy", f"{upstream.url}/team/a/", tmp_path) as proxy:
+    with open_gateway("proxy", f"{upstream.url}/team/a/", tmp_path) as proxy:
         proxy.post(ask())
 
     assert upstream.visits[0].target == "/team/a/v1/messages"
@@ -95,7 +95,7 @@ def test_no_target_or_header_chooses_another_host(proxy, upstream):
 
 def test_one_client_never_gets_the_cookie_of_another(upstream, tmp_path):
     upstream.script = lambda visit: visit.answer(headers=[("set-cookie", "session=1")])
-    with open_door("proxy", upstream.url.replace("127.0.0.1", "localhost"), tmp_path) as proxy:
+    with open_gateway("proxy", upstream.url.replace("127.0.0.1", "localhost"), tmp_path) as proxy:
         for _ in range(2):
             send_raw(proxy, b"GET /v1/models HTTP/1.1\r\nhost: localhost")
 

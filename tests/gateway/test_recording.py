@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 import warmfront
-from tests.gateway.harness import MESSAGE, ask, open_door, proxy_process
+from tests.gateway.harness import MESSAGE, ask, open_gateway, proxy_process
 from warmfront.cli import main
 
 KEY, TOKEN = "sk-test-0123456789abcdef", "mcp-token-0123456789"
@@ -18,10 +18,12 @@ def lines(file):
 
 
 def test_a_recording_gives_the_ledgers_report(kind, upstream, provider, tmp_path):
-    with open_door(kind, upstream.url, tmp_path / "state", record=tmp_path / "log.jsonl") as door:
+    with open_gateway(
+        kind, upstream.url, tmp_path / "state", record=tmp_path / "log.jsonl"
+    ) as gateway:
         for number, system in enumerate("aab"):
-            door.post(ask(f"{number}?", system, stream=number == 1))
-            door.recorded(number + 1)
+            gateway.post(ask(f"{number}?", system, stream=number == 1))
+            gateway.recorded(number + 1)
 
     recorded, kept = (
         warmfront.analyze(tmp_path / name).to_json() for name in ("log.jsonl", "state")
@@ -39,9 +41,11 @@ def test_no_key_is_recorded_wherever_it_stands(upstream, tmp_path):
     upstream.script = lambda visit: visit.answer(401, echo)
     server = {"type": "url", "name": "docs", "authorization_token": TOKEN}
     tool = {"type": "mcp", "headers": {"Authorization": f"Bearer {TOKEN}", "x-pin": "4711"}}
-    with open_door("proxy", upstream.url, tmp_path, record=tmp_path / "log.jsonl") as door:
-        door.post(ask(f"Is {KEY} valid?", mcp_servers=[server]), headers={"x-api-key": KEY})
-        door.post({"model": "gpt-5.6", "input": "Hi", "tools": [tool]}, f"/v1/responses?key={KEY}")
+    with open_gateway("proxy", upstream.url, tmp_path, record=tmp_path / "log.jsonl") as gateway:
+        gateway.post(ask(f"Is {KEY} valid?", mcp_servers=[server]), headers={"x-api-key": KEY})
+        gateway.post(
+            {"model": "gpt-5.6", "input": "Hi", "tools": [tool]}, f"/v1/responses?key={KEY}"
+        )
 
     text = (tmp_path / "log.jsonl").read_text()
     assert [line["status"] for line in lines(tmp_path / "log.jsonl")] == [401, 401]

@@ -91,11 +91,11 @@ def test_through_the_async_transport(upstream, provider, tmp_path, api, stream):
     check(asyncio.run(main()), provider, ledger(tmp_path))
 
 
-def test_the_sdk_raises_its_own_error_for_an_overloaded_upstream(door, upstream):
+def test_the_sdk_raises_its_own_error_for_an_overloaded_upstream(gateway, upstream):
     upstream.script = lambda visit: visit.answer(529, '{"error": {"type": "overloaded_error"}}')
 
     with pytest.raises(anthropic.APIStatusError) as raised:
-        messages(door.url, door.client, 1, False)
+        messages(gateway.url, gateway.client, 1, False)
 
     assert raised.value.status_code == 529
 

@@ -6,14 +6,14 @@ from itertools import pairwise
 import anthropic
 import pytest
 
-from tests.gateway.harness import MODEL, chat, open_door, prose
+from tests.gateway.harness import MODEL, chat, open_gateway, prose
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import main
 
 
 def test_an_unmarked_conversation_reads_from_its_second_turn_on(served, key, tmp_path):
     turns, usages = [], []
-    with open_door("proxy", served.url, tmp_path) as proxy:
+    with open_gateway("proxy", served.url, tmp_path) as proxy:
         client = anthropic.Anthropic(base_url=proxy.url, api_key=key, max_retries=0)
         for question in ("Hello.", "Name a fruit.", "Name another."):
             turns.append({"role": "user", "content": question})

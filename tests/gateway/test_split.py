@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.policy_costs import Gateway, Sent, direct, request, through_gateway, words
 from benchmarks.policy_judges import claude_would_take
-from tests.gateway.harness import open_door, prose, unmarked
+from tests.gateway.harness import open_gateway, prose, unmarked
 from warmfront.ledger import read_savings
 
 MARK = {"type": "ephemeral"}
@@ -89,9 +89,9 @@ def converse(text):
     ],
 )
 def test_only_what_can_take_a_marker_is_cut(upstream, tmp_path, path, make, cuts):
-    with open_door("sync", upstream.url, tmp_path, split=True) as door:
+    with open_gateway("sync", upstream.url, tmp_path, split=True) as gateway:
         for number in range(2):
-            door.post(make(asked(number)), path)
+            gateway.post(make(asked(number)), path)
 
     assert (json.dumps(RULES).encode() in upstream.visits[1].body) == cuts
 
@@ -104,9 +104,9 @@ def test_no_character_changes_and_no_block_is_blank(upstream, tmp_path, seed):
         "".join(rng.choices(pieces[: 2 + n % 6], k=rng.randint(1, 5))) + "." * (n % 2)
         for n in range(60)
     ]
-    with open_door("sync", upstream.url, tmp_path, split=True) as door:
+    with open_gateway("sync", upstream.url, tmp_path, split=True) as gateway:
         for text in wholes:
-            door.post(request(text))
+            gateway.post(request(text))
 
     bodies = [json.loads(visit.body) for visit in upstream.visits]
     sent = [texts(body["messages"][0]["content"]) for body in bodies]

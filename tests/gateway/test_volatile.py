@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.policy_costs import Sent, conversation, direct, through_gateway, words
-from tests.gateway.harness import open_door, unmarked
+from tests.gateway.harness import open_gateway, unmarked
 
 RULES = words("rules", 3000)
 
@@ -62,9 +62,9 @@ def gemini(system):
     ],
 )
 def test_every_dialect(upstream, tmp_path, path, make):
-    with open_door("sync", upstream.url, tmp_path, move_volatile=True) as door:
+    with open_gateway("sync", upstream.url, tmp_path, move_volatile=True) as gateway:
         for digit in "12":
-            door.post(make(f"Request {digit * 8}-aaaa-bbbb-cccc\nBe brief."), path)
+            gateway.post(make(f"Request {digit * 8}-aaaa-bbbb-cccc\nBe brief."), path)
 
     first, second = (json.dumps(json.loads(visit.body)) for visit in upstream.visits)
     assert first.index("Request") < first.index("Be brief") < first.index("Why?")

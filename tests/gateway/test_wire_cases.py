@@ -72,14 +72,14 @@ def test_a_global_marker_stays_and_only_what_follows_it_is_marked(proxy, upstrea
         ({"message": "Bad request."}, 2),
     ],
 )
-def test_an_error_with_another_cause_is_not_paid_for_twice(door, upstream, error, visits):
+def test_an_error_with_another_cause_is_not_paid_for_twice(gateway, upstream, error, visits):
     upstream.script = lambda visit: visit.answer(400, json.dumps({"error": error}))
 
-    response = door.post(ask())
+    response = gateway.post(ask())
 
     assert (response.status_code, response.json()) == (400, {"error": error})
     assert len(upstream.visits) == visits
-    assert door.recorded(1)[0].status == 400
+    assert gateway.recorded(1)[0].status == 400
 
 
 def test_a_websocket_is_turned_to_http_at_once(proxy, upstream):

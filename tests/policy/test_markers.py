@@ -214,11 +214,11 @@ def test_a_replica_learns_what_is_warm_and_ends_its_pings():
     there = Wire(provider=here.provider, keep_warm=True)
     for turn in range(2):
         here.send(conversation("a", turn))
-        there.policy.learn(here.news)
+        there.policy.learn(here.answered)
     assert there.policy.decide(there.arrive(conversation("a", 2)), there.clock()).cold == ()
 
     there.send(conversation("a", 2))
-    here.policy.learn(there.news)
+    here.policy.learn(there.answered)
     assert here.wait(290) == 0
     assert there.wait(0) == 1
 

@@ -71,7 +71,7 @@ class Wire:
         decision.drop_blocks()
         usage = self._post(self.sent, workspace, decision.arrival.rates)
         self.no_cache_usd += decision.arrival.rates.no_cache_input_usd(usage)
-        self.news = self.policy.answering(decision, self.clock())
+        self.answered = self.policy.answering(decision, self.clock())
         self.outcome = self.policy.bill(decision, usage)
         self.saved_usd = self.policy.finish(
             decision, "end_turn", payload=self.sent, payload_bytes=1000

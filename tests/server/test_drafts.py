@@ -67,10 +67,10 @@ def test_earlier_replies_serve_their_own_workspace_alone(strict):
 def test_drafts_grow_with_their_success_and_shrink_with_their_cost():
     job, sizes = Call(("file", 1000), max_tokens=200).job, []
     drafts = Drafts(Rig().engine.info, enabled=True, size_bytes=10**6)
-    lookup = drafts.begin(job, FILE[0])
+    drafter = drafts.begin(job, FILE[0])
     for at, token in enumerate(FILE[1:60], 2):
-        lookup.add(token)
-        draft = drafts.draft(job, lookup, 64, streams=1)
+        drafter.add(token)
+        draft = drafts.draft(job, drafter, 64, streams=1)
         assert draft == FILE[at : at + len(draft)]
         sizes.append(len(draft))
     for _ in range(9):
@@ -78,7 +78,7 @@ def test_drafts_grow_with_their_success_and_shrink_with_their_cost():
         drafts.time(job, 11, 0.06)
 
     assert 6 == sizes[0] < sizes[10] < sizes[-1]
-    assert 0 < len(drafts.draft(job, lookup, 64, streams=1)) < sizes[-1]
+    assert 0 < len(drafts.draft(job, drafter, 64, streams=1)) < sizes[-1]
 
 
 def test_a_real_model_says_the_same_in_fewer_passes(served, key, monkeypatch):

@@ -1,4 +1,4 @@
-"""What a client sees of spares, long prefills and the door, on a tiny model."""
+"""What a client sees of spares, long prefills and the queue, on a tiny model."""
 
 import logging
 import socket
@@ -12,7 +12,7 @@ from tests.server.harness import server, wait_until
 from tests.server.prompts import PASSAGE, body, greedy, split, total, user, words
 from tests.server.test_pressure import hold_the_model
 from warmfront.chat.vocabulary import Vocabulary
-from warmfront.server.http import answering, door
+from warmfront.server.http import answering, request_queue
 from warmfront.server.scheduling import worker
 
 REUSED, MISS = "warmfront-reused-tokens", "warmfront-cache-miss"
@@ -120,7 +120,7 @@ def test_a_slow_prefill_sends_its_headers_early_and_may_be_resumed(small, key, m
 
 
 def test_stalled_uploads_keep_nobody_out_and_time_out(small, monkeypatch):
-    monkeypatch.setattr(door, "STALL_S", 0.5)
+    monkeypatch.setattr(request_queue, "STALL_S", 0.5)
     address = "127.0.0.1", int(small.url.rpartition(":")[2])
     head = b"POST /v1/messages HTTP/1.1\r\nhost: localhost\r\nx-api-key: k\r\n"
     head += b"content-length: 99\r\n\r\n{"

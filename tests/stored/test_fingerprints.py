@@ -12,7 +12,7 @@ from tests.engine.ggufs import folder_to_gguf
 from tests.engine.tiny import write_tiny_model
 from warmfront.engine.llama.state import _SavedPlane
 from warmfront.engine.loader import load_engine
-from warmfront.engine.memory import PlaneShape
+from warmfront.engine.page_memory import PlaneShape
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.loading import load_model
 

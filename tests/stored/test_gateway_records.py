@@ -22,11 +22,11 @@ def test_a_valkey_news_record_decodes_and_is_written_alike(stored):
     data = (stored / "news.msgpack").read_bytes()
     first, second = b"\1" * 32, b"\2" * 32
 
-    news = msgspec.msgpack.decode(data, type=AnsweredRequest)
+    answered = msgspec.msgpack.decode(data, type=AnsweredRequest)
 
-    assert (news.workspace, news.conversation, news.ttl_s) == ("acme", b"\3" * 16, 300)
-    assert (news.start_s, news.answered_s) == (WRITTEN_S, WRITTEN_S + 1.5)
-    assert (news.keys, news.tokens) == ((first, second), (1200, 1500))
-    assert (news.hit.block, news.hit.key, news.hit.tokens) == (0, first, 1200)
-    assert [(write.prefix, write.ttl_s) for write in news.writes] == [((1, second, 1500), 3600)]
-    assert msgspec.msgpack.encode(news) == data
+    assert (answered.workspace, answered.conversation, answered.ttl_s) == ("acme", b"\3" * 16, 300)
+    assert (answered.start_s, answered.answered_s) == (WRITTEN_S, WRITTEN_S + 1.5)
+    assert (answered.keys, answered.tokens) == ((first, second), (1200, 1500))
+    assert (answered.hit.block, answered.hit.key, answered.hit.tokens) == (0, first, 1200)
+    assert [(write.prefix, write.ttl_s) for write in answered.writes] == [((1, second, 1500), 3600)]
+    assert msgspec.msgpack.encode(answered) == data

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.diagnosis.apps import App
-from tests.gateway.harness import FIRST_EVENT, KEY, Upstream, ask, open_door, proxy_process
+from tests.gateway.harness import FIRST_EVENT, KEY, Upstream, ask, open_gateway, proxy_process
 from tests.logs import writers
 from tests.monitor.traffic import MODEL, diagnosis, miss
 from tests.views.pages import assert_tidy, line, request, tile, write_log
@@ -121,15 +121,15 @@ def test_a_loss_within_the_estimates_error_is_not_red(page, record, tmp_path, pa
 
 
 def test_broken_streams_raise_the_banner_and_waiting_requests_show(page, tmp_path):
-    with Upstream() as upstream, open_door("proxy", upstream.url, tmp_path) as door:
+    with Upstream() as upstream, open_gateway("proxy", upstream.url, tmp_path) as gateway:
         upstream.script = lambda visit: (
             visit.begin_stream(),
             visit.write(FIRST_EVENT),
             visit.write(b""),
         )
         for _ in range(3):
-            door.post(ask())
-        page.goto(f"{door.url}/console")
+            gateway.post(ask())
+        page.goto(f"{gateway.url}/console")
         expect(page.locator(".failing")).to_contain_text(
             "3 requests failed with an answer that was cut off"
         )
@@ -137,7 +137,7 @@ def test_broken_streams_raise_the_banner_and_waiting_requests_show(page, tmp_pat
 
         release = threading.Event()
         upstream.script = lambda visit: (release.wait(60), visit.answer())
-        sender = threading.Thread(target=door.post, args=(ask(system="other"),))
+        sender = threading.Thread(target=gateway.post, args=(ask(system="other"),))
         sender.start()
         expect(page.locator(".waiting")).to_contain_text("1 request is waiting for the upstream")
         release.set()

@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from tests.gateway.harness import open_door, proxy_process, wait_until
+from tests.gateway.harness import open_gateway, proxy_process, wait_until
 from tests.monitor.programs import promtool
 from tests.monitor.traffic import diagnosis
 from tests.server.prompts import PASSAGE
@@ -184,7 +184,7 @@ def test_a_locked_ledger_fails_no_request_and_the_console_says_so(page, proxy, k
 def test_an_update_keeps_the_focus_the_selected_text_and_the_open_finding(page, tmp_path):
     with (
         FakeProvider(clock=time.time).serve() as upstream,
-        open_door("proxy", upstream, tmp_path) as server,
+        open_gateway("proxy", upstream, tmp_path) as server,
     ):
         page.goto(f"{server.url}/console")
         expect(page.locator("h1")).to_have_text("Waiting for the first request")
@@ -240,7 +240,7 @@ def test_a_timestamp_is_counted_after_the_gateway_stops_marking_until_it_is_fixe
 ):
     with (
         FakeProvider(clock=time.time).serve() as upstream,
-        open_door("proxy", upstream, tmp_path) as server,
+        open_gateway("proxy", upstream, tmp_path) as server,
     ):
         page.goto(f"{server.url}/console")
         clocks = (f"Now: 2026-12-01T09:{n // 60:02}:{n % 60:02}Z. " for n in range(100))
@@ -267,7 +267,7 @@ def test_a_timestamp_is_counted_after_the_gateway_stops_marking_until_it_is_fixe
     totals, gateway = report.summary.totals, report.to_json()["gateway"]
     assert gateway["saved_usd"] == pytest.approx(totals.no_cache_input_usd - totals.input_usd)
     said = f"saved ${gateway['saved_usd']:.3f} against sending direct"
-    with FakeProvider().serve() as upstream, open_door("proxy", upstream, tmp_path) as server:
+    with FakeProvider().serve() as upstream, open_gateway("proxy", upstream, tmp_path) as server:
         page.goto(f"{server.url}/console")
 
         expect(page.locator(".savings")).to_contain_text(said)

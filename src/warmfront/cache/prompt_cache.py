@@ -25,9 +25,16 @@ class Entry(NamedTuple):
     def is_live(self, now_s: float) -> bool:
         return self.visible_s <= now_s < self.used_s + self.ttl_s
 
+    def over(self, old: "Entry | None", *, paid: bool = True) -> "Entry":
+        """The result of writing this over `old`. A live lifetime grows only if `paid` for."""
+        if old is None or self.used_s >= old.expires_s:
+            return self
+        ttl_s = max(old.ttl_s, self.ttl_s) if paid else old.ttl_s
+        return Entry(ttl_s, max(old.used_s, self.used_s), min(old.visible_s, self.visible_s))
+
 
 class PromptCache:
-    """PromptCache by prefix key. An expired one stays, unreadable, until `expire` drops it."""
+    """Entries by prefix key. An expired one stays, unreadable, until `expire` drops it."""
 
     def __init__(self) -> None:
         self._entries: dict[bytes, Entry] = {}
@@ -74,7 +81,7 @@ class PromptCache:
     def write(self, write: Write, start_s: float, visible_s: float, *, paid: bool = True) -> None:
         """Store an entry. A live one keeps its lifetime unless a longer one was `paid` for."""
         key, new = write.prefix.key, Entry(write.ttl_s, start_s, visible_s)
-        self.put(key, _rewritten(self._entries.get(key), new, paid))
+        self.put(key, new.over(self._entries.get(key), paid=paid))
 
     def commit(self, plan: Plan, start_s: float, visible_s: float) -> None:
         """Carry out a plan. Lifetimes run from the request's start."""
@@ -112,7 +119,7 @@ class PromptCache:
     def _cover(self, keys: Sequence[bytes], new: Entry) -> None:
         """Write many keys. Neighbours mostly have equal entries, so each run is worked out once."""
         for old, run in groupby(keys, self._entries.get):
-            entry = _rewritten(old, new, paid=True)
+            entry = new.over(old)
             if entry.visible_s <= new.used_s and entry is not new:
                 # Kept, the time when each turn became readable would make a run of each.
                 entry = entry._replace(visible_s=-math.inf)
@@ -125,10 +132,3 @@ class PromptCache:
     def _queue(self, key: bytes, expires_s: float) -> None:
         self._queued[key] = expires_s
         heapq.heappush(self._expiries, (expires_s, key))
-
-
-def _rewritten(old: Entry | None, new: Entry, paid: bool) -> Entry:
-    if old is None or new.used_s >= old.expires_s:
-        return new
-    ttl_s = max(old.ttl_s, new.ttl_s) if paid else old.ttl_s
-    return Entry(ttl_s, max(old.used_s, new.used_s), min(old.visible_s, new.visible_s))

@@ -27,3 +27,7 @@ class Usage(NamedTuple):
     def cached_tokens(self) -> int:
         """Read or written."""
         return self.read_tokens + self.short_write_tokens + self.long_write_tokens
+
+    def read_back(self, prefix_tokens: int) -> bool:
+        """Whether a prefix of about this size was still cached. If not, a ping for it missed."""
+        return self.read_tokens >= 0.9 * max(prefix_tokens, 1)

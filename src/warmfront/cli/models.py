@@ -9,7 +9,7 @@ from rich.text import Text
 
 from warmfront.errors import InputError
 from warmfront.models.conversions import Conversion, conversions, remove
-from warmfront.models.storage import cache_folder
+from warmfront.models.user_cache import cache_folder
 from warmfront.prompt.jsontext import encode
 from warmfront.report.terminal.text import plain
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from starlette.datastructures import Headers
 
+from warmfront.web.keys import presented_key
+
 # A reverse proxy on this machine connects from loopback on behalf of anyone.
 _FORWARDING_HEADERS = (
     "forwarded",
@@ -31,14 +33,14 @@ class Access(NamedTuple):
 
     def console_viewer(self, headers: Headers) -> Viewer | None:
         """A key that is presented decides alone: a wrong one never falls back to open access."""
-        if key := _presented_key(headers):
+        if key := presented_key(headers):
             return self._holder_of(key)
         return Viewer() if self.open_console and _is_direct(headers) else None
 
     def metrics_viewer(self, headers: Headers) -> Viewer | None:
         if self.open_metrics and _is_direct(headers):
             return Viewer()
-        return self._holder_of(key) if (key := _presented_key(headers)) else None
+        return self._holder_of(key) if (key := presented_key(headers)) else None
 
     def _holder_of(self, key: str) -> Viewer | None:
         if self.admin_key and hmac.compare_digest(key.encode(), self.admin_key.encode()):
@@ -49,8 +51,3 @@ class Access(NamedTuple):
 
 def _is_direct(headers: Headers) -> bool:
     return not any(name in headers for name in _FORWARDING_HEADERS)
-
-
-def _presented_key(headers: Headers) -> str:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()

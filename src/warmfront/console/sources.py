@@ -21,7 +21,7 @@ from warmfront.diagnosis.results import Diagnosis
 from warmfront.diagnosis.totals import first_token_wait_s
 from warmfront.errors import InputError
 from warmfront.ledger import Savings, read_savings
-from warmfront.ledger.reader import connect_read_only
+from warmfront.ledger.database import connect_read_only
 from warmfront.ledger.rollups import WINDOWS, Window, insert
 from warmfront.ledger.rows import Row, to_diagnosis, to_row
 from warmfront.ledger.schema import MIGRATIONS, checked_version, migrate

@@ -92,7 +92,7 @@ class Totals:
         self.ping_saved_usd += diagnosis.ping_saved_usd
         if diagnosis.ping:
             self.pings += 1
-            self.missed_pings += not read or written > read
+            self.missed_pings += not usage.read_back(usage.cached_tokens)
             self.ping_cost_usd += cost_usd
             self.input_usd += cost_usd
             return

@@ -1,4 +1,4 @@
-"""Keeps the allowance, the lessons and the savings on disk, away from the requests' path.
+"""Keeps the allowance, the savings and what the policy learned on disk, off the requests' path.
 
 Processes that share a state folder share one allowance. Each keeps a part of it in hand, so that
 most requests need no disk. A stake that is larger goes through the folder before its request is
@@ -123,7 +123,7 @@ class Accounts:
     def _store(self, max_in_hand_usd: float, rows: list[Saving] | None = None) -> bool:
         """Add this process's part of the allowance to the folder's, and take a new part.
 
-        With `rows`, those and the lessons are stored too.
+        With `rows`, those and what was learned are stored too.
         """
         kept: dict[str, object] = {} if rows is None else {"lessons": self._policy.learned()}
         with self._writing:

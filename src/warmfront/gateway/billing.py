@@ -25,7 +25,7 @@ UPSTREAM_FAILED = 502
 
 
 @dataclass(slots=True, eq=False)
-class Trip:
+class CallProgress:
     """What has become of one request so far."""
 
     rewriter: Rewriter
@@ -50,8 +50,8 @@ class Trip:
             pipeline.policy.bill(decision, with_planned_lifetimes(usage, decision.plan.usage))
 
 
-def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) -> None:
-    rewriter, sent = trip.rewriter, trip.rewriter.outgoing
+def record(pipeline: Pipeline, progress: CallProgress, reply: Response | None, status: int) -> None:
+    rewriter, sent = progress.rewriter, progress.rewriter.outgoing
     if status == 200 and reply and reply.failed:
         status = UPSTREAM_FAILED
     # Where the reply says enough, the request is parsed later, on the monitor's thread.
@@ -63,19 +63,19 @@ def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) 
         pipeline.policy.note_refused(rewriter.caller.scope, body, rewriter.added)
     if status == 200 and rewriter.bill_kind and not exchange.failure:
         pipeline.policy.note_bill(rewriter.bill_kind, exchange.usage is not None)
-    exchange.start_s = trip.arrived_s if trip.sent_s is None else trip.sent_s
-    exchange.first_token_s = trip.first_token_s
+    exchange.start_s = progress.arrived_s if progress.sent_s is None else progress.sent_s
+    exchange.first_token_s = progress.first_token_s
     exchange.workspace = pipeline.monitor.workspace_id(rewriter.caller.key)
     saved_usd = 0.0
     # One that was still held was never sent, and cost nothing.
-    if trip.sent_s is not None:
-        exchange.marked_on_trial = bool(trip.decision and trip.decision.marks_on_trial)
+    if progress.sent_s is not None:
+        exchange.marked_on_trial = bool(progress.decision and progress.decision.marks_on_trial)
         try:
-            saved_usd = _account(pipeline, trip, exchange)
+            saved_usd = _account(pipeline, progress, exchange)
         except Exception as error:
             log_fault("Accounting for a request", error)
-    if pipeline.recording and trip.sent_s is not None:
-        pipeline.recording.add(exchange, sent, trip.coding, trip.chunks)
+    if pipeline.recording and progress.sent_s is not None:
+        pipeline.recording.add(exchange, sent, progress.coding, progress.chunks)
     pipeline.monitor.observe(
         exchange,
         ping_saved_usd=saved_usd,
@@ -84,15 +84,15 @@ def record(pipeline: Pipeline, trip: Trip, reply: Response | None, status: int) 
     )
 
 
-def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
+def _account(pipeline: Pipeline, progress: CallProgress, exchange: Exchange) -> float:
     """Returns what pings saved it."""
-    rewriter, decision, usage = trip.rewriter, trip.decision, exchange.usage
+    rewriter, decision, usage = progress.rewriter, progress.decision, exchange.usage
     if not (rewriter.route and rewriter.route.answers):
         return 0.0
     if decision and decision.stage is Stage.OVER and usage is None:
         return 0.0
     # With no bill, all that was set aside stands.
-    charge, trip.charge = trip.charge, None
+    charge, progress.charge = progress.charge, None
     # A long prompt or fast mode multiplies prices, those of its pings too.
     rates = usage and rates_of(exchange, usage, pipeline.catalog)
     cost = InputCost(*[rates.input_usd(usage)] * 2) if usage and rates else InputCost()
@@ -104,17 +104,17 @@ def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
         if charge:
             pipeline.accounts.amend(charge, cost.keep_warm_usd)
     saving, saved_usd = None, 0.0
-    direct_usd = cost.direct_usd + _saved_by_gemini_cache(pipeline, trip, exchange, rates)
+    direct_usd = cost.direct_usd + _saved_by_gemini_cache(pipeline, progress, exchange, rates)
     if usage and rates:
         # It is not known what a provider charges for an answer that fails, so it saves nothing.
         direct_usd = min(direct_usd, cost.paid_usd) if exchange.failure else direct_usd
         saving = Saving(
-            trip.arrived_s, exchange.workspace, exchange.model, direct_usd, cost.paid_usd
+            progress.arrived_s, exchange.workspace, exchange.model, direct_usd, cost.paid_usd
         )
     if decision:
         ping = None
         if usage and pipeline.pinger and decision.arrival.pingable:
-            ping = Payload(rewriter.outgoing, trip.sender, exchange.workspace)
+            ping = Payload(rewriter.outgoing, progress.sender, exchange.workspace)
             pipeline.pinger.start()
         saved_usd = pipeline.policy.finish(
             decision, exchange.stop_reason, payload=ping, payload_bytes=rewriter.outgoing.size_bytes
@@ -124,12 +124,14 @@ def _account(pipeline: Pipeline, trip: Trip, exchange: Exchange) -> float:
 
 
 def _saved_by_gemini_cache(
-    pipeline: Pipeline, trip: Trip, exchange: Exchange, rates: Rates | None
+    pipeline: Pipeline, progress: CallProgress, exchange: Exchange, rates: Rates | None
 ) -> float:
-    use = trip.rewriter.gemini_use
+    use = progress.rewriter.gemini_use
     if isinstance(use, MarkerUse) and pipeline.gemini_markers:
         return pipeline.gemini_markers.finished(use, exchange, rates)
     if isinstance(use, CacheUse) and pipeline.gemini and rates:
-        payload = Payload(trip.rewriter.without_gemini_cache, trip.sender, exchange.workspace)
+        payload = Payload(
+            progress.rewriter.without_gemini_cache, progress.sender, exchange.workspace
+        )
         return pipeline.gemini.finished(use, exchange, rates, payload)
     return 0.0

@@ -4,14 +4,17 @@ import math
 import secrets
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
+
+from warmfront.errors import InputError
+from warmfront.ledger.database import transaction
 
 DAY_S = 86_400
 FILE_NAME = "keep-warm.sqlite"
 
-_VERSION = 1
+_MIGRATIONS = (("CREATE TABLE charges (id TEXT PRIMARY KEY, at_s REAL, micro_usd INTEGER)",),)
 _LOCK_TIMEOUT_S = 5
 
 
@@ -71,19 +74,9 @@ class FileBudget:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(self._path, _LOCK_TIMEOUT_S)) as database, database:
-                database.execute("BEGIN IMMEDIATE")
-                self._prepare(database)
+            with transaction(self._path, _MIGRATIONS, _LOCK_TIMEOUT_S) as database:
                 yield database
-        except sqlite3.Error as error:
+        except (OSError, sqlite3.Error) as error:
             raise BudgetError(f"{self._path}: {error}") from error
-
-    def _prepare(self, database: sqlite3.Connection) -> None:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > _VERSION:
-            raise BudgetError(f"{self._path} was written by a later release of warmfront")
-        if version == 0:
-            database.execute(
-                "CREATE TABLE charges (id TEXT PRIMARY KEY, at_s REAL, micro_usd INTEGER)"
-            )
-            database.execute(f"PRAGMA user_version = {_VERSION}")
+        except InputError as error:
+            raise BudgetError(str(error)) from error

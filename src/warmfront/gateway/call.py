@@ -2,11 +2,11 @@
 
 A driver asks `next_step` what to do, does it, and reports what came of it:
 
-    Wait        sleep
-    Consult     call `ask`, which waits for Valkey or the disk, and pass the result to `consulted`
-    Send        send the request, and pass the response's head to `responded`
-    ReadError   read the whole response, and pass it to `error_read`
-    Relay       give the response to the client, and show each chunk to `feed`
+    Wait           sleep
+    BlockingCheck  call `check`, which waits for Valkey or the disk, and tell `checked` the result
+    Send           send the request, and pass the response's head to `responded`
+    ReadError      read the whole response, and pass it to `error_read`
+    Relay          give the response to the client, and show each chunk to `feed`
 
 It calls `close` at the end, however that comes. No method raises: after a fault of ours the
 client's own bytes are sent, and the response is relayed.
@@ -24,7 +24,7 @@ from typing import NamedTuple, Self
 from warmfront.apis.errors import Failure
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway import rejections
-from warmfront.gateway.billing import UPSTREAM_FAILED, Trip, record
+from warmfront.gateway.billing import UPSTREAM_FAILED, CallProgress, record
 from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.rewriting import Rewriter
 from warmfront.gateway.splice import RepeatedKeyError
@@ -65,8 +65,8 @@ class Wait(NamedTuple):
     seconds: float
 
 
-class Consult(NamedTuple):
-    ask: Callable[[], bool]
+class BlockingCheck(NamedTuple):
+    check: Callable[[], bool]
 
 
 class Send(NamedTuple):
@@ -81,7 +81,7 @@ class Relay(NamedTuple):
     pass
 
 
-Step = Wait | Consult | Send | ReadError | Relay
+Step = Wait | BlockingCheck | Send | ReadError | Relay
 
 
 class Call:
@@ -90,7 +90,7 @@ class Call:
         self.state = State.NEW
         self._pipeline, self._policy = pipeline, pipeline.policy
         self._rewriter = Rewriter(pipeline, request)
-        self._trip = Trip(self._rewriter, sender, pipeline.clock())
+        self._progress = CallProgress(self._rewriter, sender, pipeline.clock())
         self._ticket: int | None = None
         self._arrival: Arrival | None = None
         self._pause_s = 0.0
@@ -123,7 +123,7 @@ class Call:
             self._withdraw()
         return step
 
-    def consulted(self, yes: bool) -> None:
+    def checked(self, yes: bool) -> None:
         match self.state, yes:
             case State.CLAIMING, True:
                 self._enter(State.STAKING)
@@ -162,32 +162,32 @@ class Call:
         self._withdraw(refused=True)
 
     def feed(self, chunk: bytes) -> None:
-        reader = self._trip.reader
+        reader = self._progress.reader
         if reader is None or not chunk:
             return
         if self._pipeline.recording:
-            self._trip.chunks.append(chunk)
+            self._progress.chunks.append(chunk)
         # No `_guard`, which would take longer than reading most chunks does.
         try:
             reader.feed(chunk)
-            if self._trip.first_token_s is None and reader.is_answering:
+            if self._progress.first_token_s is None and reader.is_answering:
                 self.answering()
-                self._trip.bill_early(self._pipeline)
+                self._progress.bill_early(self._pipeline)
             elif reader.opens_with_error:
                 self._withdraw(refused=True)
         except Exception as error:
-            self._trip.reader = None
+            self._progress.reader = None
             log_fault("Reading a response", error)
 
     def answering(self) -> None:
         """Let those that wait for this request's writes go. Only the first call counts."""
-        trip, replicas = self._trip, self._pipeline.replicas
-        if trip.first_token_s is None and (trip.status or 0) < 300:
-            trip.first_token_s = self._pipeline.clock()
+        progress, replicas = self._progress, self._pipeline.replicas
+        if progress.first_token_s is None and (progress.status or 0) < 300:
+            progress.first_token_s = self._pipeline.clock()
             self._pipeline.monitor.waiting.remove(self._ticket)
             with self._guard("Ending a hold"):
-                if trip.decision and trip.decision.stage is Stage.SENT:
-                    answered = self._policy.answering(trip.decision, trip.first_token_s)
+                if progress.decision and progress.decision.stage is Stage.SENT:
+                    answered = self._policy.answering(progress.decision, progress.first_token_s)
                     if replicas:
                         replicas.share_answered(answered)
             self._release_claim()
@@ -199,16 +199,16 @@ class Call:
         """
         if self.state is State.CLOSED:
             return
-        self.state, trip, broke = State.CLOSED, self._trip, isinstance(error, Exception)
+        self.state, progress, broke = State.CLOSED, self._progress, isinstance(error, Exception)
         self._pipeline.monitor.waiting.remove(self._ticket)
         with self._guard("Recording an exchange"):
-            reply = trip.reader.finish() if trip.reader else None
+            reply = progress.reader.finish() if progress.reader else None
             if reply and reply.usage:
                 self.answering()
-            status = trip.status or (UPSTREAM_FAILED if broke else _CLIENT_LEFT)
+            status = progress.status or (UPSTREAM_FAILED if broke else _CLIENT_LEFT)
             if error and not broke and reply and reply.failure is Failure.CUT:
                 status = _CLIENT_LEFT
-            record(self._pipeline, trip, reply, status)
+            record(self._pipeline, progress, reply, status)
         self._withdraw()
 
     def _step(self) -> Step | None:
@@ -229,8 +229,8 @@ class Call:
             case State.STAKING | State.FUNDING:
                 return self._ask_for_money()
             case State.READY:
-                if self._trip.decision:
-                    self._rewriter.apply(self._trip.decision)
+                if self._progress.decision:
+                    self._rewriter.apply(self._progress.decision)
                 return self._send()
             case State.READING_ERROR:
                 return ReadError()
@@ -247,7 +247,7 @@ class Call:
         assert self._arrival
         self._withdraw()
         mark = self._rewriter.may_mark and self._stakes < _MAX_STAKES
-        self._trip.decision = decision = self._policy.decide_and_send(
+        self._progress.decision = decision = self._policy.decide_and_send(
             self._arrival, self._pipeline.clock(), mark=mark, funded=self._funded
         )
         if decision.leader:
@@ -256,7 +256,7 @@ class Call:
         self._enter(State.HELD if decision.leader else State.CLAIMING)
 
     def _check_leader(self) -> None:
-        decision = self._trip.decision
+        decision = self._progress.decision
         assert decision
         assert decision.leader
         leader = decision.leader
@@ -270,15 +270,15 @@ class Call:
         self._policy.waited(decision)
         self._enter(State.DECIDING)
 
-    def _ask_replicas(self) -> Consult | None:
-        decision, replicas = self._trip.decision, self._pipeline.replicas
+    def _ask_replicas(self) -> BlockingCheck | None:
+        decision, replicas = self._progress.decision, self._pipeline.replicas
         assert decision
         in_time = self._pipeline.clock() < decision.arrival.start_s + HOLD_DEADLINE_S
         if not (replicas and decision.cold and in_time):
             self._enter(State.STAKING if self.state is State.CLAIMING else State.DECIDING)
             return None
         if self.state is State.HELD_ELSEWHERE:
-            return Consult(partial(replicas.is_claimed, decision.cold))
+            return BlockingCheck(partial(replicas.is_claimed, decision.cold))
         self._claim = claim = decision.cold, secrets.token_hex(8)
 
         def ask() -> bool:
@@ -287,65 +287,67 @@ class Call:
                 replicas.release(*claim)
             return won
 
-        return Consult(ask)
+        return BlockingCheck(ask)
 
-    def _ask_for_money(self) -> Consult | None:
-        trip, accounts = self._trip, self._pipeline.accounts
-        assert trip.decision
-        if self.state is State.STAKING and trip.decision.needs_from_others_usd is not None:
+    def _ask_for_money(self) -> BlockingCheck | None:
+        progress, accounts = self._progress, self._pipeline.accounts
+        assert progress.decision
+        if self.state is State.STAKING and progress.decision.needs_from_others_usd is not None:
             self._stakes += 1
-            return Consult(partial(accounts.confirm_stake, trip.decision.needs_from_others_usd))
-        if self.state is State.FUNDING and (usd := trip.decision.stake.keep_warm_usd):
-            trip.charge = accounts.new_charge(usd)
-            return Consult(partial(accounts.reserve, trip.charge))
-        markers, unmanaged = self._pipeline.gemini_markers, not trip.decision.arrival.keys
+            return BlockingCheck(
+                partial(accounts.confirm_stake, progress.decision.needs_from_others_usd)
+            )
+        if self.state is State.FUNDING and (usd := progress.decision.stake.keep_warm_usd):
+            progress.charge = accounts.new_charge(usd)
+            return BlockingCheck(partial(accounts.reserve, progress.charge))
+        markers, unmanaged = self._pipeline.gemini_markers, not progress.decision.arrival.keys
         if self.state is State.FUNDING and markers and markers.is_prepaying and unmanaged:
-            return Consult(markers.flush)
-        self.consulted(True)
+            return BlockingCheck(markers.flush)
+        self.checked(True)
         return None
 
     def _send(self) -> Send:
-        self._trip.sent_s = self._pipeline.clock()
+        self._progress.sent_s = self._pipeline.clock()
         if self._ticket is None:
             monitor = self._pipeline.monitor
             self._ticket = monitor.waiting.add(monitor.workspace_id(self._rewriter.caller.key))
         self._rewriter.drop_bodies()
-        if self._trip.decision:
-            self._trip.decision.drop_blocks()
+        if self._progress.decision:
+            self._progress.decision.drop_blocks()
         self._enter(State.SENT)
         return Send(self._rewriter.outgoing)
 
     def _fall_back(self) -> None:
         """Send the client's own bytes, and count them as such."""
         self._withdraw(refused=True)
-        had_arrived, self._trip.decision, self._pause_s = self._arrival is not None, None, 0.0
+        had_arrived, self._progress.decision, self._pause_s = self._arrival is not None, None, 0.0
         self._rewriter.restore()
         with self._guard("Withdrawing markers"):
             # It arrives anew, since its own order of tools may give it other keys.
             if had_arrived and (arrival := self._rewriter.read_arrival()):
                 self._arrival, now_s = self._policy.observe(arrival), self._pipeline.clock()
-                self._trip.decision = self._policy.send_unchanged(self._arrival, now_s)
+                self._progress.decision = self._policy.send_unchanged(self._arrival, now_s)
         self._enter(State.READY)
 
     def _relay(self, status: int, headers: Headers) -> None:
-        trip = self._trip
-        trip.status = status
+        progress = self._progress
+        progress.status = status
         self._enter(State.RELAYING)
         with self._guard("Reading a response"):
-            trip.coding = header(headers, b"content-encoding")
-            trip.reader = ResponseReader(trip.coding)
+            progress.coding = header(headers, b"content-encoding")
+            progress.reader = ResponseReader(progress.coding)
             if status >= 300:
                 self._withdraw(refused=True)
             elif self._fell_back:
-                self._rewriter.note_refusal(trip.decision)
+                self._rewriter.note_refusal(progress.decision)
 
     def _withdraw(self, *, refused: bool = False) -> None:
         """Give back all that it holds, unless the provider has taken the request."""
-        trip = self._trip
+        progress = self._progress
         with self._guard("Ending a hold"):
-            if trip.decision:
-                self._policy.withdraw(trip.decision, refused=refused)
-            charge, trip.charge = trip.charge, None
+            if progress.decision:
+                self._policy.withdraw(progress.decision, refused=refused)
+            charge, progress.charge = progress.charge, None
             if charge and self._funded:
                 self._pipeline.accounts.amend(charge, 0.0)
         self._release_claim()

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import anyio
 
-from warmfront.gateway.call import Call, Consult, ReadError, Relay, Send, Wait
+from warmfront.gateway.call import BlockingCheck, Call, ReadError, Relay, Send, Wait
 from warmfront.gateway.wire import Headers, Request, WholeResponse
 
 Response = TypeVar("Response")
@@ -28,8 +28,8 @@ def next_io(call: Call) -> Send | ReadError | Relay:
         match step := call.next_step():
             case Wait(seconds):
                 time.sleep(seconds)
-            case Consult(ask):
-                call.consulted(ask())
+            case BlockingCheck(check):
+                call.checked(check())
             case _:
                 return step
 
@@ -40,8 +40,8 @@ async def next_io_async(call: Call) -> Send | ReadError | Relay:
         match step:
             case Wait(seconds):
                 await anyio.sleep(seconds)
-            case Consult(ask):
-                call.consulted(await anyio.to_thread.run_sync(ask))
+            case BlockingCheck(check):
+                call.checked(await anyio.to_thread.run_sync(check))
             case _:
                 return step
 

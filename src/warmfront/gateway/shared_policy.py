@@ -74,9 +74,9 @@ class SharedPolicy:
         with self._lock:
             return msgspec.msgpack.encode(self._policy.learned())
 
-    def recall(self, lessons: bytes) -> None:
+    def recall(self, learned: bytes) -> None:
         with self._lock:
-            self._policy.recall(msgspec.msgpack.decode(lessons, type=Learned))
+            self._policy.recall(msgspec.msgpack.decode(learned, type=Learned))
 
     @contextmanager
     def allowance(self) -> Iterator[Allowance]:

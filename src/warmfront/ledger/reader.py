@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from warmfront.diagnosis.results import Diagnosis
 from warmfront.errors import InputError
+from warmfront.ledger.database import connect_read_only
 from warmfront.ledger.rows import COLUMNS, Row, to_diagnosis
 from warmfront.ledger.schema import FILE_NAME, MIGRATIONS, checked_version, migrate
 
@@ -38,10 +39,6 @@ def read_ledger(*files: Path) -> Iterator[Diagnosis]:
         if order != last:
             yield diagnosis
         last = order
-
-
-def connect_read_only(file: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
 
 
 def _read(file: Path) -> Iterator[tuple[tuple[float, int], Diagnosis]]:

@@ -1,26 +1,26 @@
 """What a gateway has saved or lost against sending direct, and what it keeps across restarts."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.errors import InputError
-from warmfront.ledger.reader import connect_read_only
+from warmfront.ledger import database
 
 FILE_NAME = "savings.sqlite"
 
-_VERSION = 1
 _LOCK_TIMEOUT_S = 2
 _MINUTE_S = 60
-_TABLES = (
+_VERSION_1 = (
     """CREATE TABLE savings (
         minute INTEGER, workspace TEXT, model TEXT, direct_usd REAL, paid_usd REAL,
         PRIMARY KEY (minute, workspace, model)
     ) WITHOUT ROWID""",
     "CREATE TABLE kept (name TEXT PRIMARY KEY, value)",
 )
+_MIGRATIONS = (_VERSION_1,)
 
 
 class Savings(NamedTuple):
@@ -63,8 +63,8 @@ def read_savings(
         AND minute < coalesce(?2 / {_MINUTE_S}.0, 1e18)
         AND workspace = coalesce(?3, workspace) AND model = coalesce(?4, model)"""
     try:
-        with closing(connect_read_only(file)) as db:
-            if not _version(db, file):
+        with closing(database.connect_read_only(file)) as db:
+            if not database.version_of(db, file, _MIGRATIONS):
                 return None
             count, *sums = db.execute(query, (since_s, until_s, workspace, model)).fetchone()
     except sqlite3.Error as error:
@@ -72,18 +72,8 @@ def read_savings(
     return Savings(*sums) if count else None
 
 
-@contextmanager
-def transaction(state_dir: Path) -> Iterator[sqlite3.Connection]:
-    """Raises `OSError` or `sqlite3.Error` if it cannot be written, `InputError` if it is newer."""
-    file = state_dir / FILE_NAME
-    with suppress(FileExistsError):
-        file.touch(mode=0o600, exist_ok=False)
-    with closing(sqlite3.connect(file, _LOCK_TIMEOUT_S)) as db, db:
-        db.execute("BEGIN IMMEDIATE")
-        if not _version(db, file):
-            for statement in (*_TABLES, f"PRAGMA user_version = {_VERSION}"):
-                db.execute(statement)
-        yield db
+def transaction(state_dir: Path) -> AbstractContextManager[sqlite3.Connection]:
+    return database.transaction(state_dir / FILE_NAME, _MIGRATIONS, _LOCK_TIMEOUT_S)
 
 
 def add(db: sqlite3.Connection, savings: Iterable[Saving]) -> None:
@@ -97,10 +87,3 @@ def add(db: sqlite3.Connection, savings: Iterable[Saving]) -> None:
 
 def drop_before(db: sqlite3.Connection, cutoff_s: float) -> None:
     db.execute("DELETE FROM savings WHERE minute < ?", (cutoff_s // _MINUTE_S,))
-
-
-def _version(db: sqlite3.Connection, file: Path) -> int:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > _VERSION:
-        raise InputError(f"{file} was written by a newer warmfront.")
-    return int(version)

@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from warmfront.errors import InputError
+from warmfront.ledger.database import apply_migrations, version_of
 
 FILE_NAME = "ledger.sqlite"
 APPLICATION_ID = int.from_bytes(b"wfLG")
@@ -149,18 +150,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 
 def checked_version(db: sqlite3.Connection, file: Path) -> int:
     """The file's schema version, or 0 while it is empty."""
-    application_id, version, tables = db.execute(
-        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
-        FROM pragma_application_id, pragma_user_version"""
+    application_id, tables = db.execute(
+        "SELECT application_id, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
     ).fetchone()
     if tables and application_id != APPLICATION_ID:
         raise InputError(f"{file} is an SQLite database but not a warmfront ledger.")
-    if version > len(MIGRATIONS):
-        raise InputError(
-            f"{file} was written by a newer warmfront: its schema is version {version}, and this "
-            f"release knows up to {len(MIGRATIONS)}. Upgrade warmfront or use another state folder."
-        )
-    return int(version)
+    return version_of(db, file, MIGRATIONS)
 
 
 def migrate(db: sqlite3.Connection, file: Path) -> None:
@@ -169,9 +164,5 @@ def migrate(db: sqlite3.Connection, file: Path) -> None:
         return
     with db:
         db.execute("BEGIN IMMEDIATE")
-        # Asked again under the lock, since another process may have been first.
-        for migration in MIGRATIONS[checked_version(db, file) :]:
-            for statement in migration:
-                db.execute(statement)
+        apply_migrations(db, file, MIGRATIONS)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -2,11 +2,11 @@
 
 import sqlite3
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from warmfront.ledger import rollups
+from warmfront.ledger.database import create_private
 from warmfront.ledger.rows import AlertRow, Row
 from warmfront.ledger.schema import checked_version, migrate
 from warmfront.prompt.model import ONE_DAY_S
@@ -39,9 +39,7 @@ class LedgerWriter:
         if not self._file.exists():
             self.close()
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite gives its side files the mode of this one.
-            with suppress(FileExistsError):
-                self._file.touch(mode=0o600, exist_ok=False)
+            create_private(self._file)
         if self._db is None:
             self._db = self._connect()
         return self._db

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import Checkpoint
 from warmfront.models.model import Model
-from warmfront.models.storage import build_once, cache_folder, digest_of, progress
+from warmfront.models.user_cache import build_once, cache_folder, digest_of, progress
 
 _ENGINES = {"numba": "numba", "openvino": "openvino", "gguf": "llama-cpp"}
 _NAME_FILE = "name.txt"

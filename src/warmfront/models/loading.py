@@ -16,8 +16,8 @@ from warmfront.models.gguf_file import architecture_in, gguf_parts, read_gguf
 from warmfront.models.gguf_tokenizer import adds_bos, tokenizer_json, unknown_split
 from warmfront.models.model import Model
 from warmfront.models.outline import Outline, outline_of, outline_of_gguf
-from warmfront.models.storage import digest_of, file_digest
 from warmfront.models.tokenizer import load_tokenizer
+from warmfront.models.user_cache import digest_of, file_digest
 
 _SETTINGS_FILES = [
     "config.json",

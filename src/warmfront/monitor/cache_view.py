@@ -28,7 +28,7 @@ class CacheView(NamedTuple):
     prefills: Sequence[Prefill] = ()
 
 
-class Impatient:
+class TimeLimitedView:
     """Takes a view on a thread of its own, and gives the last one if the new one is late."""
 
     def __init__(self, take: Callable[[], CacheView]) -> None:

@@ -24,7 +24,7 @@ from warmfront.monitor import keys, log_lines, shared_rows
 from warmfront.monitor.alerts import Alerts, is_raised_by
 from warmfront.monitor.analyst import Analyst, AnalystProcess, ReadRequest, Settings
 from warmfront.monitor.buffered_ledger import BufferedLedger
-from warmfront.monitor.cache_view import CacheSampler, CacheView, Impatient
+from warmfront.monitor.cache_view import CacheSampler, CacheView, TimeLimitedView
 from warmfront.monitor.metrics import Metrics
 from warmfront.monitor.privacy import scrub
 from warmfront.monitor.sketch_file import SketchFile
@@ -106,7 +106,9 @@ class Monitor:
         self.totals = Totals()
         """Of this process's own exchanges."""
         self._billed_models: set[str] = set()
-        self._cache_sampler = CacheSampler(Impatient(CacheSampler(self._predicted_entries).view))
+        self._cache_sampler = CacheSampler(
+            TimeLimitedView(CacheSampler(self._predicted_entries).view)
+        )
         self._share: Callable[[bytes], None] | None = None
         self.metrics = Metrics(self.cache)
         self.metrics.waiting.set_function(lambda: len(self.waiting.requests()))

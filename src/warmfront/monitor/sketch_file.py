@@ -4,14 +4,17 @@ import logging
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from warmfront.diagnosis.recall import MOST_SKETCHES, Sketch
+from warmfront.errors import InputError
+from warmfront.ledger.database import transaction
 
 FILE_NAME = "digests-v1.sqlite"
+_MIGRATIONS = (("CREATE TABLE IF NOT EXISTS sketches (name PRIMARY KEY, start_s, data)",),)
 _LOCK_TIMEOUT_S = 0.5
 _MOST_BYTES = 16 * 2**20
 
@@ -52,18 +55,15 @@ class SketchFile:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        with suppress(FileExistsError):
-            self._file.touch(mode=0o600, exist_ok=False)
-        with closing(sqlite3.connect(self._file, _LOCK_TIMEOUT_S)) as db, db:
+        with transaction(self._file, _MIGRATIONS, _LOCK_TIMEOUT_S) as db:
             db.execute("PRAGMA secure_delete = ON")
-            db.execute("CREATE TABLE IF NOT EXISTS sketches (name PRIMARY KEY, start_s, data)")
             yield db
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+        except (OSError, sqlite3.Error, InputError, msgspec.DecodeError) as error:
             if not self._warned:
                 _log.info("Cannot use %s (%s), so a restart may hide a miss.", self._file, error)
             self._warned = True

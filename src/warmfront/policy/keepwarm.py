@@ -42,7 +42,7 @@ class KeepWarm:
 
     def credit(self, decision: Decision, usage: Usage) -> float:
         ping = decision.arrival.pinged
-        saved_usd = ping.stakes.rescue if ping and ping.was_read(usage) else 0.0
+        saved_usd = ping.stakes.rescue if ping and usage.read_back(ping.tokens) else 0.0
         self.account.saved_usd += saved_usd
         return saved_usd
 
@@ -147,7 +147,7 @@ class KeepWarm:
         spent_usd = 0.0 if usage is None else ping.rates.input_usd(usage)
         self.account.pings += 1
         self.account.spent_usd += spent_usd
-        if usage is not None and ping.was_read(usage):
+        if usage is not None and usage.read_back(ping.tokens):
             history.cache.renew(ping.key, start_s)
             ping.used_s, ping.sent = start_s, ping.sent + 1
             self.watchlist.schedule(ping, ping.due_s)

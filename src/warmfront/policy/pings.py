@@ -8,7 +8,6 @@ from warmfront.apis.anthropic.prewarm import prewarm_clash
 from warmfront.apis.api import Dialect
 from warmfront.apis.table import APIS
 from warmfront.cache.prices import Rates
-from warmfront.cache.usage import Usage
 from warmfront.policy.pauses import PauseKind, Stakes, ping_interval_s
 
 MAX_HELD_BYTES = 64_000_000
@@ -79,9 +78,6 @@ class Ping:
         read_usd = self.tokens * self.rates.read
         rest_usd = (self.prompt_tokens - self.tokens) * self.rates.input
         return Stakes(read_usd + rest_usd, self.tokens * self.write_usd - read_usd)
-
-    def was_read(self, usage: Usage) -> bool:
-        return usage.read_tokens >= 0.9 * self.tokens
 
 
 @dataclass(slots=True)

@@ -258,9 +258,9 @@ class Policy:
         """Live objects, to be encoded before the next call."""
         return Learned(self._odds.scores, self._keep_warm.pauses.sample)
 
-    def recall(self, lessons: Learned) -> None:
-        self._odds.scores.update(lessons.scores)
-        self._keep_warm.pauses.recall(lessons.pauses)
+    def recall(self, learned: Learned) -> None:
+        self._odds.scores.update(learned.scores)
+        self._keep_warm.pauses.recall(learned.pauses)
 
     def conversations_ended(self, now_s: float) -> None:
         """The client is gone, so its silence from now on says nothing about pauses."""

@@ -38,21 +38,21 @@ class Refused(NamedTuple):
 
 
 class OfSibling(NamedTuple):
-    """News of one of a job's further replies, counted from 1."""
+    """An event of one of a job's further replies, counted from 1."""
 
     number: int
-    news: "News"
+    event: "JobEvent"
 
 
-News = Update | Scored | PromptScored | Refused | OfSibling
+JobEvent = Update | Scored | PromptScored | Refused | OfSibling
 
 
-def is_last(news: News) -> bool:
+def is_last(event: JobEvent) -> bool:
     """Whether it ends one reply."""
     return (
-        is_last(news.news)
-        if isinstance(news, OfSibling)
-        else isinstance(news, Finished | Failed | Refused)
+        is_last(event.event)
+        if isinstance(event, OfSibling)
+        else isinstance(event, Finished | Failed | Refused)
     )
 
 
@@ -96,7 +96,7 @@ class Job:
     """Unless None, each of the prompt's tokens is computed, and scored as this asks."""
     max_tokens: int
     """Zero only warms the cache."""
-    notify: Callable[[Sequence[News]], None]
+    notify: Callable[[Sequence[JobEvent]], None]
     """Called on the scheduler's thread."""
     said_tokens: int = 0
     """In a job that goes on with a reply, how many of its last tokens are that reply so far."""
@@ -117,8 +117,8 @@ class Job:
         )
 
     def sibling(self, number: int) -> "Job":
-        def notify(news: Sequence[News]) -> None:
-            self.notify([OfSibling(number, each) for each in news])
+        def notify(events: Sequence[JobEvent]) -> None:
+            self.notify([OfSibling(number, each) for each in events])
 
         return replace(self.continued([]), reply=self.siblings[number - 1], notify=notify)
 

@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType
 from warmfront.engine.base import Hardware
 from warmfront.engine.choice import Logits
 from warmfront.engine.cores import usable_cores
-from warmfront.engine.memory import Bytes
+from warmfront.engine.page_memory import Bytes
 from warmfront.errors import InputError
 
 BATCH_TOKENS = 512

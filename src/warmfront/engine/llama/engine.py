@@ -34,13 +34,13 @@ from warmfront.engine.base import (
 )
 from warmfront.engine.llama.context import BATCH_TOKENS, Append, LlamaContext, LlamaModel, quantise
 from warmfront.engine.llama.state import SAMPLE_TOKENS, StateFormat, learn_format
-from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, token_bytes
+from warmfront.engine.page_memory import PAGE_TOKENS, Bytes, PagedEngine, token_bytes
 from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.conversions import convert_once
 from warmfront.models.gguf_export import as_gguf
 from warmfront.models.model import Model
-from warmfront.models.storage import digest_of, progress
+from warmfront.models.user_cache import digest_of, progress
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmfront.engine.memory import Bytes, PlaneShape
+from warmfront.engine.page_memory import Bytes, PlaneShape
 
 SAMPLE_TOKENS = 2
 _PREAMBLE_BYTES = 8

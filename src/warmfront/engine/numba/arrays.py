@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warmfront.engine.base import Feed
-from warmfront.engine.memory import reserve
 from warmfront.engine.numba.blocks import BLOCK_VALUES, places
 from warmfront.engine.numba.integer_blocks import (
     ACTIVATION,
@@ -18,6 +17,7 @@ from warmfront.engine.numba.integer_blocks import (
 )
 from warmfront.engine.numba.loops import TILE_ROWS
 from warmfront.engine.numba.vectors import BF16, F16, WIDTH
+from warmfront.engine.page_memory import reserve
 from warmfront.models.architecture import DecoderConfig
 
 Floats = NDArray[np.float32]

@@ -13,7 +13,6 @@ import numpy as np
 from warmfront.engine.base import CPU_COSTS, BadFeedError, EngineInfo, Feed, Hardware, Repeatability
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import usable_cores
-from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.numba.arrays import Batch, allocate, batch_of
 from warmfront.engine.numba.exports import gather, scatter
 from warmfront.engine.numba.forward import forward
@@ -21,12 +20,13 @@ from warmfront.engine.numba.loops import LANES
 from warmfront.engine.numba.runtime import FEATURES
 from warmfront.engine.numba.tasks import new_counters
 from warmfront.engine.numba.weights import PACKING_VERSION, read_weights, write_weights
+from warmfront.engine.page_memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import read_checkpoint
 from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
-from warmfront.models.storage import digest_of, progress
+from warmfront.models.user_cache import digest_of, progress
 
 ARITHMETIC_VERSION = 1
 """Raise it with any change to the bits of a key or a value, and drop `_released_fingerprint`."""

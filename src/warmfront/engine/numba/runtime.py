@@ -15,7 +15,7 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 
 from warmfront.models import quantised
-from warmfront.models.storage import cache_folder, digest_of
+from warmfront.models.user_cache import cache_folder, digest_of
 
 __all__ = ["cgutils", "extending", "ir", "types"]
 

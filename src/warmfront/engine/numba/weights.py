@@ -11,11 +11,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.memory import reserve
 from warmfront.engine.numba.blocks import places
 from warmfront.engine.numba.integer_blocks import FLOATS, pack
 from warmfront.engine.numba.rounding import format_for, quantise
 from warmfront.engine.numba.vectors import WIDTH
+from warmfront.engine.page_memory import reserve
 from warmfront.errors import InputError
 from warmfront.models.architecture import DecoderConfig
 from warmfront.models.checkpoint import Checkpoint, Tensor

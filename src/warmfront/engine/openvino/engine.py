@@ -17,17 +17,17 @@ from warmfront.engine.base import (
 )
 from warmfront.engine.compression import compression_tag
 from warmfront.engine.cores import quota_cores, usable_cores
-from warmfront.engine.memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.openvino.graph import GRAPH_VERSION, read_graph, recurrent_inputs, write_graph
 from warmfront.engine.openvino.identity import state_fingerprint
 from warmfront.engine.openvino.rows import RecurrentRows
 from warmfront.engine.openvino.runtime import ov
+from warmfront.engine.page_memory import PAGE_TOKENS, Bytes, PagedEngine, PlaneShape
 from warmfront.engine.sampling import ArrayRows
 from warmfront.errors import InputError
 from warmfront.models.checkpoint import Checkpoint, read_checkpoint
 from warmfront.models.conversions import convert_once
 from warmfront.models.model import Model
-from warmfront.models.storage import progress
+from warmfront.models.user_cache import progress
 
 _MAX_RUNNING = 64
 

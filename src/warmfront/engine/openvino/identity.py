@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from warmfront.engine.openvino.graph import GRAPH_VERSION
 from warmfront.engine.openvino.runtime import ov
 from warmfront.models.model import Model
-from warmfront.models.storage import digest_of
+from warmfront.models.user_cache import digest_of
 
 
 def state_fingerprint(model: Model, in_bf16: bool, compression: Sequence[object]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from warmfront.engine.base import State
-from warmfront.engine.memory import Bytes
+from warmfront.engine.page_memory import Bytes
 
 
 class RecurrentRows:

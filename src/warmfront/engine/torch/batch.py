@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from warmfront.engine.memory import PAGE_TOKENS
+from warmfront.engine.page_memory import PAGE_TOKENS
 from warmfront.engine.torch.plan import ITEM_FIELDS, MAX_PARTIALS, Append, Ints, Plan
 from warmfront.engine.torch.runtime import Mark
 

@@ -23,7 +23,7 @@ from warmfront.engine.base import (
 )
 from warmfront.engine.cores import cpu_flags, usable_cores
 from warmfront.engine.hardware import default_host_bytes, memory_budgets, sees_nvidia_gpu
-from warmfront.engine.memory import PAGE_TOKENS
+from warmfront.engine.page_memory import PAGE_TOKENS
 from warmfront.engine.torch import layers
 from warmfront.engine.torch.arithmetic import TILE_LANES, Arithmetic
 from warmfront.engine.torch.batch import Batch
@@ -39,7 +39,7 @@ from warmfront.engine.torch.vision import Vision, both_ways, rotary_positions
 from warmfront.engine.trial import COMPARED_ROWS, run_trial, trial_prompt
 from warmfront.errors import InputError
 from warmfront.models.model import Model
-from warmfront.models.storage import digest_of, progress
+from warmfront.models.user_cache import digest_of, progress
 
 logger = logging.getLogger(__name__)
 

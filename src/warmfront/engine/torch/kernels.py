@@ -10,7 +10,7 @@ multiply-adds are spelt out, so that two kernels cannot be compiled to round dif
 import triton
 import triton.language as tl
 
-from warmfront.engine.memory import PAGE_TOKENS
+from warmfront.engine.page_memory import PAGE_TOKENS
 from warmfront.engine.torch.plan import ITEM_FIELDS, SPAN_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)

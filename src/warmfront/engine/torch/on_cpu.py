@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warmfront.engine.memory import PAGE_TOKENS
+from warmfront.engine.page_memory import PAGE_TOKENS
 from warmfront.engine.torch.arithmetic import Attention, DeltaInputs
 from warmfront.engine.torch.batch import Batch
 from warmfront.engine.torch.runtime import Tensor

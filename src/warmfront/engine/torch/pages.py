@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from warmfront.engine.base import State
-from warmfront.engine.memory import PAGE_TOKENS, Bytes
+from warmfront.engine.page_memory import PAGE_TOKENS, Bytes
 from warmfront.engine.pages import PagePool
 from warmfront.engine.torch.arithmetic import Attention
 from warmfront.engine.torch.network import AttentionShape, DeltaShape

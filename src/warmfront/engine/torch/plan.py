@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfront.engine.memory import PAGE_TOKENS
+from warmfront.engine.page_memory import PAGE_TOKENS
 
 SPAN_TOKENS = 512
 SHORT_PASS_TOKENS = 256

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 PASSWORD_VARIABLE = "WARMFRONT_VALKEY_PASSWORD"
 
-_NEWS, _ROWS = PREFIX + b"news", PREFIX + b"rows"
+_ANSWERED, _ROWS = PREFIX + b"news", PREFIX + b"rows"
 _STREAM_LENGTH = 20_000
 _STREAM_TTL_S = 86_400
 _BATCH = 200
@@ -98,11 +98,11 @@ class Replicas:
         return bool(self._ask("EXISTS", *_leads(keys)))
 
     def release(self, keys: Sequence[bytes], claim: str) -> None:
-        """It returns at once, and takes effect after any news shared before it."""
+        """It returns at once, and takes effect after any request shared before it."""
         self._outbox.put(("EVAL", _RELEASE, len(keys), *_leads(keys), claim), 1000)
 
     def share_answered(self, answered: AnsweredRequest) -> None:
-        self._append(_NEWS, msgspec.msgpack.encode(answered))
+        self._append(_ANSWERED, msgspec.msgpack.encode(answered))
 
     def share_row(self, row: bytes) -> None:
         self._append(_ROWS, row)
@@ -136,7 +136,7 @@ class Replicas:
             batch = self._valkey.pipeline(transaction=False)
             for command in commands:
                 batch.execute_command(*command)
-            batch.expire(_NEWS, _STREAM_TTL_S).expire(_ROWS, _STREAM_TTL_S)
+            batch.expire(_ANSWERED, _STREAM_TTL_S).expire(_ROWS, _STREAM_TTL_S)
             try:
                 if self._up:
                     batch.execute()
@@ -148,7 +148,7 @@ class Replicas:
 
     def _follow(self) -> None:
         # From the start, so that a new replica knows what is warm already.
-        read_to = {_NEWS: b"0", _ROWS: b"0"}
+        read_to = {_ANSWERED: b"0", _ROWS: b"0"}
         while not self._closed.is_set():
             if not self._up and not self._check():
                 self._closed.wait(_RETRY_S)
@@ -177,7 +177,7 @@ class Replicas:
                 else:
                     self._learn(msgspec.msgpack.decode(data, type=AnsweredRequest))
             except Exception as error:
-                log_fault("Reading another replica's news", error)
+                log_fault("Reading another replica's requests", error)
 
     def _check(self) -> bool:
         try:

@@ -11,7 +11,7 @@ from warmfront.apis.exchange import Exchange
 from warmfront.apis.fields import RecordError, object_at, objects_at, text_at, token_count
 from warmfront.cache.bill import Bill
 from warmfront.cache.usage import Usage
-from warmfront.ledger.reader import connect_read_only
+from warmfront.ledger.database import connect_read_only
 from warmfront.logs.formats.base import (
     LogFormat,
     billed_exchange,

@@ -22,21 +22,21 @@ from warmfront.policy.arrival import Decision
 from warmfront.policy.planner import Policy
 from warmfront.prompt.jsontext import Fields
 from warmfront.server.http.choices import Choices, OneReply, Writer
-from warmfront.server.http.door import Door, Place
 from warmfront.server.http.explaining import Explainer, Received, cache_headers
 from warmfront.server.http.mailbox import Mailbox
+from warmfront.server.http.request_queue import QueueSlot, RequestQueue
 from warmfront.server.http.response_store import ResponseStore
 from warmfront.server.http.wire import (
-    api_key,
     error_response,
     json_response,
     new_id,
     parse_body,
 )
 from warmfront.server.http.workspaces import Workspaces
-from warmfront.server.jobs import Job, News, Refused
-from warmfront.server.planning.ask import Ask, Endpoint
+from warmfront.server.jobs import Job, JobEvent, Refused
+from warmfront.server.planning.request import CheckedRequest, Endpoint
 from warmfront.server.service import Backend
+from warmfront.web.keys import presented_key
 
 PING_S = 3.0
 """Clients drop a stream that is silent for long, as in a prefill or while a call is held back."""
@@ -46,8 +46,8 @@ _INLINE_BYTES = 128 * 1024
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 Result = TypeVar("Result")
-_Inbox = asyncio.Queue[tuple[int, Sequence[News]] | None]
-"""The number of a job with its news, and None when the client has left."""
+_Inbox = asyncio.Queue[tuple[int, Sequence[JobEvent]] | None]
+"""The number of a job with its events, and None when the client has left."""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class _InFlight:
     diagnosis: Diagnosis | None = None
     started: Started | None = None
     """Or until then, what is expected of its prefill."""
-    place: Place | None = None
+    slot: QueueSlot | None = None
     refusal: ApiError | None = None
     """Why it failed, if not by a fault of the model."""
     stream_open: bool = False
@@ -86,14 +86,14 @@ class Answerer:
             service.settings.side_stores.responses_bytes,
             service.settings.side_stores.kept_s,
         )
-        self._door = Door(service.settings.max_queue)
+        self._queue = RequestQueue(service.settings.max_queue)
 
     @cached_property
     def _mailbox(self) -> Mailbox:
         return Mailbox(asyncio.get_running_loop())
 
     def workspace_of(self, request: Request) -> str:
-        workspace = self._workspaces.of(api_key(request.headers))
+        workspace = self._workspaces.of(presented_key(request.headers))
         if workspace is None:
             raise ApiError(401, "invalid x-api-key", code="invalid_api_key")
         return workspace
@@ -117,8 +117,8 @@ class Answerer:
     ) -> Response:
         """Answer a request that needs no pass of the model."""
         workspace, service = self.workspace_of(request), self._service
-        raw = await self._door.read_body(request, workspace)
-        with self._door.place(workspace):
+        raw = await self._queue.read_body(request, workspace)
+        with self._queue.slot(workspace):
             result = await _compute(
                 lambda: work(service, parse_body(raw, service.context_tokens)), slow=True
             )
@@ -128,10 +128,10 @@ class Answerer:
         request = Request(scope, receive)
         try:
             start_s, workspace = self._service.settings.clock(), self.workspace_of(request)
-            raw = await self._door.read_body(request, workspace)
-            with self._door.place(workspace) as place:
+            raw = await self._queue.read_body(request, workspace)
+            with self._queue.slot(workspace) as slot:
                 call = await self._prepare(endpoint, raw, workspace, start_s)
-                with self._running(call, place, receive):
+                with self._running(call, slot, receive):
                     await self._relay(call, scope, receive, send)
                 await self._prefill_next_turn(call)
         except ApiError as error:
@@ -148,46 +148,52 @@ class Answerer:
         if endpoint.api.dialect is Dialect.OPENAI_RESPONSES:
             large = True  # A short body may name a long history.
             body, own = await _compute(partial(self._responses.expand, body, workspace), slow=True)
-        ask = await _compute(partial(self._read, endpoint, body), slow=large)
-        decision = self._place_markers(ask, workspace, start_s)
+        checked = await _compute(partial(self._read, endpoint, body), slow=large)
+        decision = self._place_markers(checked, workspace, start_s)
         if decision:
-            ask = replace(ask, prompt=decision.prompt)
+            checked = replace(checked, prompt=decision.prompt)
         inbox: _Inbox = asyncio.Queue()
         mailbox, planner = self._mailbox, service.planner
 
-        def notify(number: int, news: Sequence[News]) -> None:
-            mailbox.post(inbox.put_nowait, (number, news))
+        def notify(number: int, job_events: Sequence[JobEvent]) -> None:
+            mailbox.post(inbox.put_nowait, (number, job_events))
 
         def plan() -> list[Job]:
             return [
-                planner.raw_job(ask, raw, workspace, partial(notify, number))
-                for number, raw in enumerate(ask.raw_prompts)
-            ] or [planner.job(ask, workspace, partial(notify, 0))]
+                planner.raw_job(checked, raw, workspace, partial(notify, number))
+                for number, raw in enumerate(checked.raw_prompts)
+            ] or [planner.job(checked, workspace, partial(notify, 0))]
 
-        options = ask.options
+        options = checked.options
         constrained = options.tool_choice in ("any", "tool") or options.output_schema is not None
         slow = large or constrained or bool(options.grammar or options.template_variables)
-        jobs = await _compute(plan, slow=slow or ask.choices > 1 or len(ask.raw_prompts) > 1)
+        jobs = await _compute(
+            plan, slow=slow or checked.choices > 1 or len(checked.raw_prompts) > 1
+        )
         on_trial = decision is not None and decision.marks_on_trial
-        received = Received(endpoint.api, start_s, body, ask, jobs[0], on_trial)
+        received = Received(endpoint.api, start_s, body, checked, jobs[0], on_trial)
         answer_id, model = new_id(endpoint.id_prefix), service.model_name
-        answer = Answer(answer_id, model, start_s, ask.reports_usage, ask.echo, ask.call_fields)
+        answer = Answer(
+            answer_id, model, start_s, checked.reports_usage, checked.echo, checked.call_fields
+        )
         keep = partial(self._responses.keep, workspace, answer_id, own) if own else None
-        writer: Writer = OneReply(endpoint.api, answer, ask.stream)
-        if ask.raw_prompts or ask.choices > 1 or options.top_logprobs is not None:
-            writer = Choices(ask, jobs, answer, planner.chat.vocabulary)
+        writer: Writer = OneReply(endpoint.api, answer, checked.stream)
+        if checked.raw_prompts or checked.choices > 1 or options.top_logprobs is not None:
+            writer = Choices(checked, jobs, answer, planner.chat.vocabulary)
         return _InFlight(received, jobs, answer, writer, inbox, large, decision, keep)
 
-    def _read(self, endpoint: Endpoint, body: Fields) -> Ask:
+    def _read(self, endpoint: Endpoint, body: Fields) -> CheckedRequest:
         service = self._service
         return endpoint.read(
             body, service.rules[endpoint.api.provider], service.planner.chat.reads_images
         )
 
-    def _place_markers(self, ask: Ask, workspace: str, now_s: float) -> Decision | None:
-        if self._policy is None or ask.automatic_key is not None or ask.prompt.marker_slots:
+    def _place_markers(
+        self, checked: CheckedRequest, workspace: str, now_s: float
+    ) -> Decision | None:
+        if self._policy is None or checked.automatic_key is not None or checked.prompt.marker_slots:
             return None
-        prompt = replace(ask.prompt, model=self._service.model_name)
+        prompt = replace(checked.prompt, model=self._service.model_name)
         rules = self._service.rules[Provider.ANTHROPIC]
         arrival = self._policy.arrive(
             prompt, workspace=workspace, rules=rules, rates=None, now_s=now_s
@@ -195,12 +201,12 @@ class Answerer:
         return self._policy.decide(arrival, now_s)
 
     @contextmanager
-    def _running(self, call: _InFlight, place: Place, receive: Receive) -> Iterator[None]:
+    def _running(self, call: _InFlight, slot: QueueSlot, receive: Receive) -> Iterator[None]:
         """Run the job while the client listens, and put it on record however it ends."""
         worker = self._service.worker
         for job in call.jobs:
             worker.submit(job)
-        call.place, place.displace = place, lambda: call.displace(self._door.overloaded())
+        call.slot, slot.displace = slot, lambda: call.displace(self._queue.overloaded())
         watcher = asyncio.create_task(_until_disconnect(receive, call.inbox))
         if self._policy and call.decision:
             self._policy.send(call.decision, call.received.start_s)
@@ -208,7 +214,7 @@ class Answerer:
             yield
         finally:
             watcher.cancel()
-            place.displace = None
+            slot.displace = None
             for job in call.jobs if call.answer.stop is None else ():
                 worker.cancel(job)
             if self._policy and call.decision:
@@ -216,10 +222,10 @@ class Answerer:
             self._explainer.record(call.received, call.answer, call.diagnosis, call.refusal)
 
     async def _relay(self, call: _InFlight, scope: Scope, receive: Receive, send: Send) -> None:
-        ask, answer = call.received.ask, call.answer
+        checked, answer = call.received.checked, call.answer
         while answer.stop is None and not answer.failed:
             try:
-                async with asyncio.timeout(PING_S if ask.stream else None):
+                async with asyncio.timeout(PING_S if checked.stream else None):
                     letter = await call.inbox.get()
             except TimeoutError:
                 await self._keep_alive(call, send)
@@ -231,8 +237,8 @@ class Answerer:
             if letter is None:
                 return
             events = b""
-            number, news = letter
-            for update in news:
+            number, job_events = letter
+            for update in job_events:
                 if isinstance(update, Refused):
                     call.refusal, update = ApiError(400, update.message), Failed()
                 if isinstance(update, Admitted):
@@ -243,11 +249,11 @@ class Answerer:
                 events += call.writer.add(number, update)
             if answer.stop and call.keep:
                 call.keep(output(answer))
-            if ask.stream and (answer.started_s or call.stream_open):
+            if checked.stream and (answer.started_s or call.stream_open):
                 await _stream(call, send, events)
             elif answer.failed:
                 raise call.refusal or ApiError(500, "The model failed on this request.")
-        if not ask.stream:
+        if not checked.stream:
             response = json_response(
                 call.writer.whole(), headers=cache_headers(call.diagnosis, call.started)
             )
@@ -264,8 +270,8 @@ class Answerer:
 
     async def _begin(self, call: _InFlight, started: Started) -> None:
         call.started = started
-        if call.place:
-            call.place.displace = None
+        if call.slot:
+            call.slot.displace = None
         call.answer.started_s = now_s = self._service.settings.clock()
         explain = partial(self._explainer.explain, call.received, call.answer, started, done=True)
         call.diagnosis = await _compute(explain, slow=call.large)
@@ -273,10 +279,10 @@ class Answerer:
             self._policy.answering(call.decision, now_s)
 
     async def _prefill_next_turn(self, call: _InFlight) -> None:
-        ask, job, worker = call.received.ask, call.received.job, self._service.worker
+        checked, job, worker = call.received.checked, call.received.job, self._service.worker
         if call.answer.stop is None:
             return
-        plan = partial(self._service.planner.next_turn, ask, job, content(call.answer))
+        plan = partial(self._service.planner.next_turn, checked, job, content(call.answer))
         # A reply that cannot be sent back as history, such as one nested too deeply, is left out.
         with suppress(ApiError):
             if tokens := await _compute(plan, slow=call.large):

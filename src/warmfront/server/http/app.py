@@ -30,7 +30,7 @@ from warmfront.server.http.answering import Answerer
 from warmfront.server.http.explaining import MISS_HEADER, REUSED_HEADER, Explainer
 from warmfront.server.http.wire import error_response, json_response
 from warmfront.server.http.workspaces import Workspaces
-from warmfront.server.planning.ask import Endpoint
+from warmfront.server.planning.request import Endpoint
 from warmfront.server.service import Backend, Settings
 from warmfront.web.guard import BrowserGuard
 
@@ -128,19 +128,7 @@ def create_app(service: Backend, monitor: Monitor) -> ASGIApp:
         *monitor_routes(monitor, bound_host=settings.host, workspace_of=workspace_of),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    return _guarded(_with_one_key(Starlette(routes=routes, exception_handlers=handlers)), settings)
-
-
-def _with_one_key(app: ASGIApp) -> ASGIApp:
-    """Of two keys, the API takes `x-api-key`. The console must show that same workspace."""
-
-    async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = scope.get("headers", ())
-        if any(name == b"x-api-key" and value for name, value in headers):
-            scope = {**scope, "headers": [each for each in headers if each[0] != b"authorization"]}
-        await app(scope, receive, send)
-
-    return route
+    return _guarded(Starlette(routes=routes, exception_handlers=handlers), settings)
 
 
 def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:

@@ -1,4 +1,4 @@
-"""Writes a response from its jobs' news: one reply, or OpenAI's choices with their logprobs."""
+"""Writes a response from its jobs' events: one reply, or OpenAI's choices with their logprobs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,16 +23,16 @@ from warmfront.cache.usage import Usage
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.engine.choice import Chosen
 from warmfront.prompt.jsontext import Fields, decode
-from warmfront.server.jobs import Job, News, OfSibling, PromptScored, Scored
-from warmfront.server.planning.ask import Ask
+from warmfront.server.jobs import Job, JobEvent, OfSibling, PromptScored, Scored
+from warmfront.server.planning.request import CheckedRequest
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LEAST_LOGPROB = -9999.0
 
 
 class Writer(Protocol):
-    def add(self, job_number: int, news: News) -> bytes:
-        """Take news in, and give the events of a stream."""
+    def add(self, job_number: int, job_event: JobEvent) -> bytes:
+        """Take in a job's event, and give the bytes to stream."""
 
     def whole(self) -> Fields: ...
 
@@ -43,8 +43,8 @@ class OneReply:
     answer: Answer
     streams: bool
 
-    def add(self, job_number: int, news: News) -> bytes:
-        update = cast(Update, news)
+    def add(self, job_number: int, job_event: JobEvent) -> bytes:
+        update = cast(Update, job_event)
         self.answer.add(update)
         return self.api.stream(self.answer, update) if self.streams else b""
 
@@ -67,34 +67,34 @@ class Choices:
     """`total` sums the choices' usage, and stops when the last of them does."""
 
     def __init__(
-        self, ask: Ask, jobs: Sequence[Job], total: Answer, vocabulary: Vocabulary
+        self, checked: CheckedRequest, jobs: Sequence[Job], total: Answer, vocabulary: Vocabulary
     ) -> None:
-        self._ask, self._jobs, self._total, self._vocabulary = ask, jobs, total, vocabulary
+        self._checked, self._jobs, self._total, self._vocabulary = checked, jobs, total, vocabulary
         self._choices = [
             _Choice(index, replace(total, blocks=[], reports_usage=False))
-            for index in range(len(jobs) * ask.choices)
+            for index in range(len(jobs) * checked.choices)
         ]
         self._unfinished = len(self._choices)
 
-    def add(self, job_number: int, news: News) -> bytes:
-        count = self._ask.choices
+    def add(self, job_number: int, job_event: JobEvent) -> bytes:
+        count = self._checked.choices
         family = self._choices[job_number * count :][:count]
-        choice = family[news.number if isinstance(news, OfSibling) else 0]
-        match news.news if isinstance(news, OfSibling) else news:
+        choice = family[job_event.number if isinstance(job_event, OfSibling) else 0]
+        match job_event.event if isinstance(job_event, OfSibling) else job_event:
             case Started() as started:
                 return self._start(job_number, family, started)
             case PromptScored(tokens):
                 for each in family:
                     each.tokens = [Chosen(int(self._jobs[job_number].tokens.ids[0])), *tokens]
             case Scored(chosen):
-                if chosen.token not in self._vocabulary.stop_ids and self._ask.max_tokens != 0:
+                if chosen.token not in self._vocabulary.stop_ids and self._checked.max_tokens != 0:
                     choice.tokens.append(chosen)
             case Failed() as failure:
                 self._total.add(failure)
                 return CHAT.stream(self._total, failure)
             case Finished() as finished:
                 return self._finish(choice, finished)
-            case BlockStart() | Delta() | BlockStop() as update if self._ask.max_tokens != 0:
+            case BlockStart() | Delta() | BlockStop() as update if self._checked.max_tokens != 0:
                 choice.answer.add(update)
                 self._count(isinstance(update, Delta))
                 return self._chunk(choice, update)
@@ -111,15 +111,15 @@ class Choices:
         total = self._total
         total.usage = Usage(*map(sum, zip(total.usage, started.usage, strict=True)))
         total.reused_tokens = (total.reused_tokens or 0) + (started.reused_tokens or 0)
-        if not self._ask.raw_prompts:
+        if not self._checked.raw_prompts:
             return b"".join(self._chunk(choice, started) for choice in family)
-        raw = self._ask.raw_prompts[job_number]
-        for choice in family if self._ask.echoes else ():
+        raw = self._checked.raw_prompts[job_number]
+        for choice in family if self._checked.echoes else ():
             choice.echo = raw if isinstance(raw, str) else self._vocabulary.decode(raw)
         return b""
 
     def _finish(self, choice: _Choice, finished: Finished) -> bytes:
-        if self._ask.max_tokens == 0:
+        if self._checked.max_tokens == 0:
             finished = Finished(Stop("max_tokens"), 0)
         self._count(finished.output_tokens - choice.answer.usage.output_tokens)
         choice.answer.add(finished)
@@ -138,7 +138,9 @@ class Choices:
 
     def _chunk(self, choice: _Choice, update: Update) -> bytes:
         """The chunk of a chat with one choice, made over."""
-        event = CHAT.stream(choice.answer, update).removesuffix(DONE) if self._ask.stream else b""
+        event = (
+            CHAT.stream(choice.answer, update).removesuffix(DONE) if self._checked.stream else b""
+        )
         if not event:
             return b""
         chunk = decode(event.removeprefix(b"data: "))
@@ -148,14 +150,14 @@ class Choices:
         return sse(self._envelope(chunk, [self._spelt(choice, fields, fields["delta"])]))
 
     def _envelope(self, chat: Fields, choices: list[Fields]) -> Fields:
-        kind = "text_completion" if self._ask.raw_prompts else chat["object"]
+        kind = "text_completion" if self._checked.raw_prompts else chat["object"]
         return chat | {"object": kind, "choices": choices}
 
     def _spelt(self, choice: _Choice, fields: Fields, message: Fields) -> Fields:
         """With the echo and the log-probabilities that have not been sent yet."""
         tokens, choice.sent_tokens = choice.tokens[choice.sent_tokens :], len(choice.tokens)
-        wanted = self._ask.options.top_logprobs is not None
-        if not self._ask.raw_prompts:
+        wanted = self._checked.options.top_logprobs is not None
+        if not self._checked.raw_prompts:
             content = [
                 self._token(each.token, each.logprob)
                 | {"top_logprobs": [self._token(*pair) for pair in each.likeliest]}

@@ -11,7 +11,7 @@ from warmfront.prompt.jsontext import Fields
 from warmfront.server.http.openai_requests import ChoiceFields
 from warmfront.server.http.options import refuse_unsupported, reply_options
 from warmfront.server.http.validation import validated
-from warmfront.server.planning.ask import MAX_CHOICES, MAX_TOP_LOGPROBS, Ask
+from warmfront.server.planning.request import MAX_CHOICES, MAX_TOP_LOGPROBS, CheckedRequest
 
 # A reply to this goes on with the assistant's text: it has no tools, and opens no thought.
 _STAND_IN = {"messages": [{"role": role, "content": "."} for role in ("user", "assistant")]}
@@ -32,14 +32,14 @@ class _CompletionsRequest(ChoiceFields):
     add_special_tokens: bool = True
 
 
-def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
+def read(body: Fields, rules: Rules, reads_images: bool) -> CheckedRequest:
     request = validated(_CompletionsRequest, body)
     refuse_unsupported(body, "prompt", "n", "logprobs", "echo")
     if len(request.prompt) * request.n > MAX_CHOICES:
         raise ApiError(400, f"n: a request may ask for at most {MAX_CHOICES} choices in all")
     if not request.max_tokens and not request.echo:
         raise ApiError(400, "max_tokens: 0 needs echo")
-    return Ask(
+    return CheckedRequest(
         body=_STAND_IN,
         prompt=parse_messages(_STAND_IN),
         options=reply_options(

@@ -22,7 +22,7 @@ from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.monitor import Monitor
 from warmfront.prompt.model import Feature, Prompt, memory_bytes
 from warmfront.server.jobs import Job
-from warmfront.server.planning.ask import Ask
+from warmfront.server.planning.request import CheckedRequest
 from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Received(NamedTuple):
     api: Api
     start_s: float
     body: dict[str, Any]
-    ask: Ask
+    checked: CheckedRequest
     job: Job
     marked_on_trial: bool
 
@@ -77,7 +77,7 @@ class Explainer:
         self, received: Received, answer: Answer, started: Started, *, done: bool
     ) -> Diagnosis | None:
         """Diagnose a request by its real or expected usage. A fault must not cost it its answer."""
-        if received.ask.raw_prompts:
+        if received.checked.raw_prompts:
             return None  # The analysis knows only prompts of blocks.
         try:
             # With no time of first token, its entries count as visible from its start. That is
@@ -90,9 +90,9 @@ class Explainer:
             with self._lock:
                 if not done:
                     return analyser.preview(exchange)
-                if received.ask.wants_diagnostics:
+                if received.checked.wants_diagnostics:
                     answer.diagnostics = self._since_previous(received)
-                    earlier = _Earlier(received.ask.prompt, received.job.tokens.cuts.tolist())
+                    earlier = _Earlier(received.checked.prompt, received.job.tokens.cuts.tolist())
                     self._earlier[received.job.workspace, answer.id] = earlier
                 return analyser.observe(exchange)
         except Exception as error:
@@ -138,7 +138,7 @@ class Explainer:
         )
 
     def _prompt(self, received: Received) -> Prompt:
-        prompt = received.ask.prompt
+        prompt = received.checked.prompt
         if received.api.provider is Provider.OPENAI:
             # The body holds all the history that it names.
             prompt = parse_prompt(
@@ -146,18 +146,20 @@ class Explainer:
             )
             long = {Feature.LONG_RETENTION}
             features = (
-                prompt.features | long if received.ask.long_retention else prompt.features - long
+                prompt.features | long
+                if received.checked.long_retention
+                else prompt.features - long
             )
             prompt = replace(prompt, features=features)
         return replace(prompt, model=self._model)
 
     def _since_previous(self, received: Received) -> dict[str, Any] | None:
-        if received.ask.previous_id is None:
+        if received.checked.previous_id is None:
             return None
-        earlier = self._earlier.get((received.job.workspace, received.ask.previous_id))
+        earlier = self._earlier.get((received.job.workspace, received.checked.previous_id))
         if earlier is None:
             return {"cache_miss_reason": {"type": "previous_message_not_found"}}
-        change = content_change(earlier.prompt, received.ask.prompt)
+        change = content_change(earlier.prompt, received.checked.prompt)
         if change is None:
             return None
         if change.cause is Cause.SETTINGS_CHANGED:

@@ -13,11 +13,11 @@ from warmfront.chat.base import ReplyOptions
 from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.http.options import CommonFields, refuse_unsupported, reply_options
 from warmfront.server.http.validation import validated
-from warmfront.server.planning.ask import (
+from warmfront.server.planning.request import (
     MAX_MESSAGES,
     MAX_MODEL_CHARS,
     MAX_STOP_SEQUENCES,
-    Ask,
+    CheckedRequest,
 )
 
 
@@ -64,7 +64,7 @@ class _MessagesRequest(CommonFields):
     mcp_servers: list[Any] = Field([])
 
 
-def read(body: dict[str, Any], rules: Rules, reads_images: bool) -> Ask:
+def read(body: dict[str, Any], rules: Rules, reads_images: bool) -> CheckedRequest:
     request = validated(_MessagesRequest, body)
     refuse_unsupported(body)
     if any(map(_only_sets_effort, request.messages)):
@@ -78,7 +78,7 @@ def read(body: dict[str, Any], rules: Rules, reads_images: bool) -> Ask:
     if request.mcp_servers:
         raise ApiError(400, "mcp_servers: this server does not connect to MCP servers")
     check_for_a_stateless_server(body)
-    return Ask(
+    return CheckedRequest(
         body=body,
         prompt=prompt,
         options=_options(request, prompt),

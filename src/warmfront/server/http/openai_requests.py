@@ -24,12 +24,12 @@ from warmfront.server.http.translation import (
     thought_block,
 )
 from warmfront.server.http.validation import validated
-from warmfront.server.planning.ask import (
+from warmfront.server.planning.request import (
     MAX_CHOICES,
     MAX_MESSAGES,
     MAX_STOP_SEQUENCES,
     MAX_TOP_LOGPROBS,
-    Ask,
+    CheckedRequest,
 )
 
 
@@ -116,7 +116,7 @@ class _ChatRequest(ChoiceFields):
     continue_final_message: bool | None = None
 
 
-def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
+def read(body: Fields, rules: Rules, reads_images: bool) -> CheckedRequest:
     request = validated(_ChatRequest, body)
     refuse_unsupported(body, "n", "logprobs", "top_logprobs")
     if request.top_logprobs and not request.logprobs:
@@ -137,7 +137,7 @@ def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
     )
     tools = [tool.function.as_tool() for tool in request.tools]
     translated = messages_body(request.model, tools, turns, request.verbosity)
-    return Ask(
+    return CheckedRequest(
         body=translated,
         prompt=parse_messages(translated),
         options=_options(request),

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from warmfront.apis.errors import ApiError
 from warmfront.chat.base import ReplyOptions
-from warmfront.server.planning.ask import MAX_MODEL_CHARS
+from warmfront.server.planning.request import MAX_MODEL_CHARS
 
 _WORD = re.compile(r"\w{0,32}", re.ASCII)
 _SET_BY_THE_SERVER = ("messages", "tools", "add_generation_prompt", "strftime_now")

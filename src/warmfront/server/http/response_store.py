@@ -11,7 +11,7 @@ from cachetools import TTLCache
 
 from warmfront.apis.errors import ApiError
 from warmfront.prompt.jsontext import Fields, Json, encode
-from warmfront.server.http.door import MAX_BODY_BYTES
+from warmfront.server.http.request_queue import MAX_BODY_BYTES
 from warmfront.server.http.wire import parse_body
 
 _OVERHEAD_BYTES = 600

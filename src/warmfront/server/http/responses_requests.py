@@ -31,7 +31,7 @@ from warmfront.server.http.translation import (
     thought_block,
 )
 from warmfront.server.http.validation import validated
-from warmfront.server.planning.ask import MAX_MESSAGES, Ask
+from warmfront.server.planning.request import MAX_MESSAGES, CheckedRequest
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class _ResponsesRequest(OpenAIFields):
     store: bool = True
 
 
-def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
+def read(body: Fields, rules: Rules, reads_images: bool) -> CheckedRequest:
     """`body` has its whole history in `input`, as `ResponseStore.expand` gives it."""
     request = validated(_ResponsesRequest, body)
     refuse_unsupported(body)
@@ -138,7 +138,7 @@ def read(body: Fields, rules: Rules, reads_images: bool) -> Ask:
         request.text.verbosity,
     )
     prewarm = isinstance(x := body.get("prompt_cache_options"), dict) and x.get("prewarm") is True
-    return Ask(
+    return CheckedRequest(
         body=translated,
         prompt=parse_messages(translated),
         options=_options(request),

@@ -1,11 +1,10 @@
-"""Reading a request's key and body, and writing JSON and errors."""
+"""Reading a request's body, and writing JSON and errors."""
 
 import logging
 import secrets
 from typing import Any
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from warmfront.apis.api import Api
@@ -15,12 +14,6 @@ from warmfront.prompt.jsontext import encode
 logger = logging.getLogger("warmfront.requests")
 
 SPARE_BRACKETS = 100_000
-
-
-def api_key(headers: Headers) -> str:
-    """The key in either SDK's header. Without one it is empty, which is a key like any other."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
 
 
 def parse_body(raw: bytes, context_tokens: int) -> dict[str, Any]:

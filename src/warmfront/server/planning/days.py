@@ -1,31 +1,23 @@
 """The days that cached prefixes were rendered with, for a template that prints the date."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date
-from typing import NamedTuple
-
-from cachetools import TLRUCache
 
 from warmfront.cache.lookup import Prefix
+from warmfront.cache.prompt_cache import Entry, PromptCache
 
 _MAX_KEYS = 250_000
 
 
-class _Life(NamedTuple):
-    ttl_s: int
-    expires_s: float
-
-
 class CachedDays:
-    """It follows lifetimes by itself, since replicas keep their stores elsewhere. Thread-safe."""
+    """It keeps a cache of its own, since replicas keep their stores elsewhere. Thread-safe."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._keys: TLRUCache[bytes, _Life] = TLRUCache(
-            _MAX_KEYS, lambda _key, life, _now: life.expires_s, clock
-        )
+        self._cache = PromptCache()
         self._expiry_s: dict[date, float] = {}
 
     def candidates(self) -> list[date]:
@@ -38,8 +30,9 @@ class CachedDays:
 
     def longest_live(self, prefixes: Sequence[Prefix]) -> Prefix | None:
         """`prefixes` come longest first."""
+        now_s = self._clock()
         with self._lock:
-            return next((prefix for prefix in prefixes if prefix.key in self._keys), None)
+            return next((each for each in prefixes if self._cache.is_live(each.key, now_s)), None)
 
     def note(
         self, keys: Iterable[bytes], day: date, ttl_s: int = 0, used_s: float | None = None
@@ -48,6 +41,7 @@ class CachedDays:
         used_s = self._clock() if used_s is None else used_s
         with self._lock:
             for key in keys:
-                life_s = max(ttl_s, self._keys.get(key, _Life(0, 0)).ttl_s)
-                self._keys[key] = _Life(life_s, used_s + life_s)
-                self._expiry_s[day] = max(self._expiry_s.get(day, 0), used_s + life_s)
+                entry = Entry(ttl_s, used_s, -math.inf).over(self._cache.get(key))
+                self._cache.put(key, entry)
+                self._expiry_s[day] = max(self._expiry_s.get(day, 0), entry.expires_s)
+            self._cache.expire(self._clock(), keep=_MAX_KEYS)

@@ -21,9 +21,9 @@ from warmfront.prompt.jsontext import encode
 from warmfront.prompt.keys import key_root, prefix_keys
 from warmfront.prompt.model import Prompt, Tier
 from warmfront.server.cuts import coarse_step_tokens
-from warmfront.server.jobs import Job, News, Tokens
-from warmfront.server.planning.ask import Ask, replies_to
+from warmfront.server.jobs import Job, JobEvent, Tokens
 from warmfront.server.planning.days import CachedDays
+from warmfront.server.planning.request import CheckedRequest, replies_to
 from warmfront.server.planning.tokenizing import SpanCache
 from warmfront.server.scheduling.next_turns import LEAST_TOKENS
 from warmfront.server.side_stores import SideStores
@@ -64,24 +64,26 @@ class Planner:
         self._days = days
         self._recurrent = bool(engine and engine.recurrent_pages)
 
-    def job(self, ask: Ask, workspace: str, notify: Callable[[Sequence[News]], None]) -> Job:
+    def job(
+        self, checked: CheckedRequest, workspace: str, notify: Callable[[Sequence[JobEvent]], None]
+    ) -> Job:
         if self.chat.prints_date:
-            plans = {day: self._caching(ask, workspace, day) for day in self._days.candidates()}
+            plans = {day: self._caching(checked, workspace, day) for day in self._days.candidates()}
             day, caching = max(plans.items(), key=lambda plan: self._live_blocks(plan[1]))
         else:
-            day, caching = None, self._caching(ask, workspace, None)
-        return self._job(ask, workspace, notify, caching, day)
+            day, caching = None, self._caching(checked, workspace, None)
+        return self._job(checked, workspace, notify, caching, day)
 
     def raw_job(
         self,
-        ask: Ask,
+        checked: CheckedRequest,
         raw: str | list[int],
         workspace: str,
-        notify: Callable[[Sequence[News]], None],
+        notify: Callable[[Sequence[JobEvent]], None],
     ) -> Job:
         """For one of `raw_prompts`. Scoring a prompt takes all its logits, so it reads no entry."""
         vocabulary = self.chat.vocabulary
-        ids = self.raw_ids(raw, add_bos=ask.adds_bos) if isinstance(raw, str) else raw
+        ids = self.raw_ids(raw, add_bos=checked.adds_bos) if isinstance(raw, str) else raw
         if not ids or not 0 <= min(ids) <= max(ids) < vocabulary.size:
             raise ApiError(
                 400, f"prompt: give at least one token, with ids below {vocabulary.size}"
@@ -89,12 +91,12 @@ class Planner:
         if len(ids) > self._context_tokens:
             raise self._too_long(str(len(ids)))
         tokens = Tokens(np.array(ids, np.int32), np.array([len(ids)], np.int32))
-        caching = self._automatically(ask, workspace, tokens, [0], [])
+        caching = self._automatically(checked, workspace, tokens, [0], [])
         scoring = None
-        if ask.echoes and ask.options.top_logprobs is not None:
-            scoring = Choice(vocabulary=vocabulary.size, top_logprobs=ask.options.top_logprobs)
+        if checked.echoes and checked.options.top_logprobs is not None:
+            scoring = Choice(vocabulary=vocabulary.size, top_logprobs=checked.options.top_logprobs)
             caching = caching._replace(candidates=())
-        return self._job(ask, workspace, notify, caching, None, scoring)
+        return self._job(checked, workspace, notify, caching, None, scoring)
 
     def raw_ids(self, text: str, *, add_bos: bool) -> list[int]:
         self._refuse_huge(len(text) // self.chat.vocabulary.longest_token_chars)
@@ -102,9 +104,9 @@ class Planner:
 
     def _job(
         self,
-        ask: Ask,
+        checked: CheckedRequest,
         workspace: str,
-        notify: Callable[[Sequence[News]], None],
+        notify: Callable[[Sequence[JobEvent]], None],
         caching: _Caching,
         day: date | None,
         scoring: Choice | None = None,
@@ -115,13 +117,13 @@ class Planner:
         # The last token of a reply is never fed back, so a full context can still give one.
         room = max(1, self._context_tokens - prompt_tokens)
         reply, *siblings = replies_to(
-            self.chat, ask.prompt, ask.options, caching.tokens.ids, ask.choices
+            self.chat, checked.prompt, checked.options, caching.tokens.ids, checked.choices
         )
         # An echo alone still needs the prompt's last row, and so a token that is thrown away.
-        wanted = max(ask.max_tokens or 0, 1) if ask.echoes else ask.max_tokens
+        wanted = max(checked.max_tokens or 0, 1) if checked.echoes else checked.max_tokens
         job = Job(
             workspace=workspace,
-            cache_key=ask.automatic_key or "",
+            cache_key=checked.automatic_key or "",
             day=day,
             **caching._asdict(),
             reply=reply,
@@ -134,40 +136,46 @@ class Planner:
             self._keep_day(day, caching)
         return job
 
-    def prompt_ids(self, ask: Ask) -> list[int]:
-        rendering = self.chat.render(ask.prompt, ask.options, day=self._days.candidates()[0])
+    def prompt_ids(self, checked: CheckedRequest) -> list[int]:
+        rendering = self.chat.render(
+            checked.prompt, checked.options, day=self._days.candidates()[0]
+        )
         self._refuse_huge(rendering.min_tokens)
         return [token for span in rendering.tokenize() for token in span]
 
-    def next_turn(self, ask: Ask, job: Job, content: list[dict[str, Any]]) -> Tokens | None:
+    def next_turn(
+        self, checked: CheckedRequest, job: Job, content: list[dict[str, Any]]
+    ) -> Tokens | None:
         """How the next turn will begin, unless the markers show that there will be none."""
-        automatic, blocks = ask.automatic_key is not None, ask.prompt.blocks
+        automatic, blocks = checked.automatic_key is not None, checked.prompt.blocks
         marks_a_document = job.writes and job.writes[-1].prefix.block < len(blocks) - 1
         first_turn = all(block.role != "assistant" for block in blocks)
         # An image may have to be encoded again, which is no work for idle time.
-        if self._strict or job.images or ask.raw_prompts or ask.choices > 1:
+        if self._strict or job.images or checked.raw_prompts or checked.choices > 1:
             return None
         if not content or (marks_a_document and first_turn and not automatic):
             return None
         turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "."}]
-        prompt = parse_messages({**ask.body, "messages": [*ask.body["messages"], *turns]})
-        rendering = self.chat.render(prompt, ask.options, day=job.day)
+        prompt = parse_messages({**checked.body, "messages": [*checked.body["messages"], *turns]})
+        rendering = self.chat.render(prompt, checked.options, day=job.day)
         ids, cuts = self._spans.tokenize(job.workspace, rendering)
         ids, cuts = ids[: cuts[-2]], cuts[:-1]
         if not len(job.tokens.ids) + LEAST_TOKENS <= len(ids) <= self._context_tokens:
             return None
         return Tokens(ids, self._automatic_cuts(len(ids), cuts) if automatic else cuts)
 
-    def _caching(self, ask: Ask, workspace: str, day: date | None) -> _Caching:
-        rendering = self.chat.render(ask.prompt, ask.options, day=day)
+    def _caching(self, checked: CheckedRequest, workspace: str, day: date | None) -> _Caching:
+        rendering = self.chat.render(checked.prompt, checked.options, day=day)
         if rendering.min_tokens > self._context_tokens:
             raise self._too_long(f"at least {rendering.min_tokens}")
         tokens = self._spans.tokenize(workspace, rendering)
         images = place_images(rendering.images, tokens.ids)
-        if ask.automatic_key is None:
-            caching = self._at_markers(ask, workspace, rendering, tokens)
+        if checked.automatic_key is None:
+            caching = self._at_markers(checked, workspace, rendering, tokens)
         else:
-            caching = self._automatically(ask, workspace, tokens, _likely_ends(ask.prompt), images)
+            caching = self._automatically(
+                checked, workspace, tokens, _likely_ends(checked.prompt), images
+            )
         return caching._replace(images=images)
 
     def _live_blocks(self, caching: _Caching) -> int:
@@ -183,9 +191,9 @@ class Planner:
             self._days.note([write.prefix.key], day, write.ttl_s)
 
     def _at_markers(
-        self, ask: Ask, workspace: str, rendering: Rendering, tokens: Tokens
+        self, checked: CheckedRequest, workspace: str, rendering: Rendering, tokens: Tokens
     ) -> _Caching:
-        prompt, rules = ask.prompt, self._rules
+        prompt, rules = checked.prompt, self._rules
         # A template may put later blocks before earlier ones. The rendered text is part of the
         # key, so that a hit always means equal tokens.
         block_keys = prefix_keys(prompt, key_root("", workspace, self._model))
@@ -197,7 +205,7 @@ class Planner:
 
     def _automatically(
         self,
-        ask: Ask,
+        checked: CheckedRequest,
         workspace: str,
         tokens: Tokens,
         likely_ends: list[int],
@@ -215,7 +223,7 @@ class Planner:
             cuts = cuts[(cuts <= placed.start) | (cuts >= placed.stop)]
             if placed.stop >= self._automatic_rules.min_tokens:
                 cuts = np.union1d(cuts, np.int32(placed.stop))
-        root = [*key_root("", workspace, self._model), ask.automatic_key]
+        root = [*key_root("", workspace, self._model), checked.automatic_key]
         running = sha256(b"warmfront-steps-v1" + encode(root))
         prefixes: list[Prefix] = []
         for index, stop in enumerate(cuts.tolist()):
@@ -232,7 +240,7 @@ class Planner:
             Tokens(ids, cuts),
             prefixes[::-1],
             [
-                Write(prefix, rules.long_ttl_s if ask.long_retention else rules.short_ttl_s)
+                Write(prefix, rules.long_ttl_s if checked.long_retention else rules.short_ttl_s)
                 for prefix in written
             ],
             rules,

@@ -11,11 +11,11 @@ from ray.serve.handle import DeploymentHandle
 
 from warmfront.apis.answer import Admitted, Failed, Started
 from warmfront.monitor import CacheView
-from warmfront.server.jobs import Job, News, Tokens, is_last
-from warmfront.server.planning.ask import Ask
+from warmfront.server.jobs import Job, JobEvent, Tokens, is_last
 from warmfront.server.planning.planner import Planner
-from warmfront.server.ray.placement import CachedPrefix, JobRoute
+from warmfront.server.planning.request import CheckedRequest
 from warmfront.server.ray.replica import pack
+from warmfront.server.ray.replica_choice import CachedPrefix, JobRoute
 from warmfront.server.service import Backend
 
 logger = logging.getLogger(__name__)
@@ -31,10 +31,10 @@ class _PackedJob(Job):
 
 
 class PackingPlanner(Planner):
-    def _job(self, ask: Ask, *planned: Any, **named: Any) -> Job:
-        job = super()._job(ask, *planned, **named)
+    def _job(self, checked: CheckedRequest, *planned: Any, **named: Any) -> Job:
+        job = super()._job(checked, *planned, **named)
         parts = {field.name: getattr(job, field.name) for field in fields(job)}
-        return _PackedJob(**parts, packed=pack(job, ask))
+        return _PackedJob(**parts, packed=pack(job, checked))
 
 
 class RemoteJobs:
@@ -85,7 +85,7 @@ class RemoteJobs:
                 route.finished = True
 
 
-def _as_routed(update: News, route: JobRoute) -> News:
+def _as_routed(update: JobEvent, route: JobRoute) -> JobEvent:
     """A prefix that only another replica holds counts as evicted."""
     if isinstance(update, Admitted):
         return Admitted(cast(Started, _as_routed(update.expected, route)))

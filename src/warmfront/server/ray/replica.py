@@ -21,9 +21,9 @@ from warmfront.engine.hardware import default_host_bytes
 from warmfront.errors import InputError
 from warmfront.models.loading import load_model
 from warmfront.monitor import CacheView
-from warmfront.server.jobs import Job, News, Refused, Scope, Tokens, is_last
-from warmfront.server.planning.ask import Ask, replies_to
-from warmfront.server.ray.placement import JobRoute
+from warmfront.server.jobs import Job, JobEvent, Refused, Scope, Tokens, is_last
+from warmfront.server.planning.request import CheckedRequest, replies_to
+from warmfront.server.ray.replica_choice import JobRoute
 from warmfront.server.ray.resources import pin_to_cores
 from warmfront.server.service import Settings, open_service
 from warmfront.web.guard import is_loopback
@@ -37,11 +37,16 @@ class ReplicaInfo(NamedTuple):
     engine: EngineInfo
 
 
-def pack(job: Job, ask: Ask) -> bytes:
+def pack(job: Job, checked: CheckedRequest) -> bytes:
     """A job for `Replica.run`. Its reply cannot travel, so what makes one goes in its place."""
     names = {field.name for field in fields(Job)} - {"reply", "siblings", "notify"}
     return pickle.dumps(
-        ({name: getattr(job, name) for name in names}, ask.prompt, ask.options, ask.choices)
+        (
+            {name: getattr(job, name) for name in names},
+            checked.prompt,
+            checked.options,
+            checked.choices,
+        )
     )
 
 
@@ -87,13 +92,13 @@ class Replica:
     async def cache_view(self) -> CacheView:
         return self._service.cache_view()
 
-    async def run(self, route: JobRoute, packed: bytes) -> AsyncIterator[list[News]]:
+    async def run(self, route: JobRoute, packed: bytes) -> AsyncIterator[list[JobEvent]]:
         """Yield a job's updates, all that have gathered at a time. Cancelling frees the job."""
         parts, prompt, options, unfinished = pickle.loads(packed)
-        inbox: asyncio.Queue[Sequence[News]] = asyncio.Queue()
+        inbox: asyncio.Queue[Sequence[JobEvent]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def notify(updates: Sequence[News]) -> None:
+        def notify(updates: Sequence[JobEvent]) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, updates)
 
         chat, ids = self._service.planner.chat, parts["tokens"].ids

@@ -1,4 +1,4 @@
-"""Puts `Placement` behind Ray Serve's hook for choosing a replica. It runs in the front process."""
+"""Puts `ReplicaChooser` behind Ray Serve's routing hook. It runs in the front process."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from warmfront.server.ray.placement import JobRoute, Placement
+from warmfront.server.ray.replica_choice import JobRoute, ReplicaChooser
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
     """A call's first argument is a job's `JobRoute`, or the key of the entry that it concerns."""
 
     def initialize_state(self, **kwargs: Any) -> None:
-        self._placement = Placement()
+        self._chooser = ReplicaChooser()
         self._known: set[str] = set()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
@@ -24,7 +24,7 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
         for name in named.keys() - self._known:
             recovered = named[name].replica_metadata["recovered"]
             prefixes = ((bytes.fromhex(key), ttl_s) for key, ttl_s in recovered)
-            self._placement.learn(name, prefixes, time.monotonic())
+            self._chooser.learn(name, prefixes, time.monotonic())
         if self._known - named.keys():
             logger.warning("A replica is gone and will be replaced. Running: %d.", len(named))
         elif named.keys() != self._known:
@@ -38,8 +38,8 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
         pending_request.routing_context.should_backoff = True
         named, subject = _by_name(candidate_replicas), pending_request.args[0]
         if isinstance(subject, JobRoute):
-            return [[named[self._placement.place(subject, list(named), time.monotonic())]]]
-        holders = self._placement.holders(subject, time.monotonic())
+            return [[named[self._chooser.choose(subject, list(named), time.monotonic())]]]
+        holders = self._chooser.holders(subject, time.monotonic())
         return [[named[name] for name in holders if name in named][-1:] or candidate_replicas]
 
 

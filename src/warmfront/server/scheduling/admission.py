@@ -6,7 +6,7 @@ from collections.abc import Collection
 from warmfront.engine.base import Engine, EngineInfo
 from warmfront.server.cuts import replies_equal_prefill, shared_tokens, snapshot_point
 from warmfront.server.jobs import Job
-from warmfront.server.scheduling.lookup import MAX_DRAFT_TOKENS
+from warmfront.server.scheduling.ngram_drafter import MAX_DRAFT_TOKENS
 from warmfront.server.scheduling.resuming import LEAST_SAVING_TOKENS, Resumption, resume_at
 from warmfront.server.scheduling.tasks import Task
 from warmfront.server.store.entries import Store

@@ -1,8 +1,8 @@
 """Drafts: guesses at a reply's next tokens, which one pass then checks together.
 
-A draft is what a grammar forces, or what a `Lookup` expects from the prompt, the reply and the
-workspace's recent replies. Each token is still chosen from its own logits, and a guess only decides
-whether the next row is of use. So sampling keeps its distribution.
+A draft is what a grammar forces, or what an `NgramDrafter` expects from the prompt, the reply and
+the workspace's recent replies. Each token is still chosen from its own logits, and a guess only
+decides whether the next row is of use. So sampling keeps its distribution.
 
 Unless the engine is exact, a pass that checks a draft has prefill's arithmetic, which rounds
 unlike decoding's, but alike for drafts of any length. So *where* a reply is checked depends on
@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from warmfront.engine.base import EngineInfo
 from warmfront.server.cuts import cuts_matter, lone_tokens_round_apart, replies_equal_prefill
 from warmfront.server.jobs import Job, Scope
-from warmfront.server.scheduling.lookup import MAX_DRAFT_TOKENS, Ids, Lookup
+from warmfront.server.scheduling.ngram_drafter import MAX_DRAFT_TOKENS, Ids, NgramDrafter
 
 _TIMINGS = 9
 _REMEMBERED_TOKENS = 8192
@@ -40,7 +40,7 @@ class Drafts:
             lambda: deque([info.costs.guess_share], _TIMINGS)
         )
 
-    def begin(self, job: Job, first_token: int) -> Lookup:
+    def begin(self, job: Job, first_token: int) -> NgramDrafter:
         # A repeated request sees what it saw the first time, so that it is checked alike.
         earlier, own = [], hash(job.tokens.ids.tobytes())
         for prompt, reply in self._replies.get(job.scope, {}).items():
@@ -50,16 +50,16 @@ class Drafts:
         # A recurrent state is copied before each draft, and a wrong one is partly computed again.
         margin = 3 if self._info.recurrent_pages else 1 if self._is_exact else 1.15
         overhead = margin * self._checking_passes(len(job.tokens.ids))
-        lookup = Lookup(
+        drafter = NgramDrafter(
             earlier, job.tokens.ids, job.max_tokens, overhead, self._info.costs.guess_share
         )
-        lookup.add(first_token)
-        return lookup
+        drafter.add(first_token)
+        return drafter
 
-    def end(self, job: Job, lookup: Lookup) -> None:
+    def end(self, job: Job, drafter: NgramDrafter) -> None:
         if self._remember:
             replies = self._replies.setdefault(job.scope, {})
-            replies.setdefault(hash(job.tokens.ids.tobytes()), lookup.reply[-_REMEMBERED_TOKENS:])
+            replies.setdefault(hash(job.tokens.ids.tobytes()), drafter.reply[-_REMEMBERED_TOKENS:])
             while (
                 len(replies) > _REMEMBERED_REPLIES
                 or sum(map(len, replies.values())) > _REMEMBERED_TOKENS
@@ -71,25 +71,25 @@ class Drafts:
         tokens = min(self._info.costs.draft_tokens, self._info.chunk_tokens // 4)
         return min(MAX_DRAFT_TOKENS, tokens // streams - unfed_tokens)
 
-    def draft(self, job: Job, lookup: Lookup, most: int, streams: int) -> list[int]:
+    def draft(self, job: Job, drafter: NgramDrafter, most: int, streams: int) -> list[int]:
         context_tokens, draft = len(job.tokens.ids), []
         passes = self._checking_passes(context_tokens)
         if self._info.costs.overlaps and self._is_exact:
             # Or else every stream of a large batch would follow each faint match.
-            lookup.guess_share = self._info.costs.guess_share * streams
-        if lookup.copying:
+            drafter.guess_share = self._info.costs.guess_share * streams
+        if drafter.copying:
             cost = median(self._costs[context_tokens.bit_length()])
             # Beside other streams, a token's own pass costs only its share.
-            draft = lookup.guess(most, cost * streams)
+            draft = drafter.guess(most, cost * streams)
         elif forced := job.reply.forced():
-            if not lookup.forced_rows and len(forced) + 1 > passes:
-                lookup.forced_rows = len(forced) + 1
-            draft = forced[: max(min(most, lookup.forced_rows - 1), 0)]
+            if not drafter.forced_rows and len(forced) + 1 > passes:
+                drafter.forced_rows = len(forced) + 1
+            draft = forced[: max(min(most, drafter.forced_rows - 1), 0)]
         worth_it = streams == 1 or self._is_exact or len(draft) >= 2 * passes
         if self._enabled and draft and worth_it:
             return draft
         # Without a draft, a guess that nobody expects to be right gives the same arithmetic.
-        checked = lookup.copying or lookup.forced_rows
+        checked = drafter.copying or drafter.forced_rows
         return [0] if checked and streams == 1 and lone_tokens_round_apart(self._info) else []
 
     def time(self, job: Job, rows: int, seconds: float) -> None:

@@ -41,7 +41,7 @@ from warmfront.server.scheduling.resuming import (
 from warmfront.server.scheduling.tasks import Task
 from warmfront.server.store.entries import Store
 from warmfront.server.store.segments import pages_of
-from warmfront.server.store.tiers import payers_after
+from warmfront.server.store.tiers import page_owners_after
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class Scheduler:
             hit=hit,
             evicted=any(self._store.was_lost(prefix.key, now_s) for prefix in longer),
             reused_tokens=start.reused_tokens,
-            payers=payers_after(start.base, self._info),
+            page_owners=page_owners_after(start.base, self._info),
             to_restore=deque(start.segments),
             restoring=bool(start.segments),
             announced=bool(job.said_tokens),
@@ -196,7 +196,7 @@ class Scheduler:
             return
         if hit and hit.tokens <= task.state.length:
             source = start.passed.get(hit.tokens, task.state)
-            self._store.bring_back(hit, job, source, task.payers)
+            self._store.bring_back(hit, job, source, task.page_owners)
         self._write_entries(task, start.passed)
         self._settle(task)
 
@@ -229,7 +229,7 @@ class Scheduler:
             task.to_restore.popleft()
         if task.hit and not task.to_restore and not (host and host.is_loading(task.state)):
             task.restoring = False
-            self._store.bring_back(task.hit, task.job, task.state, task.payers)
+            self._store.bring_back(task.hit, task.job, task.state, task.page_owners)
             if (length := resume_at(task.job, task.hit.tokens)) < task.state.length:
                 self._spares.make_room(1)
                 whole, task.state = task.state, open_at(self._engine, task.state, length)
@@ -263,13 +263,13 @@ class Scheduler:
 
     def _draft(self, task: Task, streams: int) -> list[int]:
         job = task.job
-        task.lookup = task.lookup or self._drafts.begin(job, task.reply_ids[0])
+        task.drafter = task.drafter or self._drafts.begin(job, task.reply_ids[0])
         # A search for something to copy can wait until the next pass is under way.
-        if task.lookup.copying or streams == 1 or not self._info.costs.overlaps:
+        if task.drafter.copying or streams == 1 or not self._info.costs.overlaps:
             task.update_lookup()
         most = self._drafts.longest(streams, len(task.unfed))
         most = min(most, job.max_tokens - task.output_tokens - 1)
-        draft = self._drafts.draft(job, task.lookup, most, streams)
+        draft = self._drafts.draft(job, task.drafter, most, streams)
         pages = 0 if task.state.recurrent else self._info.recurrent_pages
         return draft if draft and self._spares.make_room(pages) else []
 
@@ -359,7 +359,7 @@ class Scheduler:
         heading = 1 + (task.job.scoring is not None)
         start = Resumption(task.state, length, (), length, (), None, {})
         for number, sibling in enumerate(siblings, 1):
-            # After the news that the prompt is done, and before any that ends the first reply.
+            # After the event that ends the prompt, and before any that ends the first reply.
             task.updates[heading:heading] = [OfSibling(number, each) for each in sibling.updates]
             if sibling.finished:
                 continue
@@ -384,7 +384,7 @@ class Scheduler:
                 self._spares.make_room(0 if state.recurrent else self._info.recurrent_pages)
                 task.to_keep.add(state.length)  # In case that there is no room for the entry.
             paid = write.prefix.tokens > task.read_tokens
-            if self._store.write(job, write, state, self._clock(), task.payers, paid=paid):
+            if self._store.write(job, write, state, self._clock(), task.page_owners, paid=paid):
                 task.written.append(write)
                 if paid and task.hit:
                     self._store.share_last_page(task.hit, write.prefix)
@@ -405,9 +405,9 @@ class Scheduler:
         self._continued.pop(job.reply, None)
         if task := self._running.pop(job, None):
             self._promised -= Counter(task.promised)
-            if task.lookup:
+            if task.drafter:
                 task.update_lookup()
-                self._drafts.end(job, task.lookup)
+                self._drafts.end(job, task.drafter)
             task.close()
         elif job in self._waiting:
             self._waiting.remove(job)

@@ -12,10 +12,10 @@ from warmfront.cache.lookup import Prefix, Write, split_usage
 from warmfront.engine.base import Engine, Feed, State
 from warmfront.engine.choice import Chosen
 from warmfront.server.cuts import cuts_matter, feed_size
-from warmfront.server.jobs import Job, News, Scored, Tokens
-from warmfront.server.scheduling.lookup import Lookup
+from warmfront.server.jobs import Job, JobEvent, Scored, Tokens
+from warmfront.server.scheduling.ngram_drafter import NgramDrafter
 from warmfront.server.store.segments import Segment
-from warmfront.server.store.tiers import Payers
+from warmfront.server.store.tiers import PageOwners
 
 # Each has a row of logits.
 _SCORED_TOKENS_A_PASS = 128
@@ -29,7 +29,7 @@ class Task:
     hit: Prefix | None
     evicted: bool
     reused_tokens: int
-    payers: Payers
+    page_owners: PageOwners
     to_restore: deque[Segment]
     to_write: deque[Write]
     to_keep: set[int]
@@ -39,7 +39,7 @@ class Task:
     restoring: bool = False
     announced: bool = False
     """Whether the client has been told that the prompt is done."""
-    updates: list[News] = field(default_factory=list)
+    updates: list[JobEvent] = field(default_factory=list)
     """Those that the client has yet to be given."""
     written: list[Write] = field(default_factory=list)
     promised: list[bytes] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Task:
     prompt_scores: list[Chosen] = field(default_factory=list)
     siblings: list["Task"] = field(default_factory=list)
     """Those that chose their first token from its row. They have no state of their own yet."""
-    lookup: Lookup | None = None
+    drafter: NgramDrafter | None = None
     draft: list[int] = field(default_factory=list)
     taken: int = 0
     """How many tokens the last pass has added to the reply."""
@@ -119,10 +119,10 @@ class Task:
         if chosen.logprob is not None and token == chosen.token:
             self.updates.append(Scored(chosen))
         if events and isinstance(stop := events[-1], Stop):
-            self.updates += cast(list[News], events[:-1])
+            self.updates += cast(list[JobEvent], events[:-1])
             self.updates.append(Finished(stop, job.said_tokens + len(reply_ids)))
             return False
-        self.updates += cast(list[News], events)
+        self.updates += cast(list[JobEvent], events)
         return self.taken <= len(self.draft) and token == self.draft[self.taken - 1]
 
     def sibling(self, number: int) -> "Task":
@@ -143,9 +143,9 @@ class Task:
         self._forget_snapshot()
 
     def update_lookup(self) -> None:
-        if self.lookup:
-            for token in self.reply_ids[self.lookup.reply_tokens :]:
-                self.lookup.add(token)
+        if self.drafter:
+            for token in self.reply_ids[self.drafter.reply_tokens :]:
+                self.drafter.add(token)
 
     def deliver(self) -> None:
         if self.updates:

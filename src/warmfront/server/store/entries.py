@@ -20,7 +20,7 @@ from warmfront.server.store.disk import Disk
 from warmfront.server.store.quota import Quota, Units
 from warmfront.server.store.segments import Segment
 from warmfront.server.store.spare import Spares
-from warmfront.server.store.tiers import DiskTier, HostTier, MemoryTier, Payers, Stored
+from warmfront.server.store.tiers import DiskTier, HostTier, MemoryTier, PageOwners, Stored
 
 # The scheduler makes readers wait for a writer, so an entry is visible as soon as it exists.
 _ALWAYS = -math.inf
@@ -111,7 +111,14 @@ class Store:
             self._save_later(stored)
 
     def write(
-        self, job: Job, write: Write, state: State, now_s: float, payers: Payers, *, paid: bool
+        self,
+        job: Job,
+        write: Write,
+        state: State,
+        now_s: float,
+        page_owners: PageOwners,
+        *,
+        paid: bool,
     ) -> bool:
         """Keep the start of a job's state as an entry. False if there is no room for it."""
         prefix = write.prefix
@@ -127,7 +134,7 @@ class Store:
             try:
                 # A marker inside the prefix that was read comes too late for a recurrent state.
                 whole = snapshot.recurrent or not self._recurrent
-                if not whole or not self._place(stored, snapshot, payers):
+                if not whole or not self._place(stored, snapshot, page_owners):
                     self._mark_lost(stored)
                     return False
             finally:
@@ -154,13 +161,13 @@ class Store:
                 self._leave_disk(stored)
         return restored
 
-    def bring_back(self, prefix: Prefix, job: Job, state: State, payers: Payers) -> None:
+    def bring_back(self, prefix: Prefix, job: Job, state: State, page_owners: PageOwners) -> None:
         """Keep an entry that was just restored in memory too, if others can make way."""
         stored = self._stored.get(prefix.key)
         if stored is not None and stored.state is None:
             stored.tokens, stored.cache_key = job.tokens.up_to(prefix), job.cache_key
-            if self._make_room(self._memory.units_of(state, stored.length, payers)):
-                self._memory.hold(stored, state, payers)
+            if self._make_room(self._memory.units_of(state, stored.length, page_owners)):
+                self._memory.hold(stored, state, page_owners)
 
     def share_last_page(self, prefix: Prefix, longer: Prefix) -> None:
         """Move an entry onto the pages of one that continues it.
@@ -170,7 +177,7 @@ class Store:
         """
         stored, source = self._stored.get(prefix.key), self._stored.get(longer.key)
         if stored and stored.state and source and source.state and not self._recurrent:
-            self._memory.hold(stored, source.state, source.payers)
+            self._memory.hold(stored, source.state, source.page_owners)
 
     def nearest_in_memory(self, prefixes: Iterable[Prefix]) -> tuple[Stored, int] | None:
         for prefix in prefixes:
@@ -190,16 +197,16 @@ class Store:
             self._memory.release(stored)
         self.spares.clear()
 
-    def _place(self, stored: Stored, state: State, payers: Payers) -> bool:
+    def _place(self, stored: Stored, state: State, page_owners: PageOwners) -> bool:
         """Find a new entry a tier. Another workspace's entries go only as the last resort."""
-        units = self._memory.units_of(state, stored.length, payers)
+        units = self._memory.units_of(state, stored.length, page_owners)
         if not self._make_room(units):
             if self._copy_down(stored, state):
                 return True
             in_memory = [other for other in self._stored.values() if other.state]
             if not _claim(self.memory, units, stored, in_memory, self._leave_memory):
                 return self._claim_host(stored, state) or self._claim_disk(stored, state)
-        self._memory.hold(stored, state, payers)
+        self._memory.hold(stored, state, page_owners)
         return True
 
     def _claim_host(self, stored: Stored, state: State) -> bool:

@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.0005
 
-Payers = Mapping[int, Hashable]
+PageOwners = Mapping[int, Hashable]
 """For each page, the job that would have computed it had there been no spares.
 
-A page is charged once for each payer. Were it charged once in all, a spare that two entries grew
+A page is charged once for each owner. Were it charged once in all, a spare that two entries grew
 from would let more entries fit, and so change usage.
 """
 
@@ -41,7 +41,7 @@ class Stored:
     day: date | None
     cache_key: str = ""
     """Like `tokens`, unknown after a restart until it is read."""
-    payers: Payers = field(default_factory=dict)
+    page_owners: PageOwners = field(default_factory=dict)
     listed: Spare | None = None
     segments: tuple[Segment, ...] = ()
     """The room reserved for it on disk, written or not."""
@@ -59,13 +59,13 @@ class Stored:
         return listed.state if (listed := self.listed) else None
 
 
-def payers_after(base: tuple[Stored, int] | None, info: EngineInfo) -> Payers:
-    """The payers of a job that shares the whole pages among an entry's first tokens."""
-    payers: dict[int, Hashable] = defaultdict(repeat(object()).__next__)
+def page_owners_after(base: tuple[Stored, int] | None, info: EngineInfo) -> PageOwners:
+    """The page owners for a job that shares the whole pages among an entry's first tokens."""
+    page_owners: dict[int, Hashable] = defaultdict(repeat(object()).__next__)
     if base and (state := base[0].state):
         shared = state.pages[: base[1] // info.page_tokens]
-        payers.update((page, base[0].payers[page]) for page in shared)
-    return payers
+        page_owners.update((page, base[0].page_owners[page]) for page in shared)
+    return page_owners
 
 
 def _segments_of(stored: Stored, info: EngineInfo) -> tuple[Segment, ...]:
@@ -84,20 +84,20 @@ class MemoryTier:
         self._engine = engine
         self._spares = spares
 
-    def units_of(self, state: State, length: int, payers: Payers) -> Units:
+    def units_of(self, state: State, length: int, page_owners: PageOwners) -> Units:
         info = self._engine.info
         pages = state.pages[: -(-length // info.page_tokens)] + state.recurrent
-        return {(payers[page], page): info.page_bytes for page in pages}
+        return {(page_owners[page], page): info.page_bytes for page in pages}
 
-    def hold(self, stored: Stored, source: State, payers: Payers) -> None:
+    def hold(self, stored: Stored, source: State, page_owners: PageOwners) -> None:
         """Keep the entry in the first pages of `source`, in place of any that it has."""
         assert stored.tokens is not None
         snapshot = self._engine.snapshot(source, stored.length)
-        self.quota.hold(stored.workspace, self.units_of(snapshot, stored.length, payers))
+        self.quota.hold(stored.workspace, self.units_of(snapshot, stored.length, page_owners))
         self.pages.update(snapshot.pages + snapshot.recurrent)
         if replaced := self._let_go(stored):
             self._spares.drop(replaced)
-        stored.payers = payers
+        stored.page_owners = page_owners
         scope = stored.workspace, stored.cache_key
         stored.listed = self._spares.list_entry(scope, stored.tokens, snapshot)
 
@@ -110,7 +110,9 @@ class MemoryTier:
         listed, stored.listed = stored.listed, None
         if listed:
             state = listed.state
-            self.quota.release(stored.workspace, self.units_of(state, state.length, stored.payers))
+            self.quota.release(
+                stored.workspace, self.units_of(state, state.length, stored.page_owners)
+            )
             for page in state.pages + state.recurrent:
                 self.pages[page] -= 1
                 if not self.pages[page]:

@@ -19,7 +19,7 @@ MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(kw_only=True)
-class Ask:
+class CheckedRequest:
     """A valid request, in the terms of the Messages API whatever its dialect."""
 
     body: dict[str, Any]
@@ -59,5 +59,5 @@ class Endpoint(NamedTuple):
     id_prefix: str
     count_path: str | None
     """Under its own path, the route that only counts tokens."""
-    read: Callable[[dict[str, Any], Rules, bool], Ask]
+    read: Callable[[dict[str, Any], Rules, bool], CheckedRequest]
     """Its last argument says whether the model reads images."""

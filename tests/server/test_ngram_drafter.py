@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from warmfront.server.scheduling.lookup import Lookup
+from warmfront.server.scheduling.ngram_drafter import NgramDrafter
 
 
 def after(prompt, reply):
-    lookup = Lookup([], np.int32(prompt), 300, overhead=1, guess_share=0.07)
+    drafter = NgramDrafter([], np.int32(prompt), 300, overhead=1, guess_share=0.07)
     for token in reply:
-        lookup.add(token)
-    return lookup
+        drafter.add(token)
+    return drafter
 
 
 def test_equal_matches_vote():

@@ -10,13 +10,13 @@ import pytest
 from warmfront.cache.lookup import Prefix
 from warmfront.cli import main
 from warmfront.errors import InputError
-from warmfront.server.ray.placement import (
+from warmfront.server.ray.replica_choice import (
     BRANCHES_PER_COPY,
     LOAD_FACTOR,
     LOAD_SLACK,
     CachedPrefix,
     JobRoute,
-    Placement,
+    ReplicaChooser,
 )
 from warmfront.server.ray.resources import ReplicaResources, cpus_of, resources_per_replica
 
@@ -30,65 +30,65 @@ def route(*blocks):
     )
 
 
-def visit(placement, *blocks, replicas="ab", now_s=0.0):
+def visit(chooser, *blocks, replicas="ab", now_s=0.0):
     """Place a request that ends before the next one comes."""
     request = route(*blocks)
-    chosen = placement.place(request, replicas, now_s)
+    chosen = chooser.choose(request, replicas, now_s)
     request.finished = True
     return chosen
 
 
 def test_new_conversations_take_turns_and_then_return_to_their_replica():
-    placement = Placement()
+    chooser = ReplicaChooser()
     homes = []
     for name in range(6):
-        homes.append(visit(placement, name, replicas="abc"))
-        visit(placement, 0, *range(name + 1), replicas="abc")
+        homes.append(visit(chooser, name, replicas="abc"))
+        visit(chooser, 0, *range(name + 1), replicas="abc")
 
     assert homes == list("abcabc")
-    assert [visit(placement, name, "next", replicas="cba") for name in range(6)] == homes
+    assert [visit(chooser, name, "next", replicas="cba") for name in range(6)] == homes
 
 
 def test_the_longest_prefix_wins_over_a_shorter_one_on_an_idler_replica():
-    placement = Placement()
-    placement.learn("a", [(b"system", 300)], 0)
-    placement.learn("b", [(b"system", 300), (b"system/mine", 300)], 0)
-    placement.place(route("other"), "b", 0)
+    chooser = ReplicaChooser()
+    chooser.learn("a", [(b"system", 300)], 0)
+    chooser.learn("b", [(b"system", 300), (b"system/mine", 300)], 0)
+    chooser.choose(route("other"), "b", 0)
 
-    assert visit(placement, "system", "mine", "more") == "b"
-    assert visit(placement, "system", "theirs") == "a"
+    assert visit(chooser, "system", "mine", "more") == "b"
+    assert visit(chooser, "system", "theirs") == "a"
 
 
 def test_a_prefix_draws_requests_only_while_it_lives():
-    placement = Placement()
-    homes = [visit(placement, "system", now_s=now_s) for now_s in (0, 299, 598, 898)]
+    chooser = ReplicaChooser()
+    homes = [visit(chooser, "system", now_s=now_s) for now_s in (0, 299, 598, 898)]
 
     assert homes == list("aaab")
 
 
 def test_a_burst_stays_with_its_writer_until_the_prefix_is_hot():
-    placement = Placement()
-    homes = [placement.place(route("system", number), "abc", 0) for number in range(30)]
+    chooser = ReplicaChooser()
+    homes = [chooser.choose(route("system", number), "abc", 0) for number in range(30)]
 
     assert homes[:12] == list("aaaabbbbcccc")
     assert Counter(homes) == dict.fromkeys("abc", 10)
 
 
 def test_a_conversation_leaves_only_a_replica_that_is_far_busier():
-    placement = Placement()
+    chooser = ReplicaChooser()
     for name in range(20):
-        visit(placement, name, replicas="a")
+        visit(chooser, name, replicas="a")
     requests = [route(name, "next") for name in range(20)]
-    homes = [placement.place(request, "ab", 0) for request in requests]
+    homes = [chooser.choose(request, "ab", 0) for request in requests]
 
     assert homes[: LOAD_SLACK + 1] == ["a"] * LOAD_SLACK + ["b"]
     assert {request.known_tokens for request in requests} == {1000}
 
 
 def test_a_prefix_that_many_conversations_grow_from_spreads_without_any_load():
-    placement = Placement()
-    homes = [visit(placement, "system", number) for number in range(200)]
-    readers = [visit(placement, "document") for _ in range(200)]
+    chooser = ReplicaChooser()
+    homes = [visit(chooser, "system", number) for number in range(200)]
+    readers = [visit(chooser, "document") for _ in range(200)]
 
     assert homes.index("b") == BRANCHES_PER_COPY + 1
     assert Counter(homes[100:]) == {"a": 50, "b": 50}
@@ -96,32 +96,32 @@ def test_a_prefix_that_many_conversations_grow_from_spreads_without_any_load():
 
 
 def test_a_lost_replica_hands_its_conversations_over_for_good():
-    placement = Placement()
-    assert visit(placement, "system", 1) == "a"
+    chooser = ReplicaChooser()
+    assert visit(chooser, "system", 1) == "a"
     moved = route("system", 1, 2)
 
-    assert placement.place(moved, "b", 0) == "b"
+    assert chooser.choose(moved, "b", 0) == "b"
     assert moved.known_tokens == 2000
-    assert visit(placement, "system", 1, 2, 3, replicas="cb") == "b"
+    assert visit(chooser, "system", 1, 2, 3, replicas="cb") == "b"
 
 
 def test_placing_a_request_again_counts_it_once():
-    placement, request = Placement(), route("system")
+    chooser, request = ReplicaChooser(), route("system")
 
-    assert {placement.place(request, "ab", 0) for _ in range(50)} == {"a"}
+    assert {chooser.choose(request, "ab", 0) for _ in range(50)} == {"a"}
 
 
 def test_the_least_recently_used_keys_are_forgotten():
-    placement = Placement(max_keys=2)
+    chooser = ReplicaChooser(max_keys=2)
     for name in ("first", "second", "first", "third"):
-        visit(placement, name)
+        visit(chooser, name)
 
-    assert [placement.holders(key, 0) for key in (b"first", b"second")] == [["a"], []]
+    assert [chooser.holders(key, 0) for key in (b"first", b"second")] == [["a"], []]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_traffic_passes_the_bound_on_load(seed):
-    chance, placement, running = random.Random(seed), Placement(), {}
+    chance, chooser, running = random.Random(seed), ReplicaChooser(), {}
     for _ in range(1500):
         if running and chance.random() < 0.45:
             ended = chance.choice(list(running))
@@ -130,7 +130,7 @@ def test_no_traffic_passes_the_bound_on_load(seed):
             continue
         loads = Counter(running.values())
         request = route(*(int(chance.expovariate(2)) for _ in range(chance.randint(1, 5))))
-        running[request] = chosen = placement.place(request, "abcd", 0)
+        running[request] = chosen = chooser.choose(request, "abcd", 0)
 
         assert loads[chosen] < LOAD_FACTOR * min(loads[name] for name in "abcd") + LOAD_SLACK
 

@@ -37,7 +37,7 @@ class _Vote(NamedTuple):
     """Each a token further on."""
 
 
-class Lookup:
+class NgramDrafter:
     """One reply's guesses, and how often a match of each length has been right."""
 
     def __init__(

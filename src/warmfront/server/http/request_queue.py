@@ -1,4 +1,4 @@
-"""Who gets in: uploads, and the places in the queue, which workspaces share fairly."""
+"""Limits on uploads, and a queue whose slots the workspaces share fairly."""
 
 import asyncio
 from collections import Counter
@@ -18,22 +18,22 @@ UPLOAD_S = 300.0
 
 
 @dataclass(eq=False)
-class Place:
+class QueueSlot:
     workspace: str
     displace: Callable[[], None] | None = None
     """Refuses its request. It is set only until that has begun to answer."""
 
 
-class Door:
+class RequestQueue:
     """Call it on the server's event loop."""
 
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self._places: dict[Place, None] = {}
+        self._slots: dict[QueueSlot, None] = {}
         self._uploading_bytes: Counter[str] = Counter()
 
     async def read_body(self, request: Request, workspace: str) -> bytes:
-        """An upload holds no place in the queue, so a stalled one keeps nobody out."""
+        """An upload holds no slot in the queue, so a stalled one keeps nobody out."""
         too_large = ApiError(413, f"Request exceeds the maximum size of {MAX_BODY_BYTES >> 20} MB.")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
@@ -57,24 +57,24 @@ class Door:
         return b"".join(chunks)
 
     @contextmanager
-    def place(self, workspace: str) -> Iterator[Place]:
-        if len(self._places) >= self._max_queue:
+    def slot(self, workspace: str) -> Iterator[QueueSlot]:
+        if len(self._slots) >= self._max_queue:
             self._make_room(workspace)
-        self._places[place := Place(workspace)] = None
+        self._slots[slot := QueueSlot(workspace)] = None
         try:
-            yield place
+            yield slot
         finally:
-            self._places.pop(place, None)
+            self._slots.pop(slot, None)
 
     def overloaded(self) -> ApiError:
         return ApiError(529, f"Overloaded: {self._max_queue} requests are in the queue.")
 
     def _make_room(self, workspace: str) -> None:
         """Displace the newest request of the workspace that holds most, if that evens them out."""
-        held = Counter(place.workspace for place in self._places)
-        newest_first = (place for place in reversed(self._places) if place.displace)
-        place = max(newest_first, key=lambda place: held[place.workspace], default=None)
-        if not place or not place.displace or held[place.workspace] < held[workspace] + 2:
+        held = Counter(slot.workspace for slot in self._slots)
+        newest_first = (slot for slot in reversed(self._slots) if slot.displace)
+        slot = max(newest_first, key=lambda slot: held[slot.workspace], default=None)
+        if not slot or not slot.displace or held[slot.workspace] < held[workspace] + 2:
             raise self.overloaded()
-        del self._places[place]
-        place.displace()
+        del self._slots[slot]
+        slot.displace()

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from warmfront.cache.lookup import Prefix
+from warmfront.cache.prompt_cache import Entry
 
 HOT_REQUESTS = 4
 """This many running on one prefix, and this many more than elsewhere, spread it."""
@@ -30,7 +31,7 @@ class CachedPrefix(NamedTuple):
     """A prefix that a replica holds, or will hold once a request has run."""
 
     key: bytes
-    ttl_s: float
+    ttl_s: int
 
 
 @dataclass(eq=False)
@@ -41,52 +42,52 @@ class JobRoute:
     """Longest first."""
     writes: Sequence[CachedPrefix] = ()
     known_tokens: int = 0
-    """Set when it is placed: the longest prefix sent to any replica, even one that is gone."""
+    """Set by `choose`: the longest prefix sent to any replica, even one that is gone."""
     finished: bool = False
     """Set by the sender, from any thread, once the request no longer loads its replica."""
 
 
 @dataclass(slots=True)
 class _PrefixCopies:
-    ttl_s: float
-    expires_s: dict[str, float] = field(default_factory=dict)
+    ttl_s: int
+    entries: dict[str, Entry] = field(default_factory=dict)
     """By replica, the one used last at the end."""
     branches: int = 0
 
     def holders(self, now_s: float) -> list[str]:
-        return [replica for replica, end_s in self.expires_s.items() if now_s < end_s]
+        return [replica for replica, entry in self.entries.items() if entry.is_live(now_s)]
 
 
 class _RunningRequest(NamedTuple):
     replica: str
-    ttls_s: dict[bytes, float]
+    ttls_s: dict[bytes, int]
     """By the key of each prefix that it reads or writes."""
 
 
-class Placement:
+class ReplicaChooser:
     def __init__(self, max_keys: int = MAX_KEYS) -> None:
         self._copies: FIFOCache[bytes, _PrefixCopies] = FIFOCache(max_keys)
         self._requests: dict[JobRoute, _RunningRequest] = {}
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
 
-    def learn(self, replica: str, prefixes: Iterable[tuple[bytes, float]], now_s: float) -> None:
+    def learn(self, replica: str, prefixes: Iterable[tuple[bytes, int]], now_s: float) -> None:
         """Note that a replica holds these keys, each for its lifetime from now."""
         for key, ttl_s in prefixes:
             # Setting a key again makes it the last to be dropped.
             copies = self._copies[key] = self._copies.get(key) or _PrefixCopies(ttl_s)
             copies.ttl_s = max(copies.ttl_s, ttl_s)
-            copies.expires_s = {each: copies.expires_s[each] for each in copies.holders(now_s)}
-            copies.expires_s.pop(replica, None)
-            copies.expires_s[replica] = now_s + copies.ttl_s
+            copies.entries = {each: copies.entries[each] for each in copies.holders(now_s)}
+            copies.entries.pop(replica, None)
+            copies.entries[replica] = Entry(copies.ttl_s, now_s, now_s)
 
     def holders(self, key: bytes, now_s: float) -> list[str]:
         """The replicas that were sent a prefix within its lifetime, the latest last."""
         copies = self._copies.get(key)
         return copies.holders(now_s) if copies else []
 
-    def place(self, route: JobRoute, replicas: Sequence[str], now_s: float) -> str:
-        """Choose one of the live replicas. Placing a route again takes back the earlier choice."""
+    def choose(self, route: JobRoute, replicas: Sequence[str], now_s: float) -> str:
+        """Choose one of the live replicas. Choosing again takes back the earlier choice."""
         self._requests.pop(route, None)
         running = self._running(replicas)
         longest: dict[str, Prefix] = {}
