@@ -6,6 +6,7 @@ from functools import partial
 
 import openai
 import pytest
+from openai.types.responses import ResponseToolSearchCall
 
 from tests.chat.templates import REWRITES_HISTORY
 from tests.engine.tiny import write_tiny_model
@@ -55,6 +56,51 @@ def test_a_stream_adds_up_to_items_of_every_kind(live, reasoning):
         assert (patch.type, patch.input) == ("custom_tool_call", "a")
         assert (listing.namespace, listing.name) == ("files", "list")
     assert (whole.status, whole.model) == ("completed", live.service.model_name)
+
+
+SEARCH = {
+    "type": "tool_search",
+    "execution": "client",
+    "description": "Finds tools.",
+    "parameters": {"type": "object", "properties": {"query": {"type": "string"}}},
+}
+
+
+def test_the_model_calls_a_clients_tool_search_and_then_the_tool_that_it_found(live):
+    client, searching = live.openai(), call("tool_search", query="time")
+    request = {"model": "any", "input": "What time is it?", "tools": [SEARCH]}
+    with live.saying(searching, searching, call("clock")):
+        whole = client.responses.create(**request)
+        with client.responses.stream(**request) as stream:
+            events = list(stream)
+        found = {"type": "tool_search_output", "call_id": whole.output[0].call_id, "tools": [CLOCK]}
+        after = client.responses.create(
+            **request | {"input": [found]}, previous_response_id=whole.id
+        )
+
+    added, done = (event for event in events if not hasattr(event, "response"))
+    assert (added.type, added.item.status) == ("response.output_item.added", "in_progress")
+    assert done.type == "response.output_item.done"
+    for item in (*whole.output, done.item, *events[-1].response.output):
+        ResponseToolSearchCall.model_validate(item.to_dict())
+        assert (item.execution, item.status) == ("client", "completed")
+        assert (item.arguments, item.model_extra) == ({"query": "time"}, {})
+    assert [(item.type, item.name) for item in after.output] == [("function_call", "clock")]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"type": "tool_search"},
+        {"type": "allowed_tools", "mode": "required", "tools": [{"type": "tool_search"}]},
+    ],
+)
+def test_a_tool_search_can_be_forced_unless_it_is_the_hosted_one(live, choice):
+    ask = partial(live.openai().responses.create, model="any", input="Go.", max_output_tokens=20)
+
+    assert ask(tools=[CLOCK, SEARCH], tool_choice=choice).output[0].type == "tool_search_call"
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        ask(tools=[CLOCK, {"type": "tool_search"}], tool_choice=choice)
 
 
 def test_history_sent_referred_to_or_chained_is_one_prompt_and_is_read(live):

@@ -20,6 +20,7 @@ from warmfront.prompt.jsontext import Fields, decode, encode
 
 FREEFORM_KEY = "input"
 """The one argument that carries a freeform tool's input."""
+SEARCH_CALL = "tool_search_call"
 
 ECHOED: Fields = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
@@ -73,6 +74,11 @@ def stream(answer: Answer, update: Update) -> bytes:
         return event(_status(answer), response=whole(answer))
     index = len(answer.blocks) - 1
     item = _item(answer, index, done=isinstance(update, BlockStop))
+    if item["type"] == SEARCH_CALL:
+        # The API has no events for a search's arguments, which come with the finished item.
+        stage = "added" if isinstance(update, BlockStart) else "done"
+        is_delta = isinstance(update, Delta)
+        return b"" if is_delta else event(f"output_item.{stage}", output_index=index, item=item)
     place = {"output_index": index, "item_id": item["id"]}
     name, part_name, holder = _names(answer, item)
     place |= {f"{holder}_index": 0} if part_name else {}
@@ -134,7 +140,11 @@ def _item(answer: Answer, index: int, *, done: bool) -> Fields:
         item |= answer.call_fields.get(start.tool_name, {})
         if item["type"] == "function_call":
             return item | {"arguments": text}
-        value = decode(text).get(FREEFORM_KEY, "") if text else ""
+        arguments = decode(text) if text else {}
+        if item["type"] == SEARCH_CALL:
+            del item["name"]
+            return item | {"arguments": arguments}
+        value = arguments.get(FREEFORM_KEY, "")
         return item | {"input": value if isinstance(value, str) else encode(value).decode()}
     if start.kind == "text":
         item |= {"type": "message", "role": "assistant"}

@@ -1,6 +1,7 @@
 """Reads a request of OpenAI's Responses API by translating it to the Messages dialect.
 
 A freeform tool becomes a function of one string, and a tool in a namespace gets a longer name.
+A tool search that the client runs becomes a function named `tool_search`.
 """
 
 import logging
@@ -12,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.apis.errors import ApiError
-from warmfront.apis.openai_responses.response import ECHOED, FREEFORM_KEY
+from warmfront.apis.openai_responses.response import ECHOED, FREEFORM_KEY, SEARCH_CALL
 from warmfront.cache.rules import Rules
 from warmfront.chat.base import ReplyOptions
 from warmfront.prompt.jsontext import Fields
@@ -36,7 +37,7 @@ from warmfront.server.planning.request import MAX_MESSAGES, CheckedRequest
 logger = logging.getLogger(__name__)
 
 _CALLS = ("function_call", "custom_tool_call")
-_SEARCH_RESULT = "tool_search_output"
+_SEARCH, _SEARCH_RESULT = "tool_search", "tool_search_output"
 _RESULTS = ("function_call_output", "custom_tool_call_output", _SEARCH_RESULT)
 _SETTINGS = ("additional_tools", "configuration_update")
 _FREEFORM = {
@@ -47,12 +48,13 @@ _FREEFORM = {
 
 
 class _Named(BaseModel):
+    type: str = ""
     name: str = ""
     namespace: str | None = None
 
     @property
     def full_name(self) -> str:
-        return _full_name(self.namespace, self.name)
+        return _SEARCH if self.type == _SEARCH else _full_name(self.namespace, self.name)
 
 
 class _Item(_Named):
@@ -79,6 +81,7 @@ class _InputFormat(BaseModel):
 class _ResponsesTool(Function):
     type: str
     name: str = ""
+    execution: str | None = None
     format: _InputFormat = _InputFormat()
     tools: list["_ResponsesTool"] = Field([])
 
@@ -90,7 +93,9 @@ class _ToolUpdate(BaseModel):
 
 
 class _ResponsesToolChoice(_Named):
-    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    type: Literal[
+        "auto", "none", "required", "function", "custom", "tool_search", "allowed_tools"
+    ] = "auto"
     mode: Literal["auto", "required"] = "auto"
     tools: list[_Named] = []
 
@@ -201,6 +206,8 @@ def _tools(tools: list[_ResponsesTool], namespace: str = "") -> Iterator[tuple[F
                 said.append(f"It must follow this {tool.format.syntax} grammar:\n{grammar}")
             definition |= {"description": "\n".join(said).strip(), "input_schema": _FREEFORM}
             yield definition | {"strict": True}, named | {"type": "custom_tool_call"}
+        elif tool.type == _SEARCH and tool.execution == "client":
+            yield definition | {"name": _SEARCH}, {"type": SEARCH_CALL, "execution": "client"}
         else:
             _log_left_out(tool.type[:64])
 
@@ -248,8 +255,8 @@ def _blocks(
     if item.type == "reasoning":
         text = "\n\n".join(part.text or "" for part in item.content or item.summary)
         return [thought_block(text)] if text else []
-    if item.type == "tool_search_call":
-        return [call_block(item.call_id or "tool_search", "tool_search", item.arguments)]
+    if item.type == SEARCH_CALL:
+        return [call_block(item.call_id or _SEARCH, _SEARCH, item.arguments)]
     if item.type not in (*_CALLS, *_RESULTS):
         if item.type.endswith("_call") and not item.call_id:
             return []  # A hosted tool ran elsewhere, and the answer that follows has its findings.
@@ -266,7 +273,7 @@ def _blocks(
 def _found_tools(item: _Item, offered: Collection[str]) -> list[Fields]:
     names = [tool["name"] for tool, _ in _tools(item.tools if isinstance(item.tools, list) else [])]
     found = [{"type": "tool_reference", "tool_name": name} for name in names if name in offered]
-    return [{"type": "tool_result", "tool_use_id": item.call_id or "tool_search", "content": found}]
+    return [{"type": "tool_result", "tool_use_id": item.call_id or _SEARCH, "content": found}]
 
 
 def _options(request: _ResponsesRequest) -> ReplyOptions:
