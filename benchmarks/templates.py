@@ -64,7 +64,7 @@ SCHEMA = {
     "required": ["path", "mode", "tags"],
 }
 TOOLS = [
-    {"name": "edit", "description": "Edits a file.", "input_schema": SCHEMA},
+    {"name": "edit", "description": "Edits a résumé.", "input_schema": SCHEMA},
     {
         "name": "edit_log",
         "description": "Lists edits.",
@@ -92,7 +92,7 @@ def user(text):
 
 
 def result(at):
-    return {"role": "tool", "text": f'Result {at}: "done"\nFine.', "call": CALLS[at]}
+    return {"role": "tool", "text": f'Result {at}: "done"\nVoilà.', "call": CALLS[at]}
 
 
 SYSTEM, ASKED = {"role": "system", "text": "The rules."}, user("Question one?")
@@ -275,6 +275,11 @@ def compare(subject, turns, tools, thinking):
         ending = theirs[theirs.rindex(turns[-1]["text"]) :]
         if not theirs.startswith(kept) and ours.startswith(kept) and ours.endswith(ending):
             return "history kept"
+    # Does the template frame the same turns as we do, once the system text is taken away?
+    if turns[0] == SYSTEM and (bare := subject.theirs(turns[1:], tools, thinking)):
+        head, asked = theirs.partition(ASKED["text"])[0], bare.find(ASKED["text"])
+        if ours == head + bare[asked:]:
+            return "framed as without system text"
     return None
 
 
@@ -382,9 +387,7 @@ def main():
         paths = sorted(arguments.folder.glob("*.jinja"))
         passed = [check(path, renderer, arguments.show) for path in paths]
     counts = [passed.count(each) for each in (True, False, None)]
-    print(
-        "{} templates pass, {} fail, and {} are refused as holding no conversation.".format(*counts)
-    )
+    print("{} templates pass, {} fail, and {} are refused.".format(*counts))
     return 0 if True in passed and False not in passed else 1
 
 

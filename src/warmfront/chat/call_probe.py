@@ -41,6 +41,9 @@ def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSynt
         return None
     syntax, pattern = body
     one, two = (_around(pattern, _written(template, letter, _NUMBERS)) for letter in "CD")
+    if len(two) == 3 and (numbered := _numbered_heads(one[0], two[1])):
+        first_index, one[0], two[1] = numbered
+        syntax = syntax._replace(first_index=first_index)
     before, after = one[0].removeprefix(common_start(one[0], to_assistant)), one[-1]
     for thought in THOUGHTS:
         before = before.rpartition(thought.closer)[2]
@@ -66,15 +69,31 @@ def probe_calls(template: Template, to_assistant: str, to_user: str) -> CallSynt
         syntax = syntax._replace(head=before, tail=after if ends_turn else "")
     if not (before or syntax.arguments_key):
         return None  # Nothing would tell a call from text.
+    ascii_only = "\\u00e9" in _written(template, "C", {"zqa": ["é"]})
+    syntax = syntax._replace(ascii_only=ascii_only)
     if syntax.fields:
-        syntax = _with_values(template, syntax, syntax.fields)
+        syntax = _with_values(template, syntax, syntax.fields._replace(ascii_only=ascii_only))
+    if INDEX in syntax.frame[0]:
+        second_round = template.write("UCRCR", arguments=_NUMBERS).partition(mark(2))[2]
+        syntax = syntax._replace(counts_across_turns=spelt(syntax, _NUMBERS, 1) in second_round)
     return syntax if all(_agrees(template, syntax, each) for each in (_STRINGS, _QUOTED)) else None
 
 
-def spelt(syntax: CallSyntax, arguments: dict[str, Any]) -> str:
-    """The first call of a made-up turn."""
-    blanks = {NAME: NAME, CALL_ID: CALL_ID, INDEX: str(syntax.first_index)}
+def spelt(syntax: CallSyntax, arguments: dict[str, Any], earlier_calls: int = 0) -> str:
+    """A made-up call, numbered as if so many were counted before it."""
+    blanks = {NAME: NAME, CALL_ID: CALL_ID, INDEX: str(syntax.first_index + earlier_calls)}
     return "".join(map(str, syntax.spell(arguments, blanks, lambda text: [text])))
+
+
+def _numbered_heads(first: str, second: str) -> tuple[int, str, str] | None:
+    """Where a number stands before each of two calls: the first, and both texts with a blank."""
+    shared = common_end(first, second)
+    (*start, number), (*middle, following) = (
+        atoms(each.removesuffix(shared)) or [""] for each in (first, second)
+    )
+    if (number, following) not in (("0", "1"), ("1", "2")):
+        return None
+    return int(number), "".join([*start, INDEX, shared]), "".join([*middle, INDEX, shared])
 
 
 def _turn_end(to_user: str) -> str | None:

@@ -20,7 +20,7 @@ _KEPT_CHARS = 2**20
 _SECRET = f"x{secrets.token_hex(16)}x"
 _SCHEMA = {
     "type": "object",
-    "properties": {"value": {"type": "string", "description": "Zq value"}},
+    "properties": {"value": {"type": "string", "description": "Zq valué"}},
     "required": ["value"],
 }
 _PROBES = [
@@ -41,8 +41,8 @@ def write_probes(template: Template, shape: str) -> str:
 
 def candidates(template: Template, vocabulary: Vocabulary) -> Iterator[Definitions]:
     """JSON comes first, since it is written without running the template."""
-    for wrapped, indent in product((True, False), (None, 2, 4)):
-        yield _as_json(ToolSyntax(wrapped, indent))
+    for ascii_only, wrapped, indent in product((False, True), (True, False), (None, 2, 4)):
+        yield _as_json(ToolSyntax(wrapped, indent, ascii_only))
     if found := _probe_texts(template):
         yield Definitions(found, _TemplateWriter(template, vocabulary).spell)
 

@@ -27,7 +27,7 @@ _Variables = tuple[tuple[str, str | int], ...]
 def load_chat_format(
     model: Model, images: ImageReader | None = None, borrowed: TextEncoder | None = None
 ) -> ChatFormat:
-    """Raises `InputError` if the model's template cannot hold a conversation."""
+    """Raises `InputError` if the model's template cannot hold a conversation, or be read."""
     return _TemplateFormat(model, images, borrowed)
 
 

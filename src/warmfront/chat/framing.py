@@ -7,7 +7,7 @@ what is already written.
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise, product, zip_longest
 from typing import NamedTuple
 
 from warmfront.chat import definitions
@@ -21,6 +21,9 @@ from warmfront.chat.syntax import (
     THOUGHTS,
     CallSyntax,
     ThoughtSyntax,
+    atoms,
+    common_end,
+    common_start,
 )
 from warmfront.chat.template import THOUGHT_MARK, Template, between, mark
 from warmfront.chat.vocabulary import Vocabulary
@@ -51,6 +54,8 @@ class NativeTools:
     definitions: Definitions
     after_system: bool
     quotes_results: bool
+    ascii_results: bool
+    """Whether it also escapes all but ASCII in the results that it quotes."""
     short_ids: bool
     """Whether it insists on ids of nine characters, as Mistral's do."""
     heads: dict[bool, Framing]
@@ -84,6 +89,8 @@ def probe_template(template: Template, vocabulary: Vocabulary) -> TemplateFramin
     if has_own_framing and _gap(template, MID_SYSTEM, ASSISTANT):
         kinds.append(MID_SYSTEM)
     calls = probe_calls(template, framing[USER, ASSISTANT], framing[ASSISTANT, USER])
+    if calls and not vocabulary.stop_ids.isdisjoint(vocabulary.parse(calls.opener + calls.head)):
+        calls = None  # The reply would end where a call begins.
     results = _results(template, calls) if calls and (START, SYSTEM) in framing else {}
     tools = _native_tools(template, vocabulary) if results else None
     calls = calls if calls and tools else PLAIN_CALLS
@@ -158,8 +165,9 @@ def _trim(template: Template, kind: str) -> Trim:
     return Trim(left, right)
 
 
-def _call(calls: CallSyntax, position: int) -> str:
-    return spelt(calls, {"value": mark(position)})
+def _call(calls: CallSyntax, position: int, earlier_turns: int = 0) -> str:
+    """A turn's first call, after so many turns of one call each."""
+    return spelt(calls, {"value": mark(position)}, earlier_turns * calls.counts_across_turns)
 
 
 def _results(template: Template, calls: CallSyntax) -> Framing:
@@ -168,14 +176,31 @@ def _results(template: Template, calls: CallSyntax) -> Framing:
     further = _gap(template, RESULT, RESULT)
     if first is None or further is None or _gap(template, RESULT, ASSISTANT) is None:
         return {}
-    after_text = first.removeprefix(calls.closer)
-    if calls.fields and INDEX in calls.after_name:
+    # A result may quote a number, which is then all that a second round changes.
+    later = between(template.write("UCRCR"), _call(calls, 3, 1), mark(4), blanks=True)
+    if calls.counts_across_turns:
+        later_further = between(template.write("UCRDRR"), mark(4), mark(5), blanks=True)
+        first, further = _numbered(first, later), _numbered(further, later_further)
+        if first is None or further is None:
+            return {}
+    elif calls.fields and INDEX in calls.after_name:
         # A result quotes its call's number in the same words.
         label = re.escape(calls.after_name.partition(INDEX)[0].split()[-1])
-        first, after_text, further = (
-            re.sub(rf"({label})\d+", rf"\g<1>{INDEX}", x) for x in (first, after_text, further)
-        )
+        first, further = (re.sub(rf"({label})\d+", rf"\g<1>{INDEX}", x) for x in (first, further))
+    else:
+        third = between(template.write("UDRRR"), mark(3), mark(4), blanks=True)
+        if INDEX in f"{_numbered(first, later)}{_numbered(further, third)}":
+            return {}  # Results are counted in a way that calls are not.
+    after_text = first.removeprefix(calls.closer)
     return {(CALL, RESULT): first, (ASSISTANT, RESULT): after_text, (RESULT, RESULT): further}
+
+
+def _numbered(gap: str, later: str | None) -> str | None:
+    """The gap, with a blank for each number that is one more later. None if other parts differ."""
+    pairs = list(zip_longest(atoms(gap), atoms(later or ""), fillvalue=""))
+    if any(a != b and not (a.isdecimal() and b == str(int(a) + 1)) for a, b in pairs):
+        return None
+    return "".join(a if a == b else INDEX for a, b in pairs)
 
 
 def _native_tools(template: Template, vocabulary: Vocabulary) -> NativeTools | None:
@@ -189,8 +214,9 @@ def _native_tools(template: Template, vocabulary: Vocabulary) -> NativeTools | N
         }
         if all(heads.values()):
             quotes_results = f'\\"{mark(2)}' in template.write("UCR", around='"{}')
+            ascii_results = f"\\u00e9{mark(2)}" in template.write("UCR", around="é{}")
             short_ids = not template.write("UCR", call_id=CALL_ID * 2)
-            return NativeTools(candidate, after, quotes_results, short_ids, heads)
+            return NativeTools(candidate, after, quotes_results, ascii_results, short_ids, heads)
     return None
 
 
@@ -200,12 +226,13 @@ def _native_calls(template: Template, calls: CallSyntax, others: list[str]) -> F
     gaps = {(PREFACE, CALL): between(prefaced, mark(1), spelt(calls, {}))}
     for left in others:
         at = len(lead_in := _LEAD_IN[left])
-        gaps[left, CALL] = between(template.write(lead_in + "CR"), mark(at - 1), _call(calls, at))
+        call = _call(calls, at, lead_in.count(CALL))
+        gaps[left, CALL] = between(template.write(lead_in + "CR"), mark(at - 1), call)
         prefaced = template.write(lead_in + "PR", arguments={})
         gaps[left, PREFACE] = between(prefaced, mark(at - 1), mark(at))
     if template.write("UDR").count(mark(1)) < 2 and calls.head and not calls.tail:
         # Each call is a message, which only the framing ends.
-        gaps[CALL, CALL] = between(template.write("UCCR"), _call(calls, 1), _call(calls, 2))
+        gaps[CALL, CALL] = between(template.write("UCCR"), _call(calls, 1), _call(calls, 2, 1))
     return {pair: gap for pair, gap in gaps.items() if gap is not None}
 
 
@@ -218,23 +245,25 @@ def _thoughts(
     replies: dict[tuple[str, bool], str],
 ) -> tuple[ThoughtSyntax | None, Framing]:
     """The syntax of a thought, and the framing around one, if the model thinks."""
+    known = [*THOUGHTS]
     found: Framing = {}
+    if own := _own_thought(template, framing[USER, ASSISTANT]):
+        known.append(own)
     for block, left, (letters, right) in product(
         (False, True), others, (("cR", CALL), ("a", ASSISTANT))
     ):
         at = len(_LEAD_IN[left])
         text = template.write(_LEAD_IN[left] + letters, thought_block=block, enable_thinking=True)
         before = between(text, mark(at - 1), THOUGHT_MARK)
-        after = between(text, THOUGHT_MARK, _call(calls, at) if right == CALL else mark(at))
-        if before is not None and any(before.rstrip().endswith(x.opener) for x in THOUGHTS):
+        call = _call(calls, at, _LEAD_IN[left].count(CALL))
+        after = between(text, THOUGHT_MARK, call if right == CALL else mark(at))
+        if before is not None and any(before.rstrip().endswith(x.opener) for x in known):
             found.setdefault((left, THOUGHT), before)
             if after is not None:
                 found.setdefault((THOUGHT, right), after)
     shown = "".join([*found.values(), *replies.values()])
     tokens = {x.closer for x in THOUGHTS if x.closer in template.source} & {*vocabulary.control_ids}
-    fitting = [x for x in THOUGHTS if x.opener in shown] + [
-        x for x in THOUGHTS if x.closer in tokens
-    ]
+    fitting = [x for x in known if x.opener in shown] + [x for x in THOUGHTS if x.closer in tokens]
     fitting += [x for x in THOUGHTS if x.header_end and x.opener in template.source]
     if (syntax := next(iter(fitting), None)) is None:
         return None, {}
@@ -247,7 +276,33 @@ def _thoughts(
     found.setdefault((THOUGHT, ASSISTANT), end)
     again = syntax.closer if syntax.header_end else "\n"
     start = syntax.opener + found[USER, THOUGHT].rpartition(syntax.opener)[2]
-    return syntax, found | {(ASSISTANT, THOUGHT): again + start}
+    found[ASSISTANT, THOUGHT] = again + start
+    # Where the prompt does not open the assistant's message, the model does, before its thought.
+    ahead = found[USER, THOUGHT].rpartition(syntax.opener)[0]
+    prompted = replies.get((USER, True), ahead)
+    lead = ahead.removeprefix(prompted).lstrip() if ahead.startswith(prompted) else ""
+    if lead and not syntax.header_end:
+        syntax = ThoughtSyntax(lead + syntax.opener, syntax.closer.removesuffix(lead))
+    return syntax, found
+
+
+def _own_thought(template: Template, to_answer: str) -> ThoughtSyntax | None:
+    """The tags that a template puts around a thought, if they are none of the known ones."""
+    text = template.write("Ua", enable_thinking=True)
+    before, after = between(text, mark(0), THOUGHT_MARK), between(text, THOUGHT_MARK, mark(1))
+    if before is None or after is None:
+        return None
+    if any(x.opener in before or x.closer in after for x in THOUGHTS):
+        return None
+    shared = common_start(before, to_answer)
+    opener = before.removeprefix(shared).strip()
+    closer = after.removesuffix(common_end(after, to_answer.removeprefix(shared))).strip()
+    if bool(opener) != bool(closer):
+        raise InputError(
+            f"The model's chat template marks no {'end' if opener else 'start'} of a thought, "
+            "so its thoughts cannot be told from its answers."
+        )
+    return ThoughtSyntax(opener, closer) if opener else None
 
 
 def _completed(known: Framing, calls: CallSyntax, kinds: list[str]) -> Framing:

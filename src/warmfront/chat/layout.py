@@ -86,7 +86,13 @@ class ChatLayout:
             for x in ending[:stop]
             if not isinstance(x, tuple)
         )
-        self.answer_frame = ("", "") if has_headers else (answer.removeprefix(" "), "".join(spelt))
+        tail = "".join(spelt)
+        if vocabulary.stop_ids.isdisjoint(ending):
+            # No token ends a turn in history, so the model stops after the space that does.
+            tail = found.framing[ASSISTANT, USER].removesuffix(
+                found.framing[ASSISTANT, USER].lstrip()
+            )
+        self.answer_frame = ("", "") if has_headers else (answer.removeprefix(" "), tail)
         """What the model writes around an answer, up to the token that stops it."""
         self.reply_starts_with_space = vocabulary.prepends_space or history == f"{plain} "
         """Whether a reply's first space is framing, which history will write again."""

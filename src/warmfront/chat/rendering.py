@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import chain, takewhile
 from typing import Any
@@ -140,7 +141,7 @@ class _SpanWriter:
         """Whitespace that is written only if more content follows in this turn."""
         self._calls: dict[str, dict[str, str]] = {}
         """By its id, what fills the blanks around a call's result."""
-        self._call_index = 0
+        self._call_index = -1
 
     def head(self, tools: list[dict[str, Any]], system: list[str]) -> list[Span]:
         native, kind = self._layout.native_tools, self._layout.written_as[SYSTEM]
@@ -289,7 +290,8 @@ class _SpanWriter:
 
     def _call(self, call_id: str, name: str, arguments: dict[str, Any]) -> Span:
         layout = self._layout
-        self._call_index = self._call_index + 1 if self._kind == CALL else 0
+        counts_on = self._kind == CALL or layout.calls.counts_across_turns
+        self._call_index = self._call_index + 1 if counts_on else 0
         blanks = self._calls[call_id] = self._blanks(call_id, name)
         if (
             INDEX in layout.calls.after_name
@@ -307,7 +309,7 @@ class _SpanWriter:
         return {
             NAME: name,
             CALL_ID: call_id,
-            INDEX: str(self._call_index + self._layout.calls.first_index),
+            INDEX: str(max(self._call_index, 0) + self._layout.calls.first_index),
         }
 
     def _result(self, pieces: Span, call_id: str) -> Span:
@@ -318,7 +320,8 @@ class _SpanWriter:
         span, trim = self._turn(RESULT, RESULT), self._layout.trims[RESULT]
         span[:] = fill(span, self._calls.get(call_id) or self._blanks(call_id, "unknown"))
         if native.quotes_results:
-            pieces = [spaced_json(x)[1:-1] if isinstance(x, str) else x for x in pieces]
+            quoted = partial(spaced_json, ascii_only=native.ascii_results)
+            pieces = [quoted(x)[1:-1] if isinstance(x, str) else x for x in pieces]
         # It starts and ends with text, even if that is empty.
         pieces[0] = str(pieces[0]).lstrip(trim.left)
         pieces[-1] = str(pieces[-1]).rstrip(trim.right)

@@ -11,7 +11,7 @@ from warmfront.chat.vocabulary import Piece, well_formed
 from warmfront.prompt.jsontext import Json
 
 NAME, CALL_ID, INDEX = "Zq_tool", "Zq0000000", "Zq_index"
-"""Blanks in framing: a tool's name, a call's id and its place in the turn."""
+"""Blanks in framing: a tool's name, a call's id and its number."""
 BLANKS = re.compile(f"({NAME}|{CALL_ID}|{INDEX})")
 OWN_ID_PREFIX = "toolu_"
 CDATA = "<![CDATA[", "]]>"
@@ -29,6 +29,7 @@ PLAIN_RESULT_CLOSE = "\n</tool_response>"
 
 _ATOM = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|.", re.DOTALL)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False)
+_ASCII_ENCODER = json.JSONEncoder(check_circular=False, allow_nan=False)
 
 Parse = Callable[[str], list[Piece]]
 """Finds the control tokens in framing."""
@@ -78,6 +79,7 @@ class FieldSyntax(NamedTuple):
     """In place of `assign` before values of these types, where the syntax names the type."""
     cdata: bool = False
     """Whether a string with markup or a line break is wrapped as XML does it."""
+    ascii_only: bool = False
 
     @property
     def other_assigns(self) -> list[str]:
@@ -106,7 +108,8 @@ class FieldSyntax(NamedTuple):
                 yield from (self.separator if at else "", *self._value(item, parse))
             yield "]"
         else:
-            yield str(value) if isinstance(value, self.python_types) else spaced_json(value)
+            is_python = isinstance(value, self.python_types)
+            yield str(value) if is_python else spaced_json(value, ascii_only=self.ascii_only)
 
 
 class CallSyntax(NamedTuple):
@@ -125,6 +128,9 @@ class CallSyntax(NamedTuple):
     separator: str = "\n"
     closer: str = ""
     first_index: int = 0
+    counts_across_turns: bool = False
+    """Whether calls are numbered through the whole conversation, and not afresh in each turn."""
+    ascii_only: bool = False
 
     @property
     def frame(self) -> tuple[str, str]:
@@ -135,11 +141,14 @@ class CallSyntax(NamedTuple):
 
     def spell(self, arguments: dict[str, Any], blanks: dict[str, str], parse: Parse) -> list[Piece]:
         if self.arguments_key:
-            call = spaced_json({"name": blanks[NAME], self.arguments_key: arguments})
+            call = spaced_json(
+                {"name": blanks[NAME], self.arguments_key: arguments}, ascii_only=self.ascii_only
+            )
             return [*fill(parse(self.head), blanks), call, *fill(parse(self.tail), blanks)]
         start, end = (fill(parse(each), blanks) for each in self.frame)
-        inner = self.fields.spell(arguments, parse) if self.fields else [spaced_json(arguments)]
-        return [*start, *inner, *end]
+        if self.fields:
+            return [*start, *self.fields.spell(arguments, parse), *end]
+        return [*start, spaced_json(arguments, ascii_only=self.ascii_only), *end]
 
 
 class ToolSyntax(NamedTuple):
@@ -147,10 +156,12 @@ class ToolSyntax(NamedTuple):
 
     wrapped: bool
     indent: int | None
+    ascii_only: bool = False
 
     def spell(self, tool: dict[str, Any]) -> str:
         function = as_function(tool)
-        text = spaced_json({"type": "function", "function": function} if self.wrapped else function)
+        definition = {"type": "function", "function": function} if self.wrapped else function
+        text = spaced_json(definition, ascii_only=self.ascii_only)
         # The standard library indents in pure Python, which is too slow for a hit's path.
         return msgspec.json.format(text, indent=self.indent) if self.indent else text
 
@@ -180,9 +191,9 @@ def common_end(first: str, second: str) -> str:
     return "".join(_common(atoms(first)[::-1], atoms(second)[::-1])[::-1])
 
 
-def spaced_json(value: Json) -> str:
-    """JSON as templates write it, which is the standard library's spelling."""
-    return well_formed(_ENCODER.encode(value))
+def spaced_json(value: Json, *, ascii_only: bool = False) -> str:
+    """JSON as templates write it: the standard library's spelling. Some escape all but ASCII."""
+    return well_formed((_ASCII_ENCODER if ascii_only else _ENCODER).encode(value))
 
 
 def as_function(tool: dict[str, Any]) -> dict[str, Any]:

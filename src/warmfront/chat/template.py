@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import count
 from typing import Any, NoReturn
 
 import jinja2
@@ -20,6 +21,7 @@ from warmfront.errors import InputError
 from warmfront.prompt.jsontext import Json
 
 THOUGHT_MARK = "Zq_thought"
+_ANY_ID = re.compile(rf"{CALL_ID[:-1]}\d")
 _ROLES = {"S": "system", "M": "system", "U": "user", "R": "tool"}
 
 
@@ -46,17 +48,20 @@ class Template:
     ) -> str:
         """The prompt for a shape, or nothing if the template refuses it."""
         messages = [
-            _message(letter, around.format(mark(at)), arguments, call_id, thought_block)
+            _message(letter, around.format(mark(at)), arguments, thought_block)
             for at, letter in enumerate(shape)
         ]
+        _pair_ids(messages, call_id)
         # Some templates insist on a thought, even an empty one.
         for each in (messages, [{"reasoning_content": ""} | message for message in messages]):
             try:
-                return self._template.render(
+                text = self._template.render(
                     {**self.variables, **variables}, messages=each, add_generation_prompt=True
                 )
             except Exception as error:  # A template is a program, and may fail in any way.
                 self.last_error = str(error)
+            else:
+                return _ANY_ID.sub(CALL_ID, text)
         return ""
 
 
@@ -89,19 +94,30 @@ def _compile(source: str) -> jinja2.Template:
         raise InputError(f"The model's chat template is not valid Jinja: {error}") from error
 
 
-def _message(
-    letter: str, content: str, arguments: Json, call_id: str, thought_block: bool
-) -> dict[str, Any]:
+def _pair_ids(messages: list[dict[str, Any]], call_id: str) -> None:
+    """Each call gets an id of its own, since templates merge or number results by their ids."""
+    ids = (f"{call_id[:-1]}{number}" for number in count())
+    unanswered: list[str] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            unanswered = [next(ids) for _ in calls]
+            for call, each in zip(calls, unanswered, strict=True):
+                call["id"] = each
+        elif message["role"] == "tool":
+            message["tool_call_id"] = unanswered.pop(0) if unanswered else next(ids)
+
+
+def _message(letter: str, content: str, arguments: Json, thought_block: bool) -> dict[str, Any]:
     message: dict[str, Any] = {"role": _ROLES.get(letter, "assistant"), "content": content}
     if letter == "R":
-        return message | {"tool_call_id": call_id, "name": NAME}
+        return message | {"name": NAME}
     if letter in "CcDP":
         function = {
             "name": NAME,
             "arguments": {"value": content} if arguments is None else arguments,
         }
-        call = {"id": call_id, "type": "function", "function": function}
-        message["tool_calls"] = [call] * (2 if letter == "D" else 1)
+        calls = range(2 if letter == "D" else 1)
+        message["tool_calls"] = [{"type": "function", "function": function} for _ in calls]
         message["content"] = content if letter == "P" else ""
     if letter.islower() and thought_block:
         thought = {"type": "thinking", "thinking": THOUGHT_MARK}
