@@ -54,7 +54,7 @@ class Server:
     def __init__(self, rules):
         self.rules, self.rig = rules, Rig(memory=20_000, working=1000)
         books = dict.fromkeys(Provider, rules)
-        days = CachedDays(lambda: self.rig.now_s)
+        days = CachedDays(lambda: self.rig.now_s, self.rig.store.side_stores.days_bytes)
         self.planner = Planner(EstimatedFormat(), "m", 10**6, books, days)
 
     def send(self, now_s, workspace, prompt):

@@ -10,7 +10,7 @@ from tests.diagnosis.traffic import MARKER, Chat, Log, request, text, user
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.fixes import EXPLICIT_MODE
-from warmfront.diagnosis.layout import kinds
+from warmfront.diagnosis.limits import Limits
 from warmfront.diagnosis.results import Cause
 from warmfront.logs.formats.native import exchange_from_record
 from warmfront.report.recommendation import recommend
@@ -121,9 +121,8 @@ def test_requests_too_far_apart_to_share_an_entry_lose_nothing_by_their_order():
     assert blamed(judged(log.records)[0]) == []
 
 
-def test_memory_stays_bounded_on_unrelated_prompts(monkeypatch):
-    monkeypatch.setattr(kinds, "_MOST_BYTES", 200_000)
-    analyser, sizes = Analyser(), []
+def test_memory_stays_bounded_on_unrelated_prompts():
+    analyser, sizes = Analyser(limits=Limits(kinds_bytes=200_000)), []
     tracemalloc.start()
     for number in range(400):
         analyser.observe(exchange_from_record({"request": request(prose(600, number), user("?"))}))

@@ -95,6 +95,10 @@ class PromptCache:
 
     def remove(self, key: bytes) -> None:
         self._entries.pop(key, None)
+        self._queued.pop(key, None)
+        # Left until they were due, the items of removed entries would pile up for a lifetime.
+        if len(self._expiries) > 2 * len(self._queued):
+            self._expiries = sorted((due_s, each) for each, due_s in self._queued.items())
 
     def expire(self, now_s: float, *, keep: float = math.inf) -> list[bytes]:
         """Drop the entries whose lifetime is over, and return their keys.

@@ -19,6 +19,7 @@ from warmfront.diagnosis.facts import Moment, read_facts
 from warmfront.diagnosis.judging import Context
 from warmfront.diagnosis.layout.judge import LayoutJudge
 from warmfront.diagnosis.layout.right_order import Layout
+from warmfront.diagnosis.limits import DEFAULT_LIMITS, Limits
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.pricing import billed_cost, cost_of
 from warmfront.diagnosis.recall import Recall, Sketch
@@ -39,7 +40,7 @@ class Analyser:
         recall: Recall | None = None,
         *,
         hindsight: bool = False,
-        memory_bytes: int = 160 << 20,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         """Without `excerpts`, no diagnosis quotes a prompt. `recall` spans a restart.
 
@@ -47,10 +48,10 @@ class Analyser:
         exchanges, and not for each as it comes.
         """
         self._catalog = catalog or Catalog()
-        self._memo, self._recall = Memo(memory_bytes * 2 // 5), recall
-        self._context = Context(excerpts)
+        self._memo, self._recall = Memo() if limits.shares_blocks else None, recall
+        self._context = Context(excerpts, limits)
         self._layouts = LayoutJudge(self._context, hindsight=hindsight)
-        self._by_body = BodyJudge(self._context, recall, self._layouts, memory_bytes * 3 // 5)
+        self._by_body = BodyJudge(self._context, recall, self._layouts)
         self._by_bill = BillJudge(self._context)
         self._clock_s = 0.0
 

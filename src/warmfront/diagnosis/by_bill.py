@@ -19,7 +19,8 @@ _NAMED = Sight.NAMED_BILL
 class BillJudge:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._tentative: LRUCache[object, tuple[Diagnosis, Miss]] = LRUCache(_MOST_TENTATIVE)
+        most = min(_MOST_TENTATIVE, context.limits.conversations)
+        self._tentative: LRUCache[object, tuple[Diagnosis, Miss]] = LRUCache(most)
 
     def judge(self, facts: Facts, diagnosis: Diagnosis) -> None:
         if facts.stands_alone:

@@ -19,10 +19,8 @@ from warmfront.diagnosis.thresholds import slack_tokens
 
 
 class BodyJudge:
-    def __init__(
-        self, context: Context, recall: Recall | None, layouts: LayoutJudge, memory_bytes: int
-    ) -> None:
-        self.replay = Replay(memory_bytes)
+    def __init__(self, context: Context, recall: Recall | None, layouts: LayoutJudge) -> None:
+        self.replay = Replay(context.limits)
         self._context, self._recall, self._layouts = context, recall, layouts
 
     def judge(

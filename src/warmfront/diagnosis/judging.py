@@ -6,6 +6,7 @@ from warmfront.cache.usage import Usage
 from warmfront.diagnosis import clients, fixes
 from warmfront.diagnosis.explain import Loss
 from warmfront.diagnosis.facts import Facts
+from warmfront.diagnosis.limits import Limits
 from warmfront.diagnosis.lineage.blind_spots import BlindSpots, Sight
 from warmfront.diagnosis.lineage.references import References
 from warmfront.diagnosis.lineage.usage import UsageLineage
@@ -15,10 +16,11 @@ from warmfront.diagnosis.thresholds import entry_tokens, slack_tokens
 
 
 class Context:
-    def __init__(self, excerpts: bool) -> None:
-        self.bills = UsageLineage()
-        self.references = References()
-        self.blind_spots = BlindSpots()
+    def __init__(self, excerpts: bool, limits: Limits) -> None:
+        self.limits = limits
+        self.bills = UsageLineage(limits.conversations)
+        self.references = References(limits.conversations)
+        self.blind_spots = BlindSpots(limits.scopes)
         self._excerpts = excerpts
         self._conversations = 0
         self._counting_servers: set[str] = set()

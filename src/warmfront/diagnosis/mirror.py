@@ -11,8 +11,6 @@ from warmfront.cache.rules import Rules
 from warmfront.cache.usage import Usage
 from warmfront.diagnosis.request import TrackedRequest
 
-_MOST_ENTRIES = 60_000
-"""Expired entries count too: they are what tells an expiry from new content."""
 _MOST_READ_CANDIDATES = 8
 _SIZE_TOLERANCE = 0.5
 _CLOSE_SHARE = 0.1
@@ -58,7 +56,8 @@ class Outcome(NamedTuple):
 
 
 class Mirror:
-    def __init__(self) -> None:
+    def __init__(self, most_entries: int) -> None:
+        self._most_entries = most_entries
         self.cache = PromptCache()
         self.notes: dict[bytes, EntryNote] = {}
         """For each entry that a marker asked for."""
@@ -115,8 +114,8 @@ class Mirror:
         done = Plan(read, tuple(writes), outcome.usage, query.covered(writes))
         self.cache.commit(done, start_s, request.visible_s)
         request.cached = bool(writes or outcome.usage.read_tokens)
-        if len(self.cache) > _MOST_ENTRIES:
-            for key in self.cache.expire(-math.inf, keep=_MOST_ENTRIES):
+        if len(self.cache) > self._most_entries:
+            for key in self.cache.expire(-math.inf, keep=self._most_entries):
                 self.notes.pop(key, None)
 
     def _noted_writes(

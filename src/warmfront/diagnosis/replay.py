@@ -5,6 +5,7 @@ from typing import Any
 
 from warmfront.cache.rules import Rules
 from warmfront.diagnosis.explain import Case, Neighbour
+from warmfront.diagnosis.limits import DEFAULT_LIMITS, Limits
 from warmfront.diagnosis.lineage.content import Kinship, Parent, appended_to, find_parent
 from warmfront.diagnosis.lineage.index import Threads
 from warmfront.diagnosis.lookalikes import common_tokens
@@ -13,15 +14,13 @@ from warmfront.diagnosis.request import TrackedRequest, shared_blocks
 from warmfront.diagnosis.sizes import Sizes
 from warmfront.prompt.keys import prefix_keys
 
-_THREADS_BYTES = 96 << 20
-
 
 class Replay:
     """`open` a request, ask the case what it lost, then `commit` it before the next."""
 
-    def __init__(self, memory_bytes: int = _THREADS_BYTES) -> None:
-        self.mirror = Mirror()
-        self._threads = Threads(memory_bytes)
+    def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.mirror = Mirror(limits.entries)
+        self._threads = Threads(limits)
 
     def open(self, request: TrackedRequest, body: Mapping[str, Any] | None, rules: Rules) -> Case:
         """What the rules and earlier exchanges say of a request."""

@@ -21,9 +21,10 @@ from warmfront.monitor.streaks import STREAK_GAP_S, STREAK_MISSES, Streak
 RECOVERY_HITS = 5
 SPAN_REQUESTS = 20
 PAYBACK_S = 600
-_MAX_SCOPES = 2000
+_MEMORY_BYTES = 12_000_000
+_SCOPE_BYTES = 3000
+_CONVERSATION_BYTES = 300
 _MAX_TRACKED = 32
-_MAX_CONVERSATIONS = 20_000
 _TRIVIAL_TOKENS = 100
 _FIXED_READ_SHARE = 0.8
 
@@ -48,12 +49,15 @@ class AlertKind(StrEnum):
 
 
 class Alerts:
-    def __init__(self, left_open: Iterable[AlertRow] = ()) -> None:
+    def __init__(
+        self, left_open: Iterable[AlertRow] = (), memory_bytes: int = _MEMORY_BYTES
+    ) -> None:
         """`left_open` are an earlier process's. A fix often comes with a restart."""
         self._left_open = dict.fromkeys(left_open, 0)
         """With their hits so far."""
-        self._scopes: LRUCache[tuple[str, str], _Detectors] = LRUCache(_MAX_SCOPES)
-        self._last_lost: LRUCache[str, int] = LRUCache(_MAX_CONVERSATIONS)
+        half = max(memory_bytes // 2, _SCOPE_BYTES)
+        self._scopes: LRUCache[tuple[str, str], _Detectors] = LRUCache(half // _SCOPE_BYTES)
+        self._last_lost: LRUCache[str, int] = LRUCache(half // _CONVERSATION_BYTES)
 
     def observe(self, row: Row) -> list[AlertRow]:
         """The alerts that this exchange raises, prolongs or resolves."""

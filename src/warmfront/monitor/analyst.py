@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.limits import DEFAULT_LIMITS, Limits
 from warmfront.diagnosis.mirror import LiveEntry
 from warmfront.diagnosis.recall import Recall
 from warmfront.diagnosis.results import Diagnosis
@@ -35,6 +36,7 @@ class Settings(NamedTuple):
     excerpts: bool
     secret: bytes
     sketches: SketchFile
+    limits: Limits = DEFAULT_LIMITS
 
 
 class Analyst:
@@ -47,7 +49,9 @@ class Analyst:
     def diagnose(self, exchange: Exchange, read_request: ReadRequest | None) -> Diagnosis:
         if self._analyser is None:
             recall = Recall(self._settings.secret, self._settings.sketches.read())
-            self._analyser = Analyser(self._catalog, self._settings.excerpts, recall)
+            self._analyser = Analyser(
+                self._catalog, self._settings.excerpts, recall, limits=self._settings.limits
+            )
         if read_request:
             exchange.request = read_request()
         return self._analyser.observe(exchange)

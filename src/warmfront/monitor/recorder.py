@@ -15,6 +15,7 @@ from typing import NamedTuple
 from warmfront.apis.exchange import Exchange
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
+from warmfront.diagnosis.limits import Limits
 from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger.rows import AlertRow, Row, to_diagnosis, to_row
@@ -94,7 +95,7 @@ class Monitor:
         self._webhook = Webhook(webhook_url) if webhook_url else None
         self.catalog = catalog or Catalog()
         sketches = SketchFile(self.state_dir, retention.days * ONE_DAY_S)
-        settings = Settings(store_excerpts, self._secret, sketches)
+        self._settings = settings = Settings(store_excerpts, self._secret, sketches)
         self._analyst = Analyst(self.catalog, settings)
         self._apart = load_catalog and AnalystProcess(load_catalog, settings)
         self._pricer = Analyser(self.catalog)
@@ -126,6 +127,17 @@ class Monitor:
     def problem(self) -> str | None:
         """Why the ledger cannot be written, while it cannot."""
         return self._buffered_ledger.problem
+
+    def limit_memory(self, memory_bytes: int) -> None:
+        """Keep about so much of past exchanges, and none for `summary`.
+
+        It is for a caller that diagnoses prompts itself, to call before its first exchange.
+        """
+        limits = Limits.within(memory_bytes // 8)
+        self._analyst = Analyst(self.catalog, self._settings._replace(limits=limits))
+        self._pricer = Analyser(self.catalog, limits=limits)
+        self._alerts = Alerts(self._buffered_ledger.open_alerts, memory_bytes * 3 // 4)
+        self._latest = deque(maxlen=0)
 
     def digest(self, text: str) -> str:
         """A name for `text` that tells nothing to anyone without the secret."""

@@ -22,6 +22,9 @@ ONE_DAY_S = 86_400
 
 BLOCK_OVERHEAD_BYTES = 700
 """Roughly what Python spends on a block besides its text."""
+_PROMPT_OVERHEAD_BYTES = 1500
+_PARSED_JSON_FACTOR = 6
+"""A tool's schema, or a call's arguments, takes this many times its text once it is parsed."""
 
 
 class PromptError(InputError):
@@ -136,6 +139,12 @@ def estimate_tokens(prompt: Prompt) -> list[int]:
 def memory_bytes(blocks: Sequence[Block]) -> int:
     """Roughly what it takes to keep some blocks, and whatever holds them."""
     return sum(map(attrgetter("size_bytes"), blocks)) + BLOCK_OVERHEAD_BYTES * (len(blocks) + 1)
+
+
+def unshared_bytes(prompt: Prompt) -> int:
+    """Roughly what it takes to keep a prompt whose blocks no other prompt holds."""
+    nested = sum(each.size_bytes for each in prompt.blocks if each.kind in ("tool", "tool_use"))
+    return memory_bytes(prompt.blocks) + (_PARSED_JSON_FACTOR - 1) * nested + _PROMPT_OVERHEAD_BYTES
 
 
 def dotted(path: JsonPath) -> str:

@@ -155,7 +155,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         scheduler = Scheduler(engine, store, settings.clock, drafts=settings.drafts)
         worker = EngineThread(scheduler, store)
         stack.callback(worker.close)
-        days = CachedDays(settings.clock)
+        days = CachedDays(settings.clock, settings.side_stores.days_bytes)
         for stored, entry in store.listing():
             if stored.day:
                 days.note([stored.key, *stored.aliases], stored.day, entry.ttl_s, entry.used_s)

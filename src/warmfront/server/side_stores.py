@@ -8,7 +8,7 @@ _STRICTLY_KEPT_S = 300
 
 
 class SideStores(NamedTuple):
-    """Each store drops what it has used least recently."""
+    """Each store drops what it has used least recently. The shares add up to the total."""
 
     total_bytes: int = DEFAULT_SIDE_BYTES
     strict: bool = False
@@ -26,12 +26,12 @@ class SideStores(NamedTuple):
     @property
     def diagnostics_bytes(self) -> int:
         """Prompts that a client may ask to be compared with."""
-        return self.total_bytes // 16
+        return max(self.total_bytes // 16, 1)
 
     @property
     def spans_bytes(self) -> int:
         """Token ids of recent blocks. They spell the prompt, so a strict cache keeps none."""
-        return 0 if self.strict else self.total_bytes * 2 // 16
+        return 0 if self.strict else self.total_bytes * 3 // 32
 
     @property
     def spares_bytes(self) -> int:
@@ -41,6 +41,16 @@ class SideStores(NamedTuple):
     @property
     def notes_bytes(self) -> int:
         """Earlier replies to draft from, and as much again for the keys of lost entries."""
+        return self.total_bytes // 64
+
+    @property
+    def days_bytes(self) -> int:
+        """The keys of live prefixes, for a template that prints the date."""
+        return self.total_bytes // 32
+
+    @property
+    def monitor_bytes(self) -> int:
+        """What alerts go by, and the figures of requests that have no prompt to explain them by."""
         return self.total_bytes // 32
 
     @property

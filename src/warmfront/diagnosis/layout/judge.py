@@ -25,12 +25,11 @@ from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.results import Cause, Diagnosis, Miss, Pattern
 from warmfront.diagnosis.texts import without_stamps
 from warmfront.diagnosis.thresholds import floor_tokens, slack_tokens
-from warmfront.prompt.model import Tier
+from warmfront.prompt.model import Tier, unshared_bytes
 
 _MOST_BLOCKS = 200
 _MOST_BYTES = 2 << 20
 _MOST_LAYOUTS = 1000
-_MOST_OPEN_CONVERSATIONS = 2000
 _WORTH_MOVING_TOKENS = 512
 """Less, such as a closing reminder, is often last on purpose."""
 _REACHES_MINIMUM_TOKENS = 200
@@ -74,9 +73,9 @@ class LayoutJudge:
     def __init__(self, context: Context, *, hindsight: bool) -> None:
         """With `hindsight` nothing is judged until `finish`, and each opening is kept till then."""
         self._context, self._hindsight = context, hindsight
-        self._kinds = Kinds(_Notes, self._ended)
+        self._kinds = Kinds(_Notes, self._ended, context.limits.kinds_bytes)
         self._layouts: list[Layout] = []
-        self._opened: LRUCache[str, _Notes] = LRUCache(_MOST_OPEN_CONVERSATIONS)
+        self._opened: LRUCache[str, _Notes] = LRUCache(context.limits.open_conversations)
 
     def judge(self, facts: Facts, case: Case, diagnosis: Diagnosis) -> None:
         request, rules, parent = case.request, case.rules, case.parent
@@ -91,7 +90,8 @@ class LayoutJudge:
         if not 0 < len((flat := flatten(request)).text) <= _MOST_BYTES:
             return
         root = request.keys[flat.first_block - 1] if flat.first_block else request.root
-        if (placed := self._kinds.place(root, flat)) is None:
+        held_bytes = 0 if self._context.limits.shares_blocks else unshared_bytes(request.prompt)
+        if (placed := self._kinds.place(root, flat, held_bytes)) is None:
             return
         kind, spans = placed
         notes, cuts = kind.notes, cut_up(request, flat, spans) if kind.requests > 1 else []

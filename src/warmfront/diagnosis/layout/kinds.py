@@ -19,7 +19,6 @@ from xxhash import xxh3_64_intdigest
 from warmfront.diagnosis.chunks import pieces
 from warmfront.diagnosis.layout.runs import Flat, Span, common_spans, find_all
 
-_MOST_BYTES = 24 << 20
 _KIND_BYTES = 2000
 _CANDIDATES = 4
 _FAVOURITES = 4
@@ -76,19 +75,26 @@ class Kind(Generic[Notes]):
 
 class Kinds(Generic[Notes]):
     def __init__(
-        self, new_notes: Callable[[], Notes], on_end: Callable[[Kind[Notes]], None]
+        self,
+        new_notes: Callable[[], Notes],
+        on_end: Callable[[Kind[Notes]], None],
+        limit_bytes: int,
     ) -> None:
         """`on_end` gets each kind that is forgotten."""
         self._new_notes, self._on_end = new_notes, on_end
+        self._limit_bytes = limit_bytes
         self._families: dict[Hashable, _Family[Notes]] = {}
         self._kinds: OrderedDict[Kind[Notes], None] = OrderedDict()
         self._size_bytes = 0
 
-    def place(self, root: Hashable, flat: Flat) -> tuple[Kind[Notes], list[Span]] | None:
+    def place(
+        self, root: Hashable, flat: Flat, held_bytes: int
+    ) -> tuple[Kind[Notes], list[Span]] | None:
         """The request's kind, and where that kind's fixed text stands in it.
 
         Unrelated prompts are the dearest to sort. In a long row of them only a sample is, until
-        one finds its kind, and the others give None.
+        one finds its kind, and the others give None. `held_bytes` is what its notes will hold
+        of this request, besides the text.
         """
         family, text = (
             self._families.get(root) or self._families.setdefault(root, _Family()),
@@ -96,7 +102,7 @@ class Kinds(Generic[Notes]):
         )
         for kind in family.favourites:
             if (spans := find_all(kind.runs, text)) is not None:
-                return self._joined(family, kind, text, spans)
+                return self._joined(family, kind, text, spans, held_bytes)
         if family.strangers >= _MANY_STRANGERS:
             one_in = min(4 * (family.strangers // _MANY_STRANGERS), _SPARSEST_SAMPLE)
             if xxh3_64_intdigest(text) % one_in:
@@ -105,7 +111,7 @@ class Kinds(Generic[Notes]):
         votes = Counter(filter(None, map(family.anchors.get, map(hash, cut))))
         fits = [(kind, _shared(kind, text, cut)) for kind, _ in votes.most_common(_CANDIDATES)]
         if not (fits := [each for each in fits if _may_join(*each, text)]):
-            return self._founded(root, family, text, cut), []
+            return self._founded(root, family, text, cut, held_bytes), []
         family.strangers = 0
         kind, spans = max(fits, key=lambda each: (_holds_whole(*each), _size(each[1])))
         for other, its_spans in fits:
@@ -113,24 +119,29 @@ class Kinds(Generic[Notes]):
                 # It holds what each of the two always has, so only what both have is fixed.
                 spans = _overlap(spans, its_spans)
                 self._absorb(family, kind, other)
-        return self._joined(family, kind, text, spans)
+        return self._joined(family, kind, text, spans, held_bytes)
 
     def end(self) -> None:
         while self._kinds:
             self._forget(next(iter(self._kinds)))
 
     def _founded(
-        self, root: Hashable, family: _Family[Notes], text: bytes, cut: list[bytes]
+        self, root: Hashable, family: _Family[Notes], text: bytes, cut: list[bytes], held_bytes: int
     ) -> Kind[Notes]:
         family.founded, family.living = family.founded + 1, family.living + 1
         family.strangers += 1
         kind = Kind(root, [text], text[:_FRONT_BYTES], self._new_notes(), family.founded)
         self._index(family, kind, [*cut[:_ANCHOR_EVERY], *cut[_ANCHOR_EVERY::_ANCHOR_EVERY]])
-        self._keep(kind, text)
+        self._keep(kind, text, held_bytes)
         return kind
 
     def _joined(
-        self, family: _Family[Notes], kind: Kind[Notes], text: bytes, spans: list[Span]
+        self,
+        family: _Family[Notes],
+        kind: Kind[Notes],
+        text: bytes,
+        spans: list[Span],
+        held_bytes: int,
     ) -> tuple[Kind[Notes], list[Span]]:
         if (lost_bytes := kind.run_bytes - _size(spans)) or len(spans) != len(kind.runs):
             kind.has_shrunk |= kind.requests > 1 and lost_bytes > _FRONT_BYTES
@@ -143,7 +154,7 @@ class Kinds(Generic[Notes]):
         if family.favourites[:1] != [kind] or not settled:
             others = [each for each in family.favourites if each is not kind]
             family.favourites = [kind, *others[: _FAVOURITES - 1]] if settled else others
-        self._keep(kind, text)
+        self._keep(kind, text, held_bytes)
         return kind, spans
 
     def _absorb(self, family: _Family[Notes], kind: Kind[Notes], other: Kind[Notes]) -> None:
@@ -161,13 +172,13 @@ class Kinds(Generic[Notes]):
                 anchors[anchor] = kind
                 kind.anchors.append(anchor)
 
-    def _keep(self, kind: Kind[Notes], text: bytes) -> None:
+    def _keep(self, kind: Kind[Notes], text: bytes, held_bytes: int) -> None:
         # Its notes hold its latest request.
-        size_bytes = 3 * len(text) + 100 * len(kind.anchors) + _KIND_BYTES
+        size_bytes = 3 * len(text) + 100 * len(kind.anchors) + _KIND_BYTES + held_bytes
         self._size_bytes += size_bytes - kind.size_bytes
         kind.size_bytes, self._kinds[kind] = size_bytes, None
         self._kinds.move_to_end(kind)
-        while self._size_bytes > _MOST_BYTES and len(self._kinds) > 1:
+        while self._size_bytes > self._limit_bytes and len(self._kinds) > 1:
             self._forget(next(iter(self._kinds)))
 
     def _forget(self, kind: Kind[Notes]) -> None:

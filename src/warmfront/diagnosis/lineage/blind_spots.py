@@ -9,7 +9,6 @@ from collections import deque
 from enum import IntEnum, auto
 
 _MOST_REQUESTS = 32
-_MOST_SCOPES = 20_000
 _HORIZON_S = 86_400
 
 
@@ -28,7 +27,8 @@ _Left = tuple[str | None, float, float]
 
 
 class BlindSpots:
-    def __init__(self) -> None:
+    def __init__(self, most_scopes: int) -> None:
+        self._most_scopes = most_scopes
         self._scopes: dict[tuple[str, str], dict[Sight, deque[_Left]]] = {}
 
     def note(
@@ -41,7 +41,7 @@ class BlindSpots:
     ) -> None:
         """`tokens` is None where the size is unknown."""
         if (sights := self._scopes.get(scope)) is None:
-            if len(self._scopes) >= _MOST_SCOPES:
+            if len(self._scopes) >= self._most_scopes:
                 del self._scopes[next(iter(self._scopes))]
             sights = self._scopes[scope] = {}
         if (recent := sights.get(sight)) is None:

@@ -7,9 +7,10 @@ from itertools import islice, repeat
 
 from cachetools import LRUCache
 
+from warmfront.diagnosis.limits import Limits
 from warmfront.diagnosis.request import TrackedRequest
 from warmfront.diagnosis.texts import text_of
-from warmfront.prompt.model import BLOCK_OVERHEAD_BYTES, Block, Tier, memory_bytes
+from warmfront.prompt.model import BLOCK_OVERHEAD_BYTES, Block, Tier, memory_bytes, unshared_bytes
 
 _MOST_CANDIDATES = 6
 _MOST_HITS = 48
@@ -39,7 +40,8 @@ class _RecentThreads(LRUCache[Thread, Thread]):
 class Threads:
     """An index entry is only a hint: the thread it names may have moved on, or be forgotten."""
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self, limits: Limits) -> None:
+        limit_bytes, self._shares_blocks = limits.threads_bytes, limits.shares_blocks
         self._threads = _RecentThreads(limit_bytes, lambda each: min(each.size_bytes, limit_bytes))
         self._indexes: dict[tuple[str, str], dict[bytes | str, Thread]] = {}
         self._hints = 0
@@ -87,7 +89,10 @@ class Threads:
 
     def _store(self, thread: Thread, request: TrackedRequest, known: int) -> None:
         thread.last = request
-        thread.size_bytes += memory_bytes(request.prompt.blocks[known:])
+        if self._shares_blocks:
+            thread.size_bytes += memory_bytes(request.prompt.blocks[known:])
+        else:
+            thread.size_bytes = unshared_bytes(request.prompt)
         # Taken out first, so that making room for it cannot forget it.
         self._threads.pop(thread, None)
         self._threads[thread] = thread

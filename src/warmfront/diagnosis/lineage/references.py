@@ -6,8 +6,6 @@ from cachetools import LRUCache
 
 from warmfront.diagnosis.facts import Facts
 
-_MAX_NAMES = 20_000
-
 
 class Storage(NamedTuple):
     """An explicit cache, and the time up to which its storage has been counted."""
@@ -18,11 +16,11 @@ class Storage(NamedTuple):
 
 
 class References:
-    def __init__(self) -> None:
-        self.storage: LRUCache[tuple[str, str], Storage] = LRUCache(_MAX_NAMES)
+    def __init__(self, most_names: int) -> None:
+        self.storage: LRUCache[tuple[str, str], Storage] = LRUCache(most_names)
         """By workspace and the cache's id."""
-        self._cache_tokens: LRUCache[tuple[str, str], int] = LRUCache(_MAX_NAMES)
-        self._conversations: LRUCache[tuple[str, str], str] = LRUCache(_MAX_NAMES)
+        self._cache_tokens: LRUCache[tuple[str, str], int] = LRUCache(most_names)
+        self._conversations: LRUCache[tuple[str, str], str] = LRUCache(most_names)
 
     def created(self, facts: Facts, name: str, tokens: int, expires_s: float) -> None:
         """Logs often lack the new cache's name. It is then kept under its model's."""

@@ -18,7 +18,6 @@ from warmfront.cache.usage import Usage
 
 _MOST_RECENT = 6
 """Side calls and subagents share a conversation's id, so its last bill may not be the parent's."""
-_MAX_CONVERSATIONS = 20_000
 _LEAST_KEPT_SHARE = 0.8
 """Agents drop old reasoning and tool output, which takes less from a prompt than compaction."""
 
@@ -47,11 +46,12 @@ class _Link(NamedTuple):
 
 
 class UsageLineage:
-    def __init__(self) -> None:
+    def __init__(self, most_conversations: int) -> None:
+        self._most_conversations = most_conversations
         # Not an `LRUCache`, which is written in Python and asked for every line.
         self._recent: OrderedDict[object, list[BilledRequest]] = OrderedDict()
-        self._by_size: LRUCache[tuple[object, int], str] = LRUCache(_MAX_CONVERSATIONS)
-        self._last: LRUCache[object, _Link] = LRUCache(_MAX_CONVERSATIONS)
+        self._by_size: LRUCache[tuple[object, int], str] = LRUCache(most_conversations)
+        self._last: LRUCache[object, _Link] = LRUCache(most_conversations)
 
     def recent(self, scope: tuple[str, str], conversation: str) -> list[BilledRequest]:
         """A conversation's last few bills, latest first. The list is the stored one."""
@@ -59,7 +59,7 @@ class UsageLineage:
         if (found := self._recent.get(key)) is not None:
             self._recent.move_to_end(key)
             return found
-        if len(self._recent) >= _MAX_CONVERSATIONS:
+        if len(self._recent) >= self._most_conversations:
             self._recent.popitem(last=False)
         return self._recent.setdefault(key, [])
 

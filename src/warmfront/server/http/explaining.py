@@ -17,10 +17,11 @@ from warmfront.cache.bill import Bill
 from warmfront.cache.catalog import Catalog
 from warmfront.diagnosis.analyser import Analyser
 from warmfront.diagnosis.change import content_change
+from warmfront.diagnosis.limits import Limits
 from warmfront.diagnosis.pricing import cost_of
 from warmfront.diagnosis.results import Cause, Diagnosis
 from warmfront.monitor import Monitor
-from warmfront.prompt.model import Feature, Prompt, memory_bytes
+from warmfront.prompt.model import Feature, Prompt, unshared_bytes
 from warmfront.server.jobs import Job
 from warmfront.server.planning.request import CheckedRequest
 from warmfront.server.service import Backend
@@ -57,11 +58,12 @@ class Explainer:
         self._monitor = monitor
         monitor.catalog.rates(Provider.ANTHROPIC, self._model)  # The first look-up is slow.
         sizes, most = service.settings.side_stores, service.settings.side_stores.diagnostics_bytes
+        monitor.limit_memory(sizes.monitor_bytes)
         self._analysers = {
             provider: Analyser(
                 Catalog(rules, monitor.catalog.prices),
                 excerpts=monitor.store_excerpts,
-                memory_bytes=sizes.analysis_bytes,
+                limits=Limits.within(sizes.analysis_bytes),
             )
             for provider, rules in service.rules.items()
         }
@@ -69,7 +71,7 @@ class Explainer:
             most,
             sizes.kept_s,
             service.settings.clock,
-            lambda each: min(most, memory_bytes(each.prompt.blocks)),
+            lambda each: min(most, unshared_bytes(each.prompt)),
         )
         self._lock = threading.Lock()
 

@@ -8,16 +8,17 @@ from datetime import date
 from warmfront.cache.lookup import Prefix
 from warmfront.cache.prompt_cache import Entry, PromptCache
 
-_MAX_KEYS = 250_000
+_KEY_BYTES = 400
 
 
 class CachedDays:
     """It keeps a cache of its own, since replicas keep their stores elsewhere. Thread-safe."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], size_bytes: int) -> None:
         self._clock = clock
         self._lock = threading.Lock()
         self._cache = PromptCache()
+        self._most_keys = size_bytes // _KEY_BYTES
         self._expiry_s: dict[date, float] = {}
 
     def candidates(self) -> list[date]:
@@ -44,4 +45,4 @@ class CachedDays:
                 entry = Entry(ttl_s, used_s, -math.inf).over(self._cache.get(key))
                 self._cache.put(key, entry)
                 self._expiry_s[day] = max(self._expiry_s.get(day, 0), entry.expires_s)
-            self._cache.expire(self._clock(), keep=_MAX_KEYS)
+            self._cache.expire(self._clock(), keep=self._most_keys)

@@ -60,7 +60,8 @@ def open_cluster(
         ):
             found = handle.broadcast("describe").results()
             context_tokens, rules = min(each.context_tokens for each in found), found[0].rules
-            days, info = CachedDays(settings.clock), found[0].engine
+            days = CachedDays(settings.clock, settings.side_stores.days_bytes)
+            info = found[0].engine
             planner = PackingPlanner(
                 chat, model.name, context_tokens, rules, days, info, settings.side_stores
             )
