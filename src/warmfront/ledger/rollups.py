@@ -24,7 +24,7 @@ WINDOWS = {"hour": Window(60, 60), "day": Window(1800, 48), "week": Window(10800
 
 _TABLES = ("totals", "findings")
 # One statement for many rows: each statement must win back the interpreter lock when it ends.
-_ROWS_PER_STATEMENT = 200
+_ROWS_PER_STATEMENT = 128
 
 # The fields of `Totals` that the table `totals` has columns for.
 _SUMS = (
@@ -111,7 +111,9 @@ def drop_orphans(db: sqlite3.Connection) -> None:
 def _insert_values(
     db: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]
 ) -> None:
-    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-        some = rows[start : start + _ROWS_PER_STATEMENT]
+    while rows:
+        # The connection keeps a compiled statement, of up to a megabyte, for each count of rows.
+        count = min(_ROWS_PER_STATEMENT, 2 ** (len(rows).bit_length() - 1))
+        some, rows = rows[:count], rows[count:]
         slots = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
         db.execute(statement.format(slots), list(chain.from_iterable(some)))
