@@ -79,13 +79,17 @@ class SeenBefore(NamedTuple):
 
 
 class History:
-    def __init__(self, odds: Odds) -> None:
+    def __init__(self, odds: Odds, most_digests: int) -> None:
+        """`most_digests` is the limit for all workspaces, which one alone must keep too."""
+        self._most_keys = max(min(_MAX_KEYS, most_digests // 5), 1)
+        self._most_entries = min(_MAX_ENTRIES, self._most_keys)
+        self._most_forks = min(_MAX_FORKS, self._most_keys)
         self.cache = PromptCache()
         self.direct_cache = PromptCache()
         """What the provider would hold had every request been sent direct."""
         self.sizes = BilledSizes()
         self.pauses = Pauses()
-        self.paused_keys: LRUCache[bytes, bytes] = LRUCache(_MAX_FORKS)
+        self.paused_keys: LRUCache[bytes, bytes] = LRUCache(self._most_forks)
         """By conversation, the prefix that its latest request left in the cache."""
         self.unmarked_until_s: LRUCache[bytes, float] = LRUCache(_MAX_MODELS)
         # Two generations, not an LRU map: a request can bring thousands of keys, and the event
@@ -117,8 +121,8 @@ class History:
         Where keep-warm `bridges` pauses, a late return counts too. Otherwise conversations that
         always pause would stop being written, and so leave nothing to keep warm.
         """
-        self.cache.expire(now_s, keep=_MAX_ENTRIES)
-        self.direct_cache.expire(now_s, keep=_MAX_ENTRIES)
+        self.cache.expire(now_s, keep=self._most_entries)
+        self.direct_cache.expire(now_s, keep=self._most_entries)
         self._odds.close_expired(now_s)
         found = (last_in(visits, keys) for visits in (self._visits, self._older_visits) if visits)
         shared = max((at for at in found if at is not None), default=None)
@@ -140,9 +144,9 @@ class History:
             seen_tokens = tokens[shared] if recent or late else 0
             visit = self._follow(earlier, key, keys[-1], seen_tokens, tokens[-1], now_s)
             seen = SeenBefore(shared, recent, continues, visit, gap_s)
-        if len(self._visits) >= _MAX_KEYS:
+        if len(self._visits) >= self._most_keys:
             self._visits, self._older_visits = {}, self._visits
-        self._visits.update(dict.fromkeys(keys[shared or 0 :][-_MAX_KEYS:], visit))
+        self._visits.update(dict.fromkeys(keys[shared or 0 :][-self._most_keys :], visit))
         return seen
 
     def used_after(self, key: bytes, visit: Visit) -> bool:
@@ -163,7 +167,7 @@ class History:
         if not continues:
             end = self._bet("fork", seen_tokens, tokens)
             self._forks[key] = score = self._forks.pop(key, None) or Score()
-            if len(self._forks) > _MAX_FORKS:
+            if len(self._forks) > self._most_forks:
                 del self._forks[next(iter(self._forks))]
             end.scores = (score, *end.scores[1:])
         elif seen_tokens:

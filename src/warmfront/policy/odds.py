@@ -11,7 +11,6 @@ from itertools import pairwise
 # At a write premium of 0.25 and a read price of 0.1, ten lost bets use up this head start.
 _PRIOR_BETS = 2.7
 _DECAY = 0.98
-_MAX_OPEN_BETS = 10_000
 
 
 @dataclass(slots=True)
@@ -84,7 +83,8 @@ class Bet:
 class Odds:
     """The scores of all workspaces together, by kind of bet. They hold no digest of any prompt."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_open_bets: int) -> None:
+        self._most_open_bets = most_open_bets
         self.scores: defaultdict[str, Score] = defaultdict(Score)
         self._waiting: deque[tuple[float, Bet]] = deque()
 
@@ -99,5 +99,5 @@ class Odds:
 
     def close_expired(self, now_s: float) -> None:
         waiting = self._waiting
-        while waiting and (waiting[0][0] <= now_s or len(waiting) > _MAX_OPEN_BETS):
+        while waiting and (waiting[0][0] <= now_s or len(waiting) > self._most_open_bets):
             waiting.popleft()[1].count()

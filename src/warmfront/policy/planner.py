@@ -25,8 +25,8 @@ from warmfront.policy.staking import WarmPrefix, choose_affordable_markers, read
 from warmfront.prompt.model import Prompt
 
 MAX_WORKSPACES = 1_000
-_MAX_DIGESTS = 400_000
-_TRIM_EVERY_BLOCKS = 20_000
+_DIGEST_BYTES = 500
+_MEMORY_BYTES = 400_000 * _DIGEST_BYTES
 _REFUSAL_S = 600
 
 
@@ -38,10 +38,17 @@ class Learned(NamedTuple):
 
 
 class Policy:
-    def __init__(self, *, keep_warm: bool = False, allowance: Allowance | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        keep_warm: bool = False,
+        allowance: Allowance | None = None,
+        memory_bytes: int = _MEMORY_BYTES,
+    ) -> None:
         """Without an allowance, as where a write costs nobody money, any bet may be placed."""
         self._allowance = allowance
-        self._odds = Odds()
+        self._most_digests = memory_bytes // _DIGEST_BYTES
+        self._odds = Odds(self._most_digests // 40)
         self._histories: LRUCache[str, History] = LRUCache(MAX_WORKSPACES)
         self._blocks_since_trim = 0
         self._leaders = Leaders()
@@ -314,13 +321,13 @@ class Policy:
         histories = self._histories
         history = histories.get(workspace)
         if history is None:
-            history = histories[workspace] = History(self._odds)
+            history = histories[workspace] = History(self._odds, self._most_digests)
         self._blocks_since_trim += new_blocks
-        if self._blocks_since_trim > _TRIM_EVERY_BLOCKS:
+        if self._blocks_since_trim > self._most_digests // 20:
             self._blocks_since_trim = 0
             # Reading each as the LRU map does would count as using it.
             digests = sum(len(Cache.__getitem__(histories, name)) for name in histories)
-            while digests > _MAX_DIGESTS and len(histories) > 1:
+            while digests > self._most_digests and len(histories) > 1:
                 digests -= len(histories.popitem()[1])
         return history
 

@@ -75,7 +75,7 @@ class Settings:
 
     @property
     def side_stores(self) -> SideStores:
-        return SideStores(self.side_memory_bytes, self.strict_cache)
+        return SideStores(self.side_memory_bytes, self.strict_cache, self.auto_cache)
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,17 @@ class SideStores(NamedTuple):
 
     total_bytes: int = DEFAULT_SIDE_BYTES
     strict: bool = False
+    auto_cache: bool = False
 
     @property
     def responses_bytes(self) -> int:
         """Responses that a client may name instead of sending them again."""
-        return self.total_bytes * 6 // 16
+        return self.total_bytes * 6 // 16 - self.policy_bytes
+
+    @property
+    def policy_bytes(self) -> int:
+        """The digests of earlier prompts, by which `--auto-cache` places its markers."""
+        return self.total_bytes * 2 // 16 if self.auto_cache else 0
 
     @property
     def analysis_bytes(self) -> int:

@@ -79,12 +79,13 @@ class Answerer:
         self._service = service
         self._workspaces = workspaces
         self._explainer = explainer
-        self._policy = Policy() if service.settings.auto_cache else None
+        sizes = service.settings.side_stores
+        self._policy = Policy(memory_bytes=sizes.policy_bytes) if sizes.auto_cache else None
         self._responses = ResponseStore(
             service.settings.clock,
             service.context_tokens,
-            service.settings.side_stores.responses_bytes,
-            service.settings.side_stores.kept_s,
+            sizes.responses_bytes,
+            sizes.kept_s,
         )
         self._queue = RequestQueue(service.settings.max_queue)
 
