@@ -20,7 +20,7 @@ from warmfront.cache.effective import as_cached
 from warmfront.chat.base import ReplyOptions
 from warmfront.server.planning.days import CachedDays
 from warmfront.server.planning.planner import Planner
-from warmfront.server.planning.request import Ask
+from warmfront.server.planning.request import CheckedRequest
 from warmfront.simulation.replays import SimulatedProvider
 from warmfront.simulation.requests import Requests
 from warmfront.testing import FakeProvider
@@ -58,7 +58,7 @@ class Server:
         self.planner = Planner(EstimatedFormat(), "m", 10**6, books, days)
 
     def send(self, now_s, workspace, prompt):
-        ask = Ask(
+        ask = CheckedRequest(
             body={},
             prompt=as_cached(prompt, self.rules),
             options=ReplyOptions(),
