@@ -12,6 +12,7 @@ from warmfront.models.loading import load_model
 
 LLAMA_CPP = pytest.param("llama-cpp", marks=pytest.mark.extras)
 TORCH = pytest.param("torch", marks=pytest.mark.torch)
+TORCH_HYBRID = pytest.param("torch-hybrid", marks=pytest.mark.torch)
 ON_GPU = os.environ.get("TEST_GPU") == "1"
 CPU_ENGINES = ["numba", "numba-f32", "openvino", "openvino-f32"]
 

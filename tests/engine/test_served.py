@@ -1,11 +1,12 @@
 """What the server promises, on the engines and arithmetics that its own tests do not use."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from tests.engine.architectures import write_architecture
-from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, TORCH, hardware
+from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, TORCH, TORCH_HYBRID, hardware
 from tests.engine.ggufs import (
     write_quantised_model,
     write_recurrent_model,
@@ -13,11 +14,12 @@ from tests.engine.ggufs import (
 )
 from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from tests.server.harness import server, wait_until
+from tests.server.on_torch import torch_server
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, text, user, words
 from warmfront.engine.base import Hardware
 
 SETTINGS = {"min_tokens": 64, "cache_memory_bytes": 64 << 20, "working_memory_bytes": 64 << 20}
-TORCH_HYBRID = pytest.param("torch-hybrid", marks=pytest.mark.torch)
+TORCH_CUT = pytest.param("torch-cut", marks=pytest.mark.torch)
 OTHER_LLAMAS = [
     pytest.param(kind, marks=pytest.mark.extras)
     for kind in ("sliding-window", "quantised", "recurrent", "llama-cpp-hybrid")
@@ -33,6 +35,7 @@ OTHER_LLAMAS = [
         "openvino-hybrid",
         TORCH,
         TORCH_HYBRID,
+        TORCH_CUT,
         LLAMA_CPP,
         *OTHER_LLAMAS,
     ],
@@ -51,6 +54,8 @@ def start_server(request, tmp_path_factory):
         path, engine = write_tiny_hybrid(folder), request.param.removesuffix("-hybrid")
     else:
         path = write_tiny_model(folder)
+    if request.param == "torch-cut":
+        return lambda state, **more: torch_server(state, path, exact=False, **SETTINGS | more)
     chosen = hardware(engine)
     if request.param.startswith("torch"):
         engine, chosen = "torch", hardware("torch")._replace(host_bytes=1 << 19)
@@ -105,6 +110,43 @@ def test_entries_come_back_from_disk_after_pressure_and_after_a_restart(start_se
     cold, *later = ([(split(reply), words(reply)) for reply in each] for each in rounds)
     assert all(written > 1024 for (_, written), _ in cold)
     assert later == [[((written, 0), said) for (_, written), said in cold]] * 2
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_a_gpu_whose_cuts_matter_caches_unmarked_prompts_in_whole_passes(tmp_path, name):
+    def ask(key, *texts):
+        turns = zip(["user", "assistant", "user"], texts, strict=False)
+        reply = served.openai(key).chat.completions.create(
+            model="any",
+            messages=[{"role": role, "content": content} for role, content in turns],
+            max_tokens=6,
+            temperature=0,
+            logprobs=True,
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices[0].logprobs
+
+    folder = write_architecture(tmp_path / "model", name)
+    with torch_server(tmp_path / "state", folder, exact=False, strict_cache=True) as served:
+        engine = served.service.engine
+        chunk = engine.info.chunk_tokens
+        start = "x" * (chunk + 1024)
+        long = start + "y" * 300
+        with mock.patch.object(engine, "run", wraps=engine.run) as run:
+            cold = ask("warm", long)
+        sizes = [len(feed.tokens) for call in run.call_args_list for feed in call.args[0]]
+        later = [[long], [long, "Yes.", "Why?"], *([start + letter * 300] for letter in "AB")]
+        warm = [ask("warm", *texts) for texts in later]
+        expected = [ask(f"cold{at}", *texts) for at, texts in enumerate(later)]
+
+    whole = len(start) // chunk * chunk
+    # The role and its tags come before the text.
+    assert sizes[: whole // chunk + 1] == [chunk] * (whole // chunk) + [len(long) + 5 - whole]
+    assert [said for _, said in warm] == [said for _, said in expected]
+    assert [read for read, _ in (cold, *expected)] == [0] * 5
+    # A recurrent model gets a snapshot only once two prompts have parted.
+    parted = whole if name == "llama" else 0
+    assert [read for read, _ in warm] == [len(long) + 5] * 2 + [parted, whole]
 
 
 @pytest.mark.extras

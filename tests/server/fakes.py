@@ -39,6 +39,10 @@ def cold_answer(ids, count):
     return ids[len(ids) - count :]
 
 
+def prefilled(passes):
+    return sum(len(feed.tokens) for feeds in passes for feed in feeds if not feed.decoding)
+
+
 class TokenRows(ArrayRows):
     """Each row holds nothing but the token to choose."""
 
@@ -51,7 +55,7 @@ class FakeHost:
 
     def __init__(self, engine, pages):
         self.capacity_bytes = pages * PAGE_BYTES
-        self.engine, self.loading, self.reloads = engine, WeakKeyDictionary(), 0
+        self.engine, self.loading = engine, WeakKeyDictionary()
 
     def offload(self, state, start, stop):
         engine = self.engine
@@ -67,7 +71,6 @@ class FakeHost:
         else:
             self.engine.restore_recurrent(state, copy.read())
         self.loading[state] = 2
-        self.reloads += 1
 
     def is_loading(self, state):
         self.loading[state] = max(self.loading.get(state, 0) - 1, 0)
@@ -112,7 +115,7 @@ class FakeEngine:
 
     @property
     def prefilled(self):
-        return sum(len(f.tokens) for feeds in self.passes for f in feeds if not f.decoding)
+        return prefilled(self.passes)
 
     def run(self, feeds):
         assert sum(len(feed.tokens) for feed in feeds) <= self.info.chunk_tokens
@@ -132,6 +135,10 @@ class FakeEngine:
             for back in reversed(range(feed.logit_rows))
         ]
         return self.rows(np.array(rows, np.float32))
+
+    @staticmethod
+    def cold_answer(ids, answer):
+        return cold_answer(ids, len(answer))
 
     def logits(self, ids):
         return [next_token(ids)]
@@ -200,6 +207,7 @@ class Call:
                 writes.append(Write(prefixes[-1], 3600 if name.endswith("**") else 300))
         self.ids = ids + [7] * tail
         self.updates = []
+        self.cold_answer = FakeEngine.cold_answer
         self.job = Job(
             workspace=workspace,
             tokens=Tokens(np.int32(self.ids), np.int32([one.tokens for one in prefixes])),
@@ -231,19 +239,29 @@ class Call:
     @property
     def is_right(self):
         answer = [int(one.text) for one in self.updates if isinstance(one, Delta)]
-        return self.finished and answer == cold_answer(self.ids, self.job.max_tokens)
+        is_whole = self.finished and len(answer) == self.job.max_tokens
+        return is_whole and answer == self.cold_answer(self.ids, answer)
 
 
 class Rig:
     """A scheduler, stepped by hand, with sizes in pages."""
 
     def __init__(
-        self, memory=1000, working=400, disk=0, folder=None, now_s=0.0, strict=False, **engine
+        self,
+        memory=1000,
+        working=400,
+        disk=0,
+        folder=None,
+        now_s=0.0,
+        strict=False,
+        model=FakeEngine,
+        **engine,
     ):
         self.now_s = now_s
-        self.engine = FakeEngine(memory + working, **engine)
-        self.disk = folder and Disk(folder, disk * PAGE_BYTES, self.engine.info)
-        self.store = Store(self.engine, memory * PAGE_BYTES, self.disk, SideStores(strict=strict))
+        self.engine = model(memory + working, **engine)
+        page_bytes = self.engine.info.page_bytes
+        self.disk = folder and Disk(folder, disk * page_bytes, self.engine.info)
+        self.store = Store(self.engine, memory * page_bytes, self.disk, SideStores(strict=strict))
         self.store.recover(now_s)
         self.scheduler = Scheduler(self.engine, self.store, lambda: self.now_s)
 
@@ -255,6 +273,7 @@ class Rig:
 
     def submit(self, *blocks, **options):
         call = Call(*blocks, **options)
+        call.cold_answer = self.engine.cold_answer
         self.scheduler.submit(call.job)
         return call
 

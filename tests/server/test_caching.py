@@ -1,10 +1,14 @@
-"""The caching rules, as the official SDKs see them on the real model."""
+"""The caching rules, as the official SDKs see them on the real model and on the torch engine."""
 
 from concurrent.futures import ThreadPoolExecutor
+from shutil import copy
 
 import pytest
 
-from tests.server.harness import wait_until
+from tests.engine.architectures import write_architecture
+from tests.engine.driving import TORCH
+from tests.server.harness import TEST_MODEL, wait_until
+from tests.server.on_torch import torch_server
 from tests.server.prompts import (
     FIVE_MINUTES,
     ONE_HOUR,
@@ -19,7 +23,21 @@ from tests.server.prompts import (
 )
 from warmfront.chat.vocabulary import Vocabulary
 from warmfront.demo.tour import QUESTIONS, document
+from warmfront.models.loading import load_model
 from warmfront.server.cuts import replies_equal_prefill
+
+
+@pytest.fixture(scope="module", params=["real", TORCH])
+def served(request, tmp_path_factory):
+    """On torch the weights are tiny and random, and only the tokenizer is the real model's."""
+    if request.param == "real":
+        yield request.getfixturevalue("served")
+        return
+    folder = write_architecture(tmp_path_factory.mktemp("model"), "llama", vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        copy(load_model(TEST_MODEL).path / name, folder)
+    with torch_server(tmp_path_factory.mktemp("state"), folder, min_tokens=64) as running:
+        yield running
 
 
 @pytest.fixture

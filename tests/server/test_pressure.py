@@ -11,14 +11,17 @@ import anthropic
 import psutil
 import pytest
 
+from tests.engine.driving import TORCH
 from tests.server.harness import server, wait_until
+from tests.server.on_torch import torch_server
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, total, user
 from warmfront.web import runner
 
 
-@pytest.fixture
-def small(tiny, tmp_path):
-    with server(tmp_path, tiny, min_tokens=64, max_queue=2, context_tokens=1000) as running:
+@pytest.fixture(params=["default", TORCH])
+def small(request, tiny, tmp_path):
+    start = torch_server if request.param == "torch" else server
+    with start(tmp_path, tiny, min_tokens=64, max_queue=2, context_tokens=1000) as running:
         yield running
 
 

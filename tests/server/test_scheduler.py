@@ -8,15 +8,15 @@ from tests.server.fakes import CLOSE, PAGE_BYTES, SAME_CUTS, Call, Rig
 DOC = ("doc*", 2000)
 
 
-def test_a_hit_runs_only_its_tail():
-    rig = Rig()
+def test_a_hit_runs_only_its_tail(model):
+    rig = Rig(model=model)
     assert rig.ask(DOC, ("a", 10)).split == (0, 2000)
     assert rig.ask(DOC, ("b", 10)).split == (2000, 0)
     assert rig.engine.prefilled == 2013 + 13
 
 
-def test_a_cold_burst_prefills_once_and_the_rest_read():
-    rig = Rig()
+def test_a_cold_burst_prefills_once_and_the_rest_read(model):
+    rig = Rig(model=model)
     calls = [rig.submit(DOC, (f"q{i}", 10)) for i in range(8)]
     rig.finish()
     assert [call.split for call in calls] == [(0, 2000)] + [(2000, 0)] * 7
@@ -25,8 +25,8 @@ def test_a_cold_burst_prefills_once_and_the_rest_read():
 
 
 @pytest.mark.parametrize("mishap", ["cancel", "fail"])
-def test_a_waiter_takes_over_from_a_writer_that_goes(mishap):
-    rig = Rig()
+def test_a_waiter_takes_over_from_a_writer_that_goes(model, mishap):
+    rig = Rig(model=model)
     writer, heir, reader = (rig.submit(DOC, (f"q{i}", 10)) for i in range(3))
     rig.scheduler.step()
     if mishap == "cancel":
@@ -39,8 +39,8 @@ def test_a_waiter_takes_over_from_a_writer_that_goes(mishap):
     assert (heir.split, reader.split) == ((0, 2000), (2000, 0))
 
 
-def test_a_hit_overtakes_long_cold_prompts_however_many():
-    rig = Rig(working=5000)
+def test_a_hit_overtakes_long_cold_prompts_however_many(model):
+    rig = Rig(working=5000, model=model)
     rig.ask(DOC, ("a", 10))
     cold = [rig.submit((f"long{i}", 4000)) for i in range(20)]
     rig.scheduler.step()
@@ -60,8 +60,8 @@ def test_a_stream_gets_a_token_in_every_pass_beside_a_cold_prompt():
         assert [len(feed.tokens) for feed in rig.engine.passes[-1]] == [1, 128]
 
 
-def test_a_flood_of_short_prompts_does_not_starve_a_long_one():
-    rig = Rig()
+def test_a_flood_of_short_prompts_does_not_starve_a_long_one(model):
+    rig = Rig(model=model)
     long = rig.submit(("long", 1000))
     for index in range(60):
         rig.submit((f"q{index}", 10), max_tokens=1)
@@ -84,8 +84,8 @@ def test_warming_computes_up_to_the_marker_and_no_further():
     assert rig.engine.prefilled == 2000
 
 
-def test_a_prompt_cached_to_its_end_reruns_one_token():
-    rig = Rig()
+def test_a_prompt_cached_to_its_end_reruns_one_token(model):
+    rig = Rig(model=model)
     rig.ask(DOC, tail=0)
     assert rig.ask(DOC, tail=0).split == (2000, 0)
     assert rig.engine.prefilled == 2001
