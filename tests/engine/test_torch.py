@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from numpy.testing import assert_array_equal
 
 from tests.engine.architectures import OTHERS, PROMISED, plain_logits, write_architecture
 from tests.engine.driving import ON_GPU, cached, prefill, random_tokens, run, start
-from warmfront.engine.base import Feed, Repeatability
+from warmfront.engine.base import BadFeedError, Feed, Repeatability
+from warmfront.engine.choice import Choice
 from warmfront.errors import InputError
 
 pytestmark = pytest.mark.torch
@@ -83,6 +86,16 @@ def test_the_triton_kernels_are_right_in_the_interpreter():
     assert done.returncode == 0, done.stdout.decode()[-3000:]
 
 
+def compile_as_on_a_gpu(engine):
+    """A graph's replay is a plain pass here, into the logits that were captured."""
+    with mock.patch.multiple(
+        "torch.cuda", graph_pool_handle=mock.Mock(), CUDAGraph=mock.Mock, graph=mock.MagicMock()
+    ):
+        engine._compile()
+    for graph, logits in engine._graphs.values():
+        graph.replay = lambda logits=logits: logits.copy_(engine._forward(None))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "qwen3_5_moe_text"])
 def test_compiled_layers_take_any_pass_without_compiling_again(tmp_path, name):
     import torch
@@ -94,17 +107,76 @@ def test_compiled_layers_take_any_pass_without_compiling_again(tmp_path, name):
     if not ON_GPU:
         torch.compiler.reset()
         counters.clear()
-        engine._network.compile()
         engine._activations = nullcontext
-        engine.close(cached(engine, PROMPT[:256]))
+        compile_as_on_a_gpu(engine)
         # The last norm, and each kind of layer.
         assert counters["stats"]["unique_graphs"] == (3 if "qwen3_5" in name else 2)
         assert not counters["graph_break"]
 
-    with torch.compiler.set_stance("fail_on_recompile"):
-        rows = tail_logits(engine, engine.open(cached(engine, PROMPT[:PREFIX], [1, 30])))
+    # The server runs passes on another thread, and PyTorch's settings belong to a thread.
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(1) as thread:
+        snapshot = thread.submit(cached, engine, PROMPT[:PREFIX], [1, 30]).result()
+        rows = thread.submit(tail_logits, engine, engine.open(snapshot)).result()
 
+    assert engine.has_graphs
     assert error(rows, plain_logits(folder, PROMPT)[PREFIX:]) < TOLERANCE
+
+
+def reads_by_the_host(engine):
+    """The operations of a pass that no CUDA graph can hold: they wait for a value, or send one."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    called = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            called.add(operation.overloadpacket.__name__)
+            return operation(*args, **(kwargs or {}))
+
+    with Noting():
+        engine.run([Feed(engine.open(), [5], True, True)])
+        called.clear()
+        engine._forward(None)
+    assert "attend" in called
+    return called & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "equal"}
+
+
+_DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+
+
+@pytest.mark.skipif(ON_GPU, reason="there the graphs themselves are captured")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in PROMISED),
+        ("llama", {"rope_parameters": _DYNAMIC}),
+        (
+            "gemma3_text",
+            {"rope_parameters": dict.fromkeys(["full_attention", "sliding_attention"], _DYNAMIC)},
+        ),
+    ],
+)
+def test_a_pass_never_waits_for_a_value(tmp_path, name, settings):
+    engine = start(write_architecture(tmp_path, name, **settings), KIND)
+
+    assert reads_by_the_host(engine) == set()
+
+
+def test_a_token_that_only_the_tokenizer_has_harms_no_other_request(tmp_path):
+    """On a GPU, an index past the end would also end every later pass."""
+    engine = start(write_architecture(tmp_path, "llama", vocab_size=270), KIND)
+    good, bad = (Feed(engine.open(), tokens, False, True) for tokens in ([5, 6], [5, 270]))
+
+    with pytest.raises(BadFeedError, match="token 270") as raised:
+        engine.run([good, bad])
+    rows = engine.run([good, bad._replace(tokens=[5, 6])])
+    likeliest = int(rows.array()[0].argmax())
+    odd = Choice(vocabulary=271, bias={270: 100.0}, banned=[270 + likeliest])
+    scored = Choice(vocabulary=271, given=270, top_logprobs=0)
+
+    assert raised.value.state is bad.state
+    assert [each.token for each in rows.choose([0, 1], [odd, odd])()] == [likeliest] * 2
+    assert len(rows.choose([0], [scored])()) == 1
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,25 @@ def test_the_device_chooses_as_the_cpu_engines_do_and_alike_in_any_batch(seed):
 
 
 @pytest.mark.torch
+def test_a_batch_that_is_too_large_for_the_memory_left_gets_the_same_tokens(monkeypatch):
+    import torch
+
+    def log_softmax(logits, axis, real=torch.Tensor.log_softmax):
+        sizes.append(len(logits))
+        if len(logits) > 2:
+            raise torch.OutOfMemoryError
+        return real(logits, axis)
+
+    logits, sizes = np.random.default_rng(0).normal(0, 3, (7, 720)).astype(np.float32), []
+    choices = [Choice(Sampling(1), (at / 8, 0.5), top_logprobs=2) for at in range(1, 8)]
+    expected = device_rows(logits).choose(range(7), choices)()
+    monkeypatch.setattr(torch.Tensor, "log_softmax", log_softmax)
+
+    assert device_rows(logits).choose(range(7), choices)() == expected
+    assert sizes == [7, 3, 1, 2, 4, 2, 2]
+
+
+@pytest.mark.torch
 @pytest.mark.parametrize(
     "sampling",
     [

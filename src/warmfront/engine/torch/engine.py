@@ -14,6 +14,7 @@ import torch
 from warmfront.engine.base import (
     CPU_COSTS,
     GPU_COSTS,
+    BadFeedError,
     EngineInfo,
     Feed,
     Hardware,
@@ -129,11 +130,14 @@ class TorchEngine(DevicePages):
             self._vision.forget(state)
 
     def run(self, feeds: Sequence[Feed]) -> DeviceRows:
-        tokens = [max(x, 0) if feed.images else x for feed in feeds for x in feed.tokens]
-        # On a GPU, a bad index would end every later pass too.
-        known = 0 <= min(tokens) <= max(tokens) < self._network.vocabulary
-        if len(tokens) > self._max_rows or not known:
-            raise ValueError("a pass has too many tokens, or one that the model does not know")
+        if sum(len(feed.tokens) for feed in feeds) > self._max_rows:
+            raise ValueError("a pass has too many tokens")
+        # A tokenizer may have more tokens than its model. On a GPU, a bad index would end every
+        # later pass too.
+        for feed in feeds:
+            for token in (min(feed.tokens), max(feed.tokens)):
+                if token >= self._network.vocabulary or (token < 0 and not feed.images):
+                    raise BadFeedError(feed.state, f"This model has no token {token}.")
         try:
             return self._run(feeds)
         except torch.OutOfMemoryError as error:
@@ -192,7 +196,8 @@ class TorchEngine(DevicePages):
         self._network.compile()
         appends = [Append(0, [0], np.array([self.total_pages], np.int32))]  # On the scratch page.
         plan = plan_pass(appends, self._tile_rows)
-        for rows in (SHORT_PASS_TOKENS, self.info.chunk_tokens):
+        # Experts' tiles depend on the rows that each gets, so the sizes in between are needed too.
+        for rows in range(SHORT_PASS_TOKENS, self.info.chunk_tokens + 1, SHORT_PASS_TOKENS):
             self._batch.load(plan._replace(is_split=False), appends, rows, [])
             self._forward(to_device(np.array([0]), self.device))
         pool = torch.cuda.graph_pool_handle()

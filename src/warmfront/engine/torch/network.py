@@ -103,9 +103,8 @@ class Network:
                 module.warmfront_layer = torch.tensor([at])
         for module in {*modules, self.module.get_output_embeddings()}:
             layers.replace_forward(module)
-            # It changes only past the model's context, but waits for the GPU to find that out.
-            if getattr(module, "rope_type", None) == "dynamic":
-                module.rope_type = "default"
+            if hasattr(module, "rope_type"):
+                module.rope_type = _static_rope(module.rope_type)
         self._use(_PAGED, _PAGED)
         return shapes, [
             DeltaShape(
@@ -170,6 +169,16 @@ class Network:
             "too many heads to a key": any(x.heads > TILE_LANES * x.kv_heads for x in shapes),
         }
         return next((feature for feature, present in features.items() if present), None)
+
+
+def _static_rope(kind: Any) -> Any:
+    """Dynamic frequencies change only past the model's context, but wait for the GPU to see that.
+
+    Some models have a kind for each type of layer.
+    """
+    if isinstance(kind, dict):
+        return {layer_type: _static_rope(each) for layer_type, each in kind.items()}
+    return "default" if kind == "dynamic" else kind
 
 
 def _settle_rope(config: Any, context_tokens: int) -> bool:

@@ -4,6 +4,7 @@ Weights are summed as whole numbers, so that no order of summing, and so no batc
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,17 @@ class DeviceRows:
         return logits
 
     def choose(self, rows: Sequence[int], choices: Sequence[Choice]) -> Callable[[], list[Chosen]]:
+        """If memory runs out, it takes half the rows at a time, which changes no token."""
+        if len(rows) <= 1:
+            return self._begin(rows, choices)
+        with suppress(torch.OutOfMemoryError):
+            return self._begin(rows, choices)
+        half = len(rows) // 2
+        first = self.choose(rows[:half], choices[:half])
+        second = self.choose(rows[half:], choices[half:])
+        return lambda: first() + second()
+
+    def _begin(self, rows: Sequence[int], choices: Sequence[Choice]) -> Callable[[], list[Chosen]]:
         known = [self._known(row, choice) for row, choice in zip(rows, choices, strict=True)]
         rest = [at for at, chosen in enumerate(known) if chosen is None]
         if not rest:
@@ -76,7 +88,8 @@ class DeviceRows:
         if logprobs is None:
             return {"tokens": tokens}
         values, ids = logprobs.topk(min(max(counts), logits.shape[1]))
-        own = logprobs.gather(1, tokens[:, None])[:, 0]
+        # A prompt's token is scored before the pass that would refuse it.
+        own = logprobs.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None])[:, 0]
         return {"tokens": tokens, "logprobs": own, "top_ids": ids, "top_logprobs": values}
 
     def _adjust(self, logits: Tensor, choices: Sequence[Choice]) -> None:
@@ -87,10 +100,10 @@ class DeviceRows:
             if choice.repeated is not None:
                 repeated.append(choice.repeated + at * size)
                 penalties.append(np.full(len(choice.repeated), choice.repetition, np.float32))
-            if choice.bias:
-                added |= {at * size + token: bias for token, bias in choice.bias.items()}
-            for token in choice.banned:
-                added[at * size + token] = -np.inf
+            if choice.bias or choice.banned:
+                # A token that only the tokenizer has would fall in the next row, or past the end.
+                biases = {**(choice.bias or {}), **dict.fromkeys(choice.banned, -np.inf)}
+                added |= {at * size + token: by for token, by in biases.items() if token < size}
             if choice.allowed is not None:
                 masked.append(at)
                 masks.append(choice.allowed[: -(-size // 8)])
