@@ -146,7 +146,14 @@ def test_a_soak_with_cancellations_ends_with_every_page_free_and_memory_flat(tin
         wait_until(lambda: served.clock.advance(301) or served.used_pages() == 0, 30)
         return psutil.Process().memory_info().rss
 
-    sizes = {"cache_memory_bytes": 10**6, "cache_disk_bytes": 4 * 10**6}
+    # The first round fills the pool. A larger one would be touched as far as the spares of
+    # cancelled requests happened to reach, and in huge pages, 32 MiB at a time.
+    sizes = {
+        "cache_memory_bytes": 10**6,
+        "cache_disk_bytes": 4 * 10**6,
+        "working_memory_bytes": 12 * 2**20,
+        "side_memory_bytes": 4 * 2**20,
+    }
     with server(tmp_path, tiny, min_tokens=64, **sizes) as served, served.http("") as client:
         warmed_bytes = soak(range(450))
         assert soak(range(450, 750)) - warmed_bytes < 30 * 2**20
