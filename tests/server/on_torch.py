@@ -1,6 +1,8 @@
 """The torch engine with a GPU's costs, under the server's tests. TEST_GPU=1 puts it on the GPU."""
 
+import threading
 import zlib
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -66,6 +68,53 @@ class TinyModel:
         return chosen[len(ids) - 1 :][: len(answer)]
 
 
+class LateCopies:
+    """A CPU's stand-in for the stream of copies. Each runs only once something waits for it."""
+
+    def __init__(self, move):
+        self._move, self._lock = move, threading.Lock()
+        self._queued, self._done = deque(), 0
+
+    def __call__(self, *arguments, **options):
+        def queue(target, source, **_):
+            self._queued.append((target.numpy(), source.numpy()))
+
+        marks = mock.Mock(), (done := LateMark(self))
+        with (
+            self._lock,
+            mock.patch("torch.Tensor.copy_", queue),
+            mock.patch("warmfront.engine.torch.host.Mark", side_effect=marks),
+        ):
+            result = self._move(*arguments, **options)
+            done.copies = self._done + len(self._queued)
+        return result
+
+    def run_to(self, copies):
+        with self._lock:
+            while self._done < copies:
+                np.copyto(*self._queued.popleft())
+                self._done += 1
+
+
+class LateMark:
+    """It is reached when it is asked about for the third time."""
+
+    def __init__(self, stream):
+        self._stream, self._asked, self.copies = stream, 0, 0
+
+    @property
+    def is_reached(self):
+        self._asked += 1
+        if self._asked >= 3:
+            self.wait()
+        return self._asked >= 3
+
+    def wait(self):
+        self._stream.run_to(self.copies)
+
+    hold_stream = wait
+
+
 class HashingEngine:
     """Its next token is a hash of the real logits, so one wrong bit changes the answer."""
 
@@ -78,6 +127,8 @@ class HashingEngine:
             engine.host = None
         else:
             engine.host.capacity_bytes = host_pages * engine.info.page_bytes
+            if not HAS_GPU:
+                engine.host._move = LateCopies(engine.host._move)
         self._engine, self.cold_answer = engine, cold_answer
         self.passes, self.fail_next = [], False
 

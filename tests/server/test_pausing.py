@@ -107,8 +107,8 @@ def test_entries_move_to_host_memory_and_then_to_disk_and_keep_their_lifetimes(m
     assert splits == [(1024, 0)] * 3 + [(0, 1024)]
 
 
-def test_streams_go_on_while_an_entry_comes_back_from_host_memory():
-    rig = Rig(memory=33, working=80, host_pages=200, strict=True, **GPU)
+def test_streams_go_on_while_an_entry_comes_back_from_host_memory(model):
+    rig = Rig(memory=33, working=80, model=model, host_pages=200, strict=True, **GPU)
     rig.ask(("a*", 1024))
     rig.ask(("b*", 1024))
     stream = rig.submit(("talk", 9), max_tokens=50)
