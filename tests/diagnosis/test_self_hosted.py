@@ -119,8 +119,8 @@ def test_with_no_price_tokens_and_seconds_lead(report, tmp_path, capsys):
 
     assert main(["report", str(tmp_path / "log")]) == 0
     assert (
-        f"Lost       {lost:,} tokens computed again, about 2 s"
-        in capsys.readouterr().out.splitlines()[2]
+        f"Wasted     {lost:,} tokens computed again (about 2 s of prefill)"
+        in capsys.readouterr().out.splitlines()[3]
     )
     assert main(["simulate", str(tmp_path / "log"), "--json"]) == 0
     policies = json.loads(capsys.readouterr().out)["policies"]

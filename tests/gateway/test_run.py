@@ -44,8 +44,13 @@ def test_an_sdk_script_is_cached_and_summed_up(upstream, tmp_path, monkeypatch):
     assert [v.target for v in upstream.visits] == ["/claude/v1/messages"] * 2 + [
         "/gpt/v1/responses"
     ]
-    assert said.splitlines()[0] == "warmfront: 3 requests, 50% of the input read from the cache."
-    assert "The gateway saved $0.0056 against sending direct." in said
+    assert said.splitlines()[:4] == [
+        "warmfront: Cost: $0.0117 for input, and <$0.0001 for output.",
+        "warmfront: Wasted: No misses: nothing reusable was lost.",
+        "warmfront: Change: Nothing that these requests show.",
+        "warmfront: 3 requests (1 hit, 2 new), 50% of the input read from the cache.",
+    ]
+    assert "the proxy saved $0.0056 against sending direct." in said
 
 
 def test_a_signal_is_passed_on_and_silence_is_explained(upstream, tmp_path, monkeypatch):

@@ -204,7 +204,7 @@ def test_the_command_names_the_flags_that_pay(tmp_path, capsys, lever, flags):
     ]
     assert printed["policies"]["warmfront"]["input_cost_usd"] > 0
     assert printed["command"] == f"warmfront proxy UPSTREAM{flags}"
-    assert run(capsys, log).endswith(f"Run: {printed['command']}\n")
+    assert run(capsys, log).splitlines()[3] == f"Run        {printed['command']}"
 
 
 def test_a_model_without_a_price_is_named_and_can_be_given_one(tmp_path, capsys):

@@ -48,7 +48,7 @@ def test_fixed_text_last_fails_the_gate_and_is_drawn(run):
 
     assert status == 1
     assert "fixed_text_last at system.0.text, 19 requests" in out
-    assert all(words in out for words in ("As sent", "Costs least", "changes 100%", "Do next"))
+    assert all(words in out for words in ("As sent", "Costs least", "changes 100%", "Change Move"))
     for command in ("report", "simulate"):
         advice = run(command, "chunks_first", "--json")[1]["recommendation"]
         assert (advice["command"], advice["input_cost_usd"]) == (

@@ -52,13 +52,18 @@ def run(tmp_path, capsys, monkeypatch):
 
 
 def test_three_calls_save_51_percent(run):
-    status, out, err = run(HEALTHY)
+    status, out, err = run(HEALTHY, "--all")
 
     assert (status, err) == (0, "")
-    assert "caching saves 51%" in out
-    assert "66.2% of prompt tokens read, write amortisation 2.00 (break-even 0.28)" in out
-    assert "the billed read of 3 of 3 requests" in out
-    assert "No misses" in out
+    assert out.splitlines()[2:5] == [
+        "Cost       $0.0128 for input, and $0.0123 for output.",
+        "Wasted     No misses: nothing reusable was lost.",
+        "Change     Nothing that these requests show.",
+    ]
+    assert "Caching    saves 51%" in out
+    assert "5,790 read from the cache (66.2% of the input)" in out
+    assert "read 2.00 times on average. Writing pays from 0.28 reads." in out
+    assert "foretold the cache read in 3 of 3 bills" in out
 
 
 def test_json_totals(run):
@@ -113,13 +118,15 @@ def test_a_finding_in_the_terminal(run):
     assert "- It is 09:00:00. Answer" in out
     assert "+ It is 09:00:01. Answer" in out
     assert "log.jsonl:2, character 13" in out
-    assert "caching adds 25%" in out
+    assert "Caching    adds 25%" in out
 
 
 def test_too_few_reads_for_the_writes(run):
     records = [{"response": response(written=10_000)}, {"response": response(read=2000)}]
 
-    assert "read 0.20 times, under the break-even of 0.28" in run(records)[1]
+    assert "read 0.20 times on average, and writing pays only from 0.28" in " ".join(
+        run(records)[1].split()
+    )
 
 
 def test_a_cache_that_is_never_used(run):

@@ -122,11 +122,11 @@ def test_the_terminal_has_them_too(monitor, capsys):
     text = " ".join(capsys.readouterr().out.split())
     for words in (
         "7 requests in",
-        "Input $0.0268",
-        "$0.0069 lost to misses",
-        "No cache $0.0181",
-        "2,000 read, 4,500 written, 40 uncached, 400 output ($0.0045)",
-        "30.6% of prompt tokens read, write amortisation 0.44 (break-even 0.28)",
+        "Cost $0.0268 for input, and $0.0045 for output.",
+        "Wasted $0.0069 of input",
+        "with no cache, input would cost $0.0181",
+        "2,000 read from the cache (30.6% of the input), 4,500 written, 40 uncached, 400 output",
+        "read 0.44 times on average. Writing pays from 0.28 reads.",
         "2 pings cost $0.0112 and saved $0.0069",
         "leave out 1 request to unpriced models: local",
         "2 requests failed",

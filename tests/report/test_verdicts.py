@@ -135,7 +135,7 @@ def test_only_a_log_of_requests_alone_is_judged_by_prediction(report, tmp_path, 
     mixed = report([lines[0] | {"response": {"usage": written}}, lines[1]])
 
     assert (verdicts(alone), alone["totals"]["predicted_requests"]) == (["new", "hit"], 2)
-    assert "Estimated  by the rules" in capsys.readouterr().out
+    assert "This is an estimate and no bill" in capsys.readouterr().out
     assert (verdicts(mixed), mixed["unjudged"]) == (["new", "unjudged"], {"no_response": 1})
     assert mixed["totals"]["cache_read_input_tokens"] == 0
     assert mixed["requests"][1]["predicted"]["cache_read_input_tokens"] == 3000

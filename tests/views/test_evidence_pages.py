@@ -207,7 +207,7 @@ def test_the_page_and_the_terminal_show_the_same_dollars(page, show, capsys):
     lines[0]["response"]["usage"]["output_tokens"] = 10_000
     show(lines)
 
-    amount = re.search(r"Input +(\S+)", capsys.readouterr().out)[1]
+    amount = re.search(r"Cost +(\S+)", capsys.readouterr().out)[1]
     expect(tile(page, "Input cost").locator(".figure")).to_have_text(amount)
     expect(tile(page, "Input cost")).to_contain_text("Output cost $0.15 more")
 

@@ -42,7 +42,7 @@ def test_findings_come_dearest_first_and_open_to_the_point_of_change(page, show)
     expect(page.locator("h1")).to_have_text("$0.12 lost to 4 cache misses")
     expect(tile(page, "Input cost")).to_contain_text("$0.18")
     expect(tile(page, "Input cost")).to_contain_text("$0.025 more against $0.16 uncached")
-    expect(tile(page, "Write amortisation")).to_contain_text("0.08×✕Below the break-even of 0.28×")  # noqa: RUF001
+    expect(tile(page, "Reads per write")).to_contain_text("0.08×✕Below the break-even of 0.28×")  # noqa: RUF001
     findings = page.locator(".finding")
     expect(findings.locator(".what strong")).to_have_text(
         ["The system prompt changed", "The entry expired"]

@@ -5,22 +5,48 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NamedTuple
 
 from warmfront.errors import InputError
 
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    """The arguments that `--help` shows."""
+
+
 COMMANDS = {
-    "demo": "Start the server and watch a prompt be cached, read and missed",
-    "serve": "Serve the Messages API on an open model, with a real prompt cache",
-    "models": "List or remove converted models",
-    "check-gpu": "Check that the torch engine computes rightly on this machine's GPU",
-    "proxy": "Make any client hit a hosted provider's cache",
-    "run": "Run a command with its requests going through the proxy",
-    "report": "Explain and price every cache miss in logs",
-    "diff": "Show where two requests part and what is lost",
-    "check": "Show a request's blocks and markers, and what would keep it from caching",
-    "estimate": "Price a workload under each caching policy, without a log",
-    "simulate": "Replay logs under other caching policies, in dollars",
-    "console": "Open the console and the playground, without a model or an upstream",
+    "demo": Command(
+        "Start the server and watch a prompt be cached, read and missed",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ),
+    "serve": Command(
+        "Serve an open model on Anthropic's and OpenAI's APIs, with a prompt cache",
+        "Qwen/Qwen3-4B-Instruct-2507 --context 32768 --cache-memory 8GiB",
+    ),
+    "models": Command("List or remove converted models", "--json"),
+    "check-gpu": Command("Check that serve computes right answers on your GPU", "Qwen/Qwen3-8B"),
+    "proxy": Command("Make any client hit a hosted provider's cache", "anthropic --port 8484"),
+    "run": Command("Run a command with its requests going through the proxy", "-- python app.py"),
+    "report": Command(
+        "Explain and price every cache miss in logs", "~/.claude/projects --since 7d --by day"
+    ),
+    "diff": Command(
+        "Show where two requests start to differ, and what that costs", "first.json second.json"
+    ),
+    "check": Command("Show whether a request can be cached, and why not", "request.json"),
+    "estimate": Command(
+        "Work out whether caching pays for a workload, without a log",
+        "--model claude-sonnet-4-6 --prefix 10k --tail 200 --requests 1000 --every 10m",
+    ),
+    "simulate": Command(
+        "Show what logged requests would have cost with other markers, or the proxy",
+        "examples/day.jsonl.gz",
+    ),
+    "console": Command(
+        "Browse logs, or try out the caching rules, in a web page", "examples/day.jsonl.gz"
+    ),
 }
 
 
@@ -30,8 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="warmfront", description="Prompt caching for LLMs.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary}.")
+    for name, (summary, example) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary}.\n\nexample:\n  warmfront {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         # Only the chosen command is imported, so none pays for another's libraries.
         if argv and argv[0] == name:
             module = import_module(f"{__name__}.{name.replace('-', '_')}")

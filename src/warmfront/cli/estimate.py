@@ -64,23 +64,26 @@ def _show(workload: Workload, result: Estimate) -> None:
     costs, console = result.costs_usd, open_console()
     marked = result.break_even if result.rules.takes_markers else {}
     meanings = {
-        "as_sent": "no markers",
-        "no_cache": "nothing is cached",
-        **{n: f"a {lifetime_words(each.ttl_s)} marker on the prefix" for n, each in marked.items()},
-        "warmfront": "no markers, through the gateway with keep-warm on",
-        "hindsight": "lifetimes and pings, knowing the future",
+        "as_sent": "with no markers",
+        "no_cache": "with no caching",
+        "ttl_5m": "with the shorter lifetime",
+        "ttl_1h": "with the longer lifetime",
+        **{n: f"with a {lifetime_words(x.ttl_s)} marker on the prefix" for n, x in marked.items()},
+        "warmfront": "through the proxy, with --keep-warm",
+        "hindsight": "with the best lifetimes, knowing the future",
     }
     rows = [
-        (name, dollars(usd), f"{usd / (costs['no_cache'] or 1):.1%}", meanings.get(name, ""))
+        (meanings[name], dollars(usd), f"{usd / (costs['no_cache'] or 1):.1%}", name)
         for name, usd in costs.items()
     ]
+    headings = ("If they are sent", ">Input cost", ">Of the uncached cost", "Name in JSON")
     console.print(f"{counted(workload.requests, 'request')} to {plain(workload.model)}\n")
-    console.print(table(("Policy", ">Input cost", ">Of no_cache", ""), rows), "")
+    console.print(table(headings, rows), "")
     for each in dict.fromkeys(marked.values()):
         if each.reads_per_write is not None:
             console.print(
                 f"A {lifetime_words(each.ttl_s)} write breaks even at {each.reads_per_write:.2f} "
-                f"reads, so it pays from {each.requests} requests that each come in time."
+                f"reads, so it pays from {each.requests} requests within its lifetime."
             )
     for note in result.notes:
         console.print(note)

@@ -28,14 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         default=default.days,
         metavar="N",
-        help="delete exchanges older than this (default: %(default)s)",
+        help="delete requests older than this (default: %(default)s)",
     )
     group.add_argument(
         "--ledger-size",
         type=_ledger_size,
         default=default.size_bytes,
         metavar="SIZE",
-        help=f"delete the oldest exchanges beyond this (default: {default.size_bytes / 1e9:g}GB)",
+        help=f"delete the oldest requests past this size (default: {default.size_bytes / 1e9:g}GB)",
     )
     group.add_argument(
         "--alert-webhook",

@@ -66,5 +66,5 @@ def add_state_dir(parser: argparse.ArgumentParser, command: str) -> None:
         type=Path,
         default=user_state_path("warmfront") / command,
         metavar="DIR",
-        help="where the ledger is kept (default: %(default)s)",
+        help="where the record of requests (the ledger) is kept (default: %(default)s)",
     )

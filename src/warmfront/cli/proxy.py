@@ -62,7 +62,7 @@ def add_gateway_arguments(parser: argparse.ArgumentParser, default_port: int) ->
     parser.add_argument(
         "--split",
         action="store_true",
-        help="cut a text in two where requests part, so that its fixed start can be cached",
+        help="cut a text in two where it starts to vary, so that its fixed start can be cached",
     )
     parser.add_argument(
         "--record",
@@ -75,14 +75,14 @@ def add_gateway_arguments(parser: argparse.ArgumentParser, default_port: int) ->
         type=float,
         default=0.0,
         metavar="USD_PER_DAY",
-        help="bridge pauses with pings or the 1h lifetime, and spend at most this on both",
+        help="keep cache entries alive through pauses, spending at most this many dollars a day",
     )
     parser.add_argument(
         "--gemini-caches",
         type=float,
         default=0.0,
         metavar="USD_PER_DAY",
-        help="store repeated prefixes at Google where that pays, and spend at most this on them",
+        help="store repeated prefixes at Google, spending at most this many dollars a day",
     )
     parser.add_argument(
         "--aws-profile", metavar="NAME", help="sign requests to Bedrock with this AWS profile"
@@ -90,7 +90,7 @@ def add_gateway_arguments(parser: argparse.ArgumentParser, default_port: int) ->
     parser.add_argument(
         "--valkey",
         metavar="URL",
-        help="share what is warm, cold bursts, the cap and the ledger with other replicas",
+        help="share state with other proxies through this Valkey or Redis server",
     )
     add_models(parser)
     parser.add_argument(

@@ -94,14 +94,12 @@ def _run(command: list[str], arguments: argparse.Namespace) -> int:
             return _NOT_RUNNABLE
         pipeline.policy.conversations_ended(pipeline.clock())
         pipeline.accounts.record(None)
-    for line in warnings.lines:
-        _say(line)
     if not pipeline.monitor.totals.requests:
-        for line in _why_nothing_came(proxy, offline=arguments.offline):
+        for line in (*warnings.lines, *_why_nothing_came(proxy, offline=arguments.offline)):
             _say(line)
         return status or int(arguments.offline or arguments.max_lost is not None)
     summary = pipeline.monitor.summary()
-    for line in _summary_lines(pipeline, summary, offline=arguments.offline):
+    for line in (*_summary_lines(pipeline, summary, offline=arguments.offline), *warnings.lines):
         _say(line)
     if keeps_ledger:
         _say(f"for details: warmfront report {shlex.quote(str(pipeline.monitor.state_dir))}")
@@ -158,14 +156,14 @@ def _start_gateway(
 
 
 class _Warnings(logging.Handler):
-    """Keeps the first few different ones."""
+    """Keeps the first few different ones. Alerts are left out, since the findings say the same."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lines: dict[str, None] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(self.lines) < _SHOWN_WARNINGS:
+        if len(self.lines) < _SHOWN_WARNINGS and not record.getMessage().startswith("ALERT"):
             self.lines[record.getMessage()] = None
 
 
@@ -193,21 +191,16 @@ def _why_nothing_came(proxy: ForwardProxy, *, offline: bool) -> Iterator[str]:
 
 def _summary_lines(pipeline: Pipeline, summary: Summary, *, offline: bool) -> Iterator[str]:
     totals, savings = pipeline.monitor.totals, pipeline.accounts.total
-    share = totals.read_share or 0.0
-    yield f"{counted(totals.requests, 'request')}, {share:.0%} of the input read from the cache."
-    if offline and savings.direct_usd:
-        yield f"at the provider they would cost about ${totals.cost_usd:,.4f}."
+    yield from brief_lines(replace(summary, totals=totals))
+    if offline:
+        yield "nothing was billed: these are the provider's prices for the same requests."
     elif savings.direct_usd:
         verdict = "saved" if savings.saved_usd > -5e-5 else "lost"
-        yield (
-            f"cost ${totals.cost_usd:,.4f}. The gateway {verdict} ${abs(savings.saved_usd):,.4f} "
-            "against sending direct."
-        )
+        yield f"the proxy {verdict} ${abs(savings.saved_usd):,.4f} against sending direct."
     if totals.unpriced_requests:
         yield f"no price is known for {counted(totals.unpriced_requests, 'request')}."
     if summary.totals.requests < totals.requests:
         yield f"the findings are those of the last {summary.totals.requests:,} requests."
-    yield from brief_lines(replace(summary, totals=totals))
 
 
 def _say(line: str) -> None:

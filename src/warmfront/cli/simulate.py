@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from warmfront.cli.reading import add_logs
@@ -17,29 +16,31 @@ from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
 from warmfront.report.recommendation import Recommendation
 from warmfront.report.result import recommendation_json
+from warmfront.report.terminal.answers import Answer, answer_lines
+from warmfront.report.terminal.parts import open_console, table
 from warmfront.report.terminal.text import counted, json_text, plain, seconds
 from warmfront.simulation.compare import PolicyCosts, simulate
 
 _POLICIES = {
-    "as_sent": "the log as it is",
-    "no_cache": "no markers",
-    "ttl_5m": "a 5-minute marker on the newest block",
-    "ttl_1h": "a 1-hour marker on the newest block",
-    "warmfront": "the gateway with keep-warm on",
-    "hindsight": "lifetimes and pings, knowing the future",
+    "as_sent": "as they were",
+    "no_cache": "with no caching",
+    "ttl_5m": "with a 5-minute marker on the newest block",
+    "ttl_1h": "with a 1-hour marker on the newest block",
+    "warmfront": "through the proxy, with only --keep-warm",
+    "hindsight": "with the best lifetimes, knowing the future",
 }
 _SELF_HOSTED = {
     "as_sent": _POLICIES["as_sent"],
-    "no_cache": "prefix caching off",
-    "nothing_lost": "every miss fixed",
+    "no_cache": "with prefix caching off",
+    "nothing_lost": "with every miss fixed",
 }
 _LEVERS = {
-    "markers": "markers learned from traffic",
-    "hold": "holding cold bursts",
-    "keep_warm": "pings and 1-hour entries",
-    "stabilize": "restoring the order of tools",
-    "move_volatile": "moving times and ids to the end",
-    "split": "cutting a block where requests part",
+    "markers": "add markers where they pay",
+    "hold": "make parallel requests wait for one write",
+    "keep_warm": "keep entries alive through pauses",
+    "stabilize": "restore the order of tools",
+    "move_volatile": "move times and ids to the end",
+    "split": "cut a text where it starts to vary",
 }
 # A flag is advised only for a saving that the model's own error could not explain.
 _WORTHWHILE_SHARE = 0.005
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json_text(_as_json(result), indent=True))
     else:
-        _show(result, Console(highlight=False, markup=False, emoji=False))
+        _show(result, open_console())
     return 0
 
 
@@ -120,7 +121,7 @@ def _command(result: PolicyCosts) -> Recommendation:
 def _notes(result: PolicyCosts) -> list[str]:
     notes = {
         "came with usage but no body, so what could be reused is inferred from the bills and "
-        "any diagnoses, and the gateway is taken to choose every 5-minute marker": (
+        "any diagnoses, and the proxy is taken to choose every 5-minute marker": (
             result.without_body
         ),
         "had neither a body nor a `conversation`. If several conversations ran at once, longer "
@@ -160,32 +161,47 @@ def _show(result: PolicyCosts, console: Console) -> None:
     as_sent_usd = result.costs_usd["as_sent"]
 
     def usd(amount: float) -> str:
-        digits = 2 if as_sent_usd >= 10 else 4
+        digits = 2 if as_sent_usd >= 1 else 4
         return f"{'-' if round(amount, digits) < 0 else ''}${abs(amount):,.{digits}f}"
 
-    policies = _table("Policy", "Input cost", "Of as_sent", "")
-    for name, cost_usd in result.costs_usd.items():
-        share = f"{cost_usd / as_sent_usd:.1%}" if as_sent_usd else ""
-        policies.add_row(name, usd(cost_usd), share, _POLICIES[name])
-    levers = _table("Lever", "Saves", "Of as_sent", "Turned on by")
-    for name, flag in _flags(result).items():
-        saving_usd = result.savings_usd[name]
-        share = f"{saving_usd / as_sent_usd:z.1%}" if as_sent_usd else ""
-        levers.add_row(_LEVERS[name], usd(saving_usd), share, flag or "default")
-    console.print(f"Requests replayed: {result.requests:,}", "", policies, "", levers, "", sep="\n")
-    if (pings := result.pings).pings:
-        console.print(
-            f"Pings: {pings.pings:,}, which cost {usd(pings.spent_usd)} "
-            f"and saved {usd(pings.saved_usd)}."
-        )
-    for note in _notes(result):
-        console.print(Text(note, style="dim"))
+    def share(amount: float) -> str:
+        return f"{amount / as_sent_usd:z.1%}" if as_sent_usd else ""
+
     change, command, input_usd = _recommendation(result)
+    wasted = "Nothing that the proxy, or a new order of the prompt, would have saved."
     if input_usd is not None and input_usd < (1 - _WORTHWHILE_SHARE) * as_sent_usd:
-        change += f" Input would cost about {usd(input_usd)}, not {usd(as_sent_usd)}."
-    console.print(Text(plain(change), "" if command else "bold"))
-    if command:
-        console.print(Text.assemble("Run: ", (command, "bold")))
+        wasted = f"About {usd(as_sent_usd - input_usd)} of that could have been saved."
+        change += f" Input would cost about {usd(input_usd)}."
+    lead = [
+        Answer(
+            "Cost", f"{usd(as_sent_usd)} for the input of {counted(result.requests, 'request')}."
+        ),
+        Answer("Wasted", wasted),
+        Answer("Change", plain(change)),
+        *([Answer("Run", command, "bold")] if command else []),
+    ]
+    policies = table(
+        ("Had the requests been sent", ">Input cost", ">Of your cost", "Name in JSON"),
+        [(_POLICIES[name], usd(x), share(x), name) for name, x in result.costs_usd.items()],
+    )
+    savings = result.savings_usd
+    levers = table(
+        ("What the proxy can do", ">Saves", ">Of your cost", "Option"),
+        [
+            (_LEVERS[name], usd(savings[name]), share(savings[name]), flag or "always on")
+            for name, flag in _flags(result).items()
+        ],
+    )
+    console.print(*answer_lines(console, lead), "", policies, "", levers, sep="\n")
+    notes = _notes(result)
+    if (pings := result.pings).pings:
+        notes.insert(
+            0,
+            f"--keep-warm would have sent {counted(pings.pings, 'ping')}, which cost "
+            f"{usd(pings.spent_usd)} and saved {usd(pings.saved_usd)}.",
+        )
+    if notes:
+        console.print("", *(Text(note, style="dim") for note in notes), sep="\n")
 
 
 def _show_self_hosted(totals: Totals, *, as_json: bool) -> None:
@@ -209,17 +225,12 @@ def _show_self_hosted(totals: Totals, *, as_json: bool) -> None:
             )
         )
         return
-    table = _table("Policy", "Tokens computed", "Of as_sent", "")
-    for name, meaning in _SELF_HOSTED.items():
-        table.add_row(
-            name, f"{computed[name]:,}", f"{computed[name] / (as_sent or 1):.1%}", meaning
-        )
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.print(f"Requests replayed: {totals.requests:,}", "", table, "", *notes, sep="\n")
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading, justify in zip(headings, ("left", "right", "right", "left"), strict=True):
-        table.add_column(heading, justify="right" if justify == "right" else "left")
-    return table
+    costs = table(
+        ("Had the requests been sent", ">Tokens computed", ">Of yours", "Name in JSON"),
+        [
+            (meaning, f"{computed[name]:,}", f"{computed[name] / (as_sent or 1):.1%}", name)
+            for name, meaning in _SELF_HOSTED.items()
+        ],
+    )
+    title = f"{counted(totals.requests, 'request')} had {as_sent:,} prompt tokens computed."
+    open_console().print(title, *notes, "", costs, sep="\n")

@@ -38,7 +38,7 @@ EVICTED_OR_ROUTED = (
 )
 UNMARKED = "Put a marker on the last block that repeats, before anything that varies."
 UNSPLIT = "Split the block where it starts to vary, and put a marker on the part that repeats."
-RULES_SAY_HIT = "The rules say hit: look for a gateway that rewrites requests or switches accounts."
+RULES_SAY_HIT = "The rules say hit: look for a router that rewrites requests or switches accounts."
 UNTIMED = "Log time and first_token_time, which would show an expiry or a parallel write."
 BEST_EFFORT = "This provider's cache is best effort, so act only if such misses are frequent."
 IGNORED_MARKERS = "The markers cached nothing: check the model's minimum, and that they arrive."

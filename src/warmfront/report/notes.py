@@ -130,8 +130,8 @@ def _on_caching(
     amortization = totals.write_amortization
     if amortization and totals.break_even and amortization < totals.break_even:
         text = (
-            f"Each written token was read {amortization:.2f} times, under the break-even of "
-            f"{totals.break_even:.2f}: caching cost more than it saved."
+            f"A written token was read {amortization:.2f} times on average, and writing pays only "
+            f"from {totals.break_even:.2f} reads: caching cost more than it saved."
         )
         notes.append(TrafficNote(NoteKind.BELOW_BREAK_EVEN, text))
     if rejected:

@@ -94,7 +94,7 @@ class Summary:
 
     def unjudged_texts(self) -> list[str]:
         return [
-            f"No miss can be told in {self._amount(reason, count)}: {self._why(reason)}."
+            f"Misses cannot be ruled out in {self._amount(reason, count)}: {self._why(reason)}."
             for reason, count in self.unjudged.items()
         ]
 

@@ -4,16 +4,23 @@ from collections.abc import Iterator
 
 from warmfront.report.findings import Finding
 from warmfront.report.summary import Summary
+from warmfront.report.terminal.answers import answers
 from warmfront.report.terminal.text import advice, counted, dollars, seconds, tokens, verdict_counts
 
 _FINDINGS = 3
 
 
 def brief_lines(summary: Summary) -> Iterator[str]:
+    given = answers(summary)
+    yield from (f"{each.label}: {each.text}" for each in given)
     totals = summary.totals
-    yield f"verdicts: {verdict_counts(totals)}." + (" No misses." if totals.is_clear else "")
+    yield (
+        f"{counted(totals.requests, 'request')} ({verdict_counts(totals)}), "
+        f"{totals.read_share or 0:.0%} of the input read from the cache."
+    )
     for finding in summary.findings[:_FINDINGS]:
-        yield f"{_headline(finding)}. {advice(finding)}"
+        is_said = given[-1].text.startswith(finding.fix)
+        yield f"{_headline(finding)}." + ("" if is_said else f" {advice(finding)}")
     if (hidden := len(summary.findings) - _FINDINGS) > 0:
         yield f"and {counted(hidden, 'more finding')}."
     yield from (note.text for note in summary.notes)

@@ -1,4 +1,4 @@
-"""Maps of prompts, the comparison with a baseline and the recommendation, in a terminal."""
+"""Maps of prompts and the comparison with a baseline, in a terminal."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -9,12 +9,10 @@ from rich.text import Text
 from warmfront.diagnosis.layout.parts import Part
 from warmfront.diagnosis.layout.right_order import Layout
 from warmfront.report.baseline import Comparison
-from warmfront.report.recommendation import Recommendation
-from warmfront.report.terminal.parts import cause_text, hanging
+from warmfront.report.terminal.parts import cause_text, hanging, label
 from warmfront.report.terminal.text import counted, dollars, plain, tokens
 
 _MOST_PARTS = 10
-_LABEL = 11
 
 
 def map_lines(console: Console, layout: Layout) -> list[Text]:
@@ -22,7 +20,7 @@ def map_lines(console: Console, layout: Layout) -> list[Text]:
     sign, width = "*" if console.options.ascii_only else "◆", (console.width - 2) // 2
     what = counted(layout.requests, "conversation" if layout.continued else "request")
     where = f"{plain(layout.example.file)}:{layout.example.line}"
-    title = Text.assemble(f"{what} to {plain(layout.example.model)}", (f", as {where}", "dim"))
+    title = Text.assemble(f"{what} to {plain(layout.example.model)}", (f", such as {where}", "dim"))
     is_best = layout.best == layout.parts
     columns = [
         [
@@ -39,7 +37,7 @@ def map_lines(console: Console, layout: Layout) -> list[Text]:
     title.append(
         f"; {sign} is a marker" * any(p.marked for p in (*layout.parts, *layout.best)), "dim"
     )
-    lines = hanging(console, _label("Prompt"), title)
+    lines = hanging(console, label("Prompt"), title)
     for left, right in zip_longest(*columns, fillvalue=Text()):
         lines.append(Text.assemble("  ", left, " " * (width - left.cell_len), right))
         lines[-1].rstrip()
@@ -64,7 +62,7 @@ def baseline_lines(console: Console, comparison: Comparison) -> list[Text]:
         ),
         change("lost", before.lost_percent, after.lost_percent, "{:.1f}%".format),
     )
-    lines = hanging(console, _label("Baseline"), Text(", ".join(figures)))
+    lines = hanging(console, label("Baseline"), Text(", ".join(figures)))
     for word, style, findings in (
         ("New", "red", comparison.new_findings),
         ("Gone", "green", comparison.gone_findings),
@@ -72,20 +70,9 @@ def baseline_lines(console: Console, comparison: Comparison) -> list[Text]:
         for each in findings:
             text = cause_text(each.cause, each.pattern, each.path if each.key.place else None)
             lines += hanging(
-                console, _label(word, style), text.append(f", {counted(each.requests, 'request')}")
+                console, label(word, style), text.append(f", {counted(each.requests, 'request')}")
             )
-    return lines if comparison.new_findings else [*lines, _label("") + Text("No new findings.")]
-
-
-def recommendation_lines(console: Console, found: Recommendation, input_usd: float) -> list[Text]:
-    text = Text(plain(found.change))
-    if found.input_usd is not None:
-        text.append(
-            f" Input would cost about {dollars(found.input_usd)}, not {dollars(input_usd)}."
-        )
-    if found.command:
-        text.append(" Or run: ").append(found.command, "bold")
-    return hanging(console, _label("Do next", "bold"), text)
+    return lines if comparison.new_findings else [*lines, label("") + Text("No new findings.")]
 
 
 def _row(part: Part, sign: str, width: int) -> Text:
@@ -102,7 +89,3 @@ def _row(part: Part, sign: str, width: int) -> Text:
 
 def _price(usd: float | None) -> str:
     return "" if usd is None else f": {dollars(usd)}"
-
-
-def _label(words: str, style: str = "dim") -> Text:
-    return Text(words.ljust(_LABEL), style)

@@ -12,6 +12,8 @@ from warmfront.diagnosis.results import Cause, Pattern
 from warmfront.diagnosis.texts import common_chars
 from warmfront.report.terminal.text import plain
 
+GUTTER = 11
+"""The width of the column of labels."""
 _WIDEST = 100
 
 
@@ -67,10 +69,14 @@ def excerpt_lines(before: str | None, after: str | None, width: int) -> list[Tex
     return lines
 
 
-def hanging(console: Console, label: Text, text: Text) -> list[Text]:
+def label(words: str, style: str = "dim") -> Text:
+    return Text(words.ljust(GUTTER), style)
+
+
+def hanging(console: Console, head: Text, text: Text) -> list[Text]:
     """The text wrapped beside a label, with later lines indented to match."""
-    lines = text.wrap(console, max(console.width - label.cell_len, 20), overflow="fold")
+    lines = text.wrap(console, max(console.width - head.cell_len, 20), overflow="fold")
     for line in lines:
         line.rstrip()
-    indent = Text(" " * label.cell_len)
-    return [Text.assemble(indent if n else label, line) for n, line in enumerate(lines)]
+    indent = Text(" " * head.cell_len)
+    return [Text.assemble(indent if n else head, line) for n, line in enumerate(lines)]

@@ -10,10 +10,19 @@ from rich.text import Text
 from warmfront.diagnosis.totals import Totals
 from warmfront.ledger import Savings
 from warmfront.report.findings import Finding
-from warmfront.report.recommendation import recommend
 from warmfront.report.result import Report, failure_of, is_negligible
-from warmfront.report.terminal.layouts import baseline_lines, map_lines, recommendation_lines
-from warmfront.report.terminal.parts import cause_text, excerpt_lines, hanging, open_console, table
+from warmfront.report.summary import Agreement
+from warmfront.report.terminal.answers import answer_lines, answers
+from warmfront.report.terminal.layouts import baseline_lines, map_lines
+from warmfront.report.terminal.parts import (
+    GUTTER,
+    cause_text,
+    excerpt_lines,
+    hanging,
+    label,
+    open_console,
+    table,
+)
 from warmfront.report.terminal.text import (
     advice,
     counted,
@@ -30,8 +39,6 @@ _HEADLINES = 8
 _NOTES = 3
 _GROUPS = 31
 _UNPRICED_MODELS = 3
-_BAR_CELLS = 30
-_GUTTER = 11
 _FAILURES = {
     "error": "with an error in the response",
     "cut": "cut off before the end",
@@ -44,7 +51,8 @@ _FAILURES = {
 def print_report(report: Report, *, everything: bool = False) -> None:
     """Fit the screen by giving detail to the dearest findings only, unless `everything`."""
     console = open_console()
-    top = [_title(report), Text(), *_figures(console, report), Text()]
+    lead = answer_lines(console, answers(report.summary, read_whole=report.is_complete))
+    top = [_title(report), Text(), *lead, Text(), *_figures(console, report, everything), Text()]
     notes = _notes(console, report, everything=everything)
     if report.by:
         console.print(Text("\n").join(top), soft_wrap=True)
@@ -61,7 +69,7 @@ def print_report(report: Report, *, everything: bool = False) -> None:
     if avoidable := [each for each in findings if each.avoidable]:
         middle = [*_findings(console, avoidable, room), *([Text()] if apart else []), *apart]
     else:
-        middle = apart or [_conclusion(report)]
+        middle = apart
     free = rows - _rows(console, top + middle + maps + notes + ending) - 1
     for layout in layouts[shown:]:
         if (free := free - len(drawn := [Text(), *map_lines(console, layout)])) < 0:
@@ -69,7 +77,7 @@ def print_report(report: Report, *, everything: bool = False) -> None:
         maps, shown = maps + drawn, shown + 1
     if (hidden := len(layouts) - shown) and (free >= 0 or shown):
         maps.append(Text(f"--all draws {counted(hidden, 'more kind')} of prompt.", "dim"))
-    lines = [*top, *middle, *maps, *notes, *ending]
+    lines = [*(top if middle else top[:-1]), *middle, *maps, *notes, *ending]
     if not everything:
         lines = _squeezed(lines, _rows(console, lines) - rows)
     console.print(Text("\n").join(lines), soft_wrap=True)
@@ -83,10 +91,7 @@ def _squeezed(lines: list[Text], excess: int) -> list[Text]:
 
 
 def _ending(console: Console, report: Report) -> list[Text]:
-    lines = baseline_lines(console, report.baseline) if report.baseline else []
-    if found := recommend(report.summary):
-        lines += recommendation_lines(console, found, report.summary.totals.whole_input_usd)
-    return [Text(), *lines] if lines else []
+    return [Text(), *baseline_lines(console, report.baseline)] if report.baseline else []
 
 
 def _print_groups(console: Console, report: Report, *, everything: bool) -> None:
@@ -95,7 +100,7 @@ def _print_groups(console: Console, report: Report, *, everything: bool) -> None
     shown = groups if everything else groups[-_GROUPS:] if report.by == "day" else groups[:_GROUPS]
     rows = [
         (
-            label,
+            name,
             "" if totals.uncounted_rows else f"{totals.requests:,}",
             tokens(totals.prompt_tokens),
             "" if totals.read_share is None else f"{totals.read_share:.0%}",
@@ -105,7 +110,7 @@ def _print_groups(console: Console, report: Report, *, everything: bool) -> None
             dollars(totals.cost_usd if totals.priced else None),
             dollars(totals.lost_usd) if totals.priced else "",
         )
-        for _, label, totals in shown
+        for _, name, totals in shown
     ]
     headings = (
         ">Requests",
@@ -138,76 +143,47 @@ def _title(report: Report) -> Text:
     return title
 
 
-def _figures(console: Console, report: Report) -> list[Text]:
+def _figures(console: Console, report: Report, everything: bool) -> list[Text]:
     totals, agreement = report.summary.totals, report.summary.agreement
-    savings = report.savings
+    share = "" if totals.read_share is None else f" ({totals.read_share:.1%} of the input)"
     rows = {
-        "Estimated": totals.predicted_requests
-        and f"by the rules, for {counted(totals.predicted_requests, 'request')} with no response: "
-        "this is no bill",
-        "Lost": totals.unpriced_lost_tokens
-        and f"{tokens(totals.unpriced_lost_tokens)} tokens computed again"
-        + (f", about {seconds(totals.lost_s)} of prefill" if totals.lost_s else ""),
-        "Verdicts": verdict_counts(totals),
-        "Tokens": f"{tokens(totals.read_tokens)} read, {tokens(totals.written_tokens)} written, "
-        f"{tokens(totals.uncached_tokens)} uncached, {tokens(totals.output_tokens)} output"
-        + (f" ({dollars(totals.output_usd)})" if totals.output_usd else ""),
-        "Reuse": _reuse(totals),
-        "Predicted": agreement.compared
-        and f"the billed read of {agreement.agreed:,} of {counted(agreement.compared, 'request')}"
-        + (f"; {agreement.warm:,} read more, from a cache already warm" if agreement.warm else ""),
+        "Requests": verdict_counts(totals),
+        "Tokens": f"{tokens(totals.read_tokens)} read from the cache{share}, "
+        f"{tokens(totals.written_tokens)} written, {tokens(totals.uncached_tokens)} uncached, "
+        f"{tokens(totals.output_tokens)} output",
+        "Caching": _against_no_cache(totals),
+        "Writes": everything and _reads_for_each_write(totals),
+        "Check": (everything or agreement.agreed < agreement.compared) and _checked(agreement),
         "Keep-warm": totals.pings
         and f"{counted(totals.pings, 'ping')} cost {dollars(totals.ping_cost_usd)} "
-        f"and saved {dollars(totals.ping_saved_usd)}",
-        "Total": totals.pings and f"{dollars(totals.cost_usd)} for input, output and pings",
-        "Gateway": savings and _against_direct(savings),
+        f"and saved {dollars(totals.ping_saved_usd)}. The cost of input includes them.",
+        "Proxy": report.savings and _against_direct(report.savings),
     }
-    lines = _cost_bars(console, totals)
-    for label, words in rows.items():
-        lines += hanging(console, _label(label), Text(words)) if words else []
-    return lines
+    lines = (hanging(console, label(name), Text(words)) for name, words in rows.items() if words)
+    return [line for row in lines for line in row]
 
 
-def _cost_bars(console: Console, totals: Totals) -> list[Text]:
-    saving = totals.input_saving
-    if saving is None:
-        return []
-    paid, lost, unused = "#x." if console.options.ascii_only else "█▒░"
-    amounts = [dollars(totals.input_usd), dollars(totals.no_cache_input_usd)]
-    input_usd, no_cache_usd = (amount.rjust(max(map(len, amounts))) for amount in amounts)
-    verdict = f"caching saves {saving:.0%}" if saving >= 0 else f"caching adds {-saving:.0%}"
-    verdict = verdict if round(saving, 2) else "caching saves nothing"
-    loss = f" {dollars(totals.lost_usd)} lost to misses" if totals.lost_usd else ""
-    beside = _GUTTER + len(input_usd) + 1 + max(len(loss), len(verdict) + 1)
-    width = max(1, min(_BAR_CELLS, console.width - beside))
-    usd_per_cell = max(totals.input_usd, totals.no_cache_input_usd) / width
-    cells = round(totals.input_usd / usd_per_cell)
-    lost_cells = min(round(totals.lost_usd / usd_per_cell), cells)
-    return [
-        Text.assemble(
-            _label("Input"),
-            (f"{input_usd} ", "bold"),
-            (paid * (cells - lost_cells), "green"),
-            (lost * lost_cells, "red"),
-            (loss and " " * (width - cells) + loss, "bold red"),
-        ),
-        Text.assemble(
-            _label("No cache"),
-            f"{no_cache_usd} ",
-            ((unused * round(totals.no_cache_input_usd / usd_per_cell)).ljust(width), "dim"),
-            (f" {verdict}", "red" if saving < 0 else "green" if saving and totals.is_clear else ""),
-        ),
-    ]
+def _against_no_cache(totals: Totals) -> str:
+    if (saving := totals.input_saving) is None:
+        return ""
+    effect = f"saves {saving:.0%}" if saving >= 0 else f"adds {-saving:.0%}"
+    effect = effect if round(saving, 2) else "saves nothing"
+    return f"{effect}: with no cache, input would cost {dollars(totals.no_cache_input_usd)}"
 
 
-def _reuse(totals: Totals) -> str:
-    parts = []
-    if totals.read_share is not None:
-        parts.append(f"{totals.read_share:.1%} of prompt tokens read")
-    if totals.write_amortization is not None:
-        even = f" (break-even {totals.break_even:.2f})" if totals.break_even else ""
-        parts.append(f"write amortisation {totals.write_amortization:.2f}{even}")
-    return ", ".join(parts)
+def _reads_for_each_write(totals: Totals) -> str:
+    if totals.write_amortization is None:
+        return ""
+    even = f" Writing pays from {totals.break_even:.2f} reads." if totals.break_even else ""
+    return f"A written token was read {totals.write_amortization:.2f} times on average.{even}"
+
+
+def _checked(agreement: Agreement) -> str:
+    if not agreement.compared:
+        return ""
+    bills = f"{agreement.agreed:,} of {counted(agreement.compared, 'bill')}"
+    warm = f" {agreement.warm:,} read more, from a cache already warm." if agreement.warm else ""
+    return f"The caching rules foretold the cache read in {bills}.{warm}"
 
 
 def _against_direct(savings: Savings) -> str:
@@ -221,36 +197,14 @@ def _against_direct(savings: Savings) -> str:
     )
 
 
-def _conclusion(report: Report) -> Text:
-    """For a report with no finding."""
-    totals = report.summary.totals
-    failed, judged = totals.failed_requests, totals.hits + totals.new_requests
-    if failed and failed == totals.requests:
-        return Text("Every request failed.", "red")
-    if not judged:
-        return Text("No request could be judged, so misses cannot be ruled out.", "yellow")
-    if not totals.is_clear:
-        text = f"Only {judged:,} of the requests could be judged, and none of those missed."
-        return Text(text, "red" if failed > judged else "yellow")
-    if not report.is_clear:
-        return Text("No misses in what could be read, which is not all of the input.", "yellow")
-    if report.summary.lost_percent >= 1:
-        return Text("No misses, but writes were paid for and never read.", "yellow")
-    if not totals.read_tokens and totals.requests > 1:
-        return Text("No misses, but nothing was read from the cache.", "yellow")
-    if totals.predicted_requests:
-        return Text("No misses are predicted. Only responses can confirm that.")
-    return Text("No misses: nothing reusable was lost.", "green")
-
-
 def _beyond_control(console: Console, findings: list[Finding], everything: bool) -> list[Text]:
     lines = [Text("Beyond your control", "bold")] if findings else []
     for finding in findings if everything else findings[:_NOTES]:
         lines += hanging(console, _amount(finding), _headline(finding))
         detail = _detail(console, finding)[:-1]
-        lines += detail if everything else hanging(console, _label(""), Text(finding.fix, "dim"))
+        lines += detail if everything else hanging(console, label(""), Text(finding.fix, "dim"))
     if not everything and len(findings) > _NOTES:
-        lines.append(_label("") + Text(f"--all shows {len(findings) - _NOTES} more.", "dim"))
+        lines.append(label("") + Text(f"--all shows {len(findings) - _NOTES} more.", "dim"))
     return lines
 
 
@@ -273,14 +227,14 @@ def _findings(console: Console, findings: list[Finding], room: int | None) -> li
     hidden = len(findings) - len(shown)
     more = f"{counted(hidden, 'more finding')}. " if hidden else ""
     hint = Text(f"{more}See all in full with --all or --html FILE.", "dim")
-    return [*lines, *hanging(console, _label(""), hint)]
+    return [*lines, *hanging(console, label(""), hint)]
 
 
 def _amount(finding: Finding) -> Text:
     amount = dollars(finding.lost_usd)
     if finding.lost_usd is None and finding.lost_s:
         amount = seconds(finding.lost_s)
-    return Text(f"{amount:>{_GUTTER - 2}}  ", "bold red")
+    return Text(f"{amount:>{GUTTER - 2}}  ", "bold red")
 
 
 def _headline(finding: Finding) -> Text:
@@ -297,11 +251,11 @@ def _detail(console: Console, finding: Finding) -> list[Text]:
     where = f"{plain(example.file)}:{example.line}"
     if miss and miss.offset:
         where += f", character {miss.offset:,}"
-    excerpts = excerpt_lines(miss.before, miss.after, console.width - _GUTTER) if miss else []
-    lines = [_label("") + line for line in excerpts]
-    lines += hanging(console, _label(""), Text(plain(advice(finding))))
+    excerpts = excerpt_lines(miss.before, miss.after, console.width - GUTTER) if miss else []
+    lines = [label("") + line for line in excerpts]
+    lines += hanging(console, label(""), Text(plain(advice(finding))))
     # A path is left for the terminal to wrap, so that it can be copied or clicked.
-    return [*lines, _label("") + Text(where, "dim"), Text()]
+    return [*lines, label("") + Text(where, "dim"), Text()]
 
 
 def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
@@ -327,8 +281,8 @@ def _notes(console: Console, report: Report, *, everything: bool) -> list[Text]:
         )
     if failed := summary.totals.failed_requests:
         texts.append(f"{counted(failed, 'request')} failed: {_failures(report)}.")
-    label = _label("Note", "yellow")
-    lines = [line for text in texts for line in hanging(console, label, Text(plain(text)))]
+    head = label("Note", "yellow")
+    lines = [line for text in texts for line in hanging(console, head, Text(plain(text)))]
     return [Text(), *lines] if lines else []
 
 
@@ -339,7 +293,3 @@ def _failures(report: Report) -> str:
 
 def _rows(console: Console, lines: list[Text]) -> int:
     return sum(max(1, math.ceil(line.cell_len / console.width)) for line in lines)
-
-
-def _label(words: str, style: str = "dim") -> Text:
-    return Text(words.ljust(_GUTTER), style)

@@ -63,8 +63,8 @@ export function troubles(totals) {
 export function savingsNotice(gateway) {
   if (gateway == null) return null;
   const { saved_usd: saved, paid_usd: paid, direct_usd: direct } = gateway;
-  let balance = verdict("plain", "The gateway made no difference");
-  if (!gateway.negligible) balance = saved > 0 ? verdict("good", `The gateway saved ${usd(saved)}`) : verdict("bad", `The gateway lost ${usd(-saved)}`);
+  let balance = verdict("plain", "The proxy made no difference");
+  if (!gateway.negligible) balance = saved > 0 ? verdict("good", `The proxy saved ${usd(saved)}`) : verdict("bad", `The proxy lost ${usd(-saved)}`);
   return h("p.notice.savings", h("strong", balance), ` against sending direct: input cost ${usd(paid)}, and would have cost an estimated ${usd(direct)}.`);
 }
 
@@ -75,7 +75,7 @@ export function tiles(totals) {
     isPriced(totals) ? costTile(totals) : tokensTile(totals),
     lostTile(totals),
     readShareTile(totals),
-    amortisationTile(totals),
+    readsPerWriteTile(totals),
     (totals.hit_first_token_s ?? totals.miss_first_token_s) != null && firstTokenTile(totals),
   );
 }
@@ -136,7 +136,7 @@ function readShareTile(totals) {
   );
 }
 
-function amortisationTile({ write_amortization: ratio, break_even: breakEven }) {
+function readsPerWriteTile({ write_amortization: ratio, break_even: breakEven }) {
   const scale = Math.max(ratio ?? 0, 2 * (breakEven ?? 1));
   const pays = ratio >= breakEven;
   const gauge = bar(ratio, scale, pays ? "read" : "lost");
@@ -146,7 +146,7 @@ function amortisationTile({ write_amortization: ratio, break_even: breakEven }) 
     const side = pays ? verdict("good", "Above") : verdict("bad", "Below");
     note = [side, ` the break-even of ${times(breakEven)}`];
   }
-  return tile("Write amortisation", "read / written", times(ratio), gauge, note);
+  return tile("Reads per write", "tokens read / written", times(ratio), gauge, note);
 }
 
 function firstTokenTile({ hit_first_token_s: hit, miss_first_token_s: miss }) {

@@ -89,7 +89,7 @@ function modelsCard() {
     number("Unjudged", (row) => count(row.unjudged)),
     number("Misses", (row) => count(row.misses)),
     number("Read", (row) => percent(readShare(row))),
-    number("Amortisation", (row) => times(row.write_amortization)),
+    number("Reads per write", (row) => times(row.write_amortization)),
     number("Input cost", (row) => (row.cost_usd == null ? "Unpriced" : usd(row.input_cost_usd))),
     number("With no caching", (row) => usd(row.uncached_input_cost_usd)),
     number("Lost", (row) => usd(row.lost_usd)),

@@ -43,7 +43,7 @@ export function amortisationCard(period) {
     totals.break_even != null && { name: "Break-even", fill: "baseline", values: series.map(() => toHeight(totals.break_even)) },
   ].filter(Boolean);
   const top = Math.max(2, Math.ceil(largest(lines[0].values)));
-  return timeCard("amortisation", "Write amortisation", period, {
+  return timeCard("amortisation", "Reads per write", period, {
     lines,
     ticks: Array.from({ length: top + 1 }, (_, height) => height),
     format: (height) => times(toRatio(height)),
