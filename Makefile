@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# A file's tests stay in one process, since they share models and servers.
+PARALLEL ?= -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo install test lint format test-extras test-torch bench
+.PHONY: demo install test quick lint format test-extras test-torch bench
 
 demo: install
 	$(BIN)/warmfront demo $(MODEL)
@@ -11,7 +13,12 @@ install: .venv/.installed
 	@$(BIN)/python -m compileall -q src
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
+
+# The rules and the file readers, which need no model and no browser.
+quick: .venv/.installed-dev install
+	$(BIN)/ruff check .
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,prompt cache apis diagnosis policy simulation logs)
 
 lint: .venv/.installed-dev install
 	$(BIN)/ruff check .

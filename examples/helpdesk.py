@@ -1,4 +1,4 @@
-"""A small retrieval app with the commonest caching fault. docs/tutorial.md finds and fixes it."""
+"""A small retrieval app with the commonest caching fault. docs/guides/cut-a-bill.md fixes it."""
 
 import anthropic
 

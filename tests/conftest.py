@@ -5,6 +5,7 @@ import secrets
 import pytest
 
 from warmfront.models.user_cache import cache_folder
+from warmfront.monitor import Monitor
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -41,7 +42,7 @@ def _usual_log_level():
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
     """The real model, with a minimum of 64 tokens so that prompts can be short."""
-    from tests.server.harness import server
+    from support.server_harness import server
 
     with server(tmp_path_factory.mktemp("served"), min_tokens=64) as running:
         yield running
@@ -51,3 +52,21 @@ def served(tmp_path_factory):
 def key():
     """An API key, and so a workspace, that no other test has used."""
     return f"dummy-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def open_monitor(tmp_path):
+    opened = []
+
+    def open_one(folder="state", **options):
+        opened.append(Monitor(tmp_path / folder, "proxy", **options))
+        return opened[-1]
+
+    yield open_one
+    for each in opened:
+        each.close()
+
+
+@pytest.fixture
+def monitor(open_monitor):
+    return open_monitor()

@@ -1,4 +1,4 @@
-"""Rules as data, and the tables of docs/rules.md held to that data."""
+"""Rules as data, and the tables of docs/reference/rules.md held to that data."""
 
 import re
 from dataclasses import fields
@@ -10,7 +10,7 @@ from warmfront.cache.facts import FACTS
 from warmfront.cache.names import family_name
 from warmfront.cache.rules import RuleBook, Rules
 
-PAGE = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text(encoding="utf-8")
 
 
 def table(heading):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.engine.tiny import tiny_tokenizer
+from support.tiny_models import tiny_tokenizer
 from warmfront.apis.answer import BlockStart, BlockStop, Delta, Stop
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.chat.base import ReplyOptions

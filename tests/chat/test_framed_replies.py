@@ -2,12 +2,12 @@
 
 import pytest
 
+from support.tiny_models import tiny_tokenizer
 from tests.chat import templates
 from tests.chat.support import CLOCK, END, ask, call, chat, result, text, thought, with_tags
 from tests.chat.test_rendering import written_by
 from tests.chat.test_reply import noise
 from tests.chat.test_syntaxes import BODY, VALUES
-from tests.engine.tiny import tiny_tokenizer
 
 _EACH = "{% for k, v in c.arguments.items() %}"
 _TYPE = (

@@ -6,6 +6,7 @@ from itertools import chain
 import pytest
 from jinja2 import Environment
 
+from support.tiny_models import tiny_tokenizer
 from tests.chat import templates
 from tests.chat.support import (
     BYTE_LEVEL,
@@ -21,7 +22,6 @@ from tests.chat.support import (
     thought,
     with_tags,
 )
-from tests.engine.tiny import tiny_tokenizer
 from warmfront.apis.anthropic.request import parse_messages
 from warmfront.chat.base import ReplyOptions
 from warmfront.errors import InputError

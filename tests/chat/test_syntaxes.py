@@ -5,11 +5,11 @@ import random
 import jsonschema
 import pytest
 
+from support.tiny_models import tiny_tokenizer
 from tests.chat import templates
 from tests.chat.support import CLOCK, END, TAGS, ask, call, chat, result, text, thought, with_tags
 from tests.chat.test_rendering import flat_ids, written_by
 from tests.chat.test_reply import SCHEMAS, noise, required
-from tests.engine.tiny import tiny_tokenizer
 from warmfront.apis.answer import Stop
 from warmfront.chat.base import UnsupportedError
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from jinja2 import Environment
 
+from support.tiny_models import tiny_tokenizer
 from tests.chat import templates
 from tests.chat.support import CLOCK, WEATHER, ask, call, chat, result, text, thought, with_tags
 from tests.chat.test_reply import noise
-from tests.engine.tiny import tiny_tokenizer
 from warmfront.chat.syntax import PLAIN_TOOLS_INTRO
 from warmfront.errors import InputError
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 import httpx2
 import pytest
 
+from support.gateway_harness import proxy_process, wait_until
+from support.log_writers import iso
 from tests.diagnosis.traffic import words
-from tests.gateway.harness import proxy_process, wait_until
 from tests.logs.samples import write
-from tests.logs.writers import iso
 from warmfront import analyze
 from warmfront.cli import main
 
@@ -134,10 +134,12 @@ def test_with_no_price_tokens_and_seconds_lead(report, tmp_path, capsys):
 def llama_server():
     if (executable := shutil.which("llama-server")) is None:
         pytest.skip("llama-server is not on PATH. conda-forge's llama.cpp has it.")
-    from benchmarks.serve_peers import LlamaFileType, _gguf
+    from gguf import LlamaFileType
+
+    from support.gguf_copy import gguf_copy
     from warmfront.models.loading import load_model
 
-    model = _gguf(load_model("HuggingFaceTB/SmolLM2-135M-Instruct"), LlamaFileType.MOSTLY_F16)
+    model = gguf_copy(load_model("HuggingFaceTB/SmolLM2-135M-Instruct"), LlamaFileType.MOSTLY_F16)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} -c 4096 -np 1 --cache-ram 0".split()

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.engine.tiny import CHATML, tiny_tokenizer
+from support.tiny_models import CHATML, tiny_tokenizer
 
 PROMISED = [
     *("llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "gemma2", "gemma3_text"),

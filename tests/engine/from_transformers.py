@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
+from support.tiny_models import write_tiny_hybrid, write_tiny_model
 
 LOGITS_FILE = Path(__file__).with_name("transformers.npz")
 PROMPT = np.random.default_rng(7).integers(3, 270, 604).tolist()

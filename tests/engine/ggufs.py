@@ -6,7 +6,7 @@ import json
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
-from tests.engine.tiny import CHATML, VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
+from support.tiny_models import CHATML, VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
 from warmfront.models.checkpoint import read_checkpoint
 from warmfront.models.gguf_export import write_gguf
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from support.engine_driver import start
 from tests.engine.architectures import write_architecture
-from tests.engine.driving import start
 from warmfront.engine.torch.arithmetic import Attention
 from warmfront.engine.torch.batch import Batch
 from warmfront.engine.torch.on_gpu import TritonArithmetic

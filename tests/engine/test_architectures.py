@@ -5,7 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType, quantize
 from safetensors.numpy import load_file, save_file
 
-from tests.engine.driving import (
+from support.engine_driver import (
     CPU_ENGINES,
     LLAMA_CPP,
     answer,
@@ -13,13 +13,13 @@ from tests.engine.driving import (
     relative_error,
     start,
 )
+from support.tiny_models import write_tiny_model
 from tests.engine.ggufs import (
     folder_to_gguf,
     write_quantised_model,
     write_sliding_window_model,
 )
 from tests.engine.reference import reference_logits
-from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed
 from warmfront.errors import InputError
 from warmfront.models.gguf_file import GgufTensor

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.tiny_models import write_tiny_hybrid, write_tiny_model
 from tests.engine.ggufs import write_sliding_window_model
-from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
 from warmfront.cli import main
 from warmfront.engine import cores, extras, loader
 from warmfront.engine.base import Hardware

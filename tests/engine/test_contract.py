@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.engine.driving import (
+from support.engine_driver import (
     CPU_ENGINES,
     LLAMA_CPP,
     TORCH,
@@ -18,8 +18,8 @@ from tests.engine.driving import (
     run,
     start,
 )
+from support.tiny_models import write_tiny_model
 from tests.engine.ggufs import write_quantised_model, write_sliding_window_model
-from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Feed, OutOfPagesError
 from warmfront.server.cuts import cuts_matter
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.engine.driving import answer, random_tokens, relative_error, start
-from tests.engine.tiny import write_tiny_model
+from support.engine_driver import answer, random_tokens, relative_error, start
+from support.tiny_models import write_tiny_model
 from warmfront.engine import cores
 
 

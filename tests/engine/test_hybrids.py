@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.engine.driving import (
+from support.engine_driver import (
     LLAMA_CPP,
     answer,
     cached,
@@ -14,9 +14,9 @@ from tests.engine.driving import (
     run,
     start,
 )
+from support.tiny_models import write_tiny_hybrid
 from tests.engine.from_transformers import LAST, LOGITS_FILE, PROMPT, write_falsely_tied
 from tests.engine.ggufs import write_convolution_model, write_recurrent_model
-from tests.engine.tiny import write_tiny_hybrid
 from warmfront.engine.base import Feed, OutOfPagesError
 
 TOLERANCES = {"openvino": 0.01, "llama-cpp": 0.1}

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from tests.engine.driving import answer, cached, prefill, random_tokens, relative_error, run, start
+from support.engine_driver import answer, cached, prefill, random_tokens, relative_error, run, start
+from support.tiny_models import write_tiny_model
 from tests.engine.reference import reference_logits
-from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import BadFeedError, Feed, Hardware
 from warmfront.engine.loader import load_engine
 from warmfront.engine.numba.runtime import FEATURES

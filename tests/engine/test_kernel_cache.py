@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine.driving import start
-from tests.engine.tiny import write_tiny_model
+from support.engine_driver import start
+from support.tiny_models import write_tiny_model
 from warmfront.engine.numba import engine
 from warmfront.engine.openvino.identity import state_fingerprint
 from warmfront.models.loading import load_model
@@ -91,7 +91,7 @@ def test_entries_under_the_released_fingerprint_open(tmp_path, bits, tag):
 
 def test_the_engine_starts_without_importing_openvino(tmp_path):
     program = (
-        "import sys; from tests.engine.driving import start; start(sys.argv[1], 'numba');"
+        "import sys; from support.engine_driver import start; start(sys.argv[1], 'numba');"
         "assert 'openvino' not in sys.modules"
     )
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.engine.driving import (
+from support.engine_driver import (
     LLAMA_CPP,
     TORCH,
     answer,
@@ -14,7 +14,7 @@ from tests.engine.driving import (
     run,
     start,
 )
-from tests.server.harness import server
+from support.server_harness import server
 from tests.server.prompts import body, greedy, split, total, words
 from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.openvino.engine import _has_bf16

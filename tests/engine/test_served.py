@@ -5,15 +5,15 @@ from unittest import mock
 
 import pytest
 
+from support.engine_driver import CPU_ENGINES, LLAMA_CPP, TORCH, TORCH_HYBRID, hardware
+from support.server_harness import server, wait_until
+from support.tiny_models import write_tiny_hybrid, write_tiny_model
 from tests.engine.architectures import write_architecture
-from tests.engine.driving import CPU_ENGINES, LLAMA_CPP, TORCH, TORCH_HYBRID, hardware
 from tests.engine.ggufs import (
     write_quantised_model,
     write_recurrent_model,
     write_sliding_window_model,
 )
-from tests.engine.tiny import write_tiny_hybrid, write_tiny_model
-from tests.server.harness import server, wait_until
 from tests.server.on_torch import torch_server
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, text, user, words
 from warmfront.engine.base import Hardware

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from support.engine_driver import ON_GPU, cached, prefill, random_tokens, run, start
 from tests.engine.architectures import OTHERS, PROMISED, plain_logits, write_architecture
-from tests.engine.driving import ON_GPU, cached, prefill, random_tokens, run, start
 from warmfront.engine.base import BadFeedError, Feed, Repeatability
 from warmfront.engine.choice import Choice
 from warmfront.errors import InputError

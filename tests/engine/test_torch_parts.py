@@ -53,7 +53,7 @@ def test_a_batch_reads_the_spans_that_it_shares_once():
 def device_rows(logits):
     import torch
 
-    from tests.engine.driving import ON_GPU
+    from support.engine_driver import ON_GPU
     from warmfront.engine.torch.rows import DeviceRows
 
     return DeviceRows(torch.from_numpy(logits).to("cuda" if ON_GPU else "cpu"), range(len(logits)))

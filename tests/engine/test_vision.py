@@ -11,10 +11,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from support.server_harness import server
+from support.tiny_models import CHATML, tiny_tokenizer
 from tests.chat.support import with_tags
 from tests.engine.architectures import with_tokenizer
-from tests.engine.tiny import CHATML, tiny_tokenizer
-from tests.server.harness import server
 from tests.server.prompts import FIVE_MINUTES, greedy, split, text, user, words
 from warmfront.engine.base import Hardware
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize, quantize
 
-from tests.engine.driving import (
+from support.engine_driver import (
     CPU_ENGINES,
     LLAMA_CPP,
     answer,
@@ -12,8 +12,8 @@ from tests.engine.driving import (
     relative_error,
     start,
 )
+from support.tiny_models import write_tiny_model
 from tests.engine.ggufs import write_quantised_model
-from tests.engine.tiny import write_tiny_model
 from warmfront.engine.base import Hardware
 from warmfront.engine.compression import compress
 from warmfront.engine.loader import find_model, load_engine

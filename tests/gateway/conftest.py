@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.gateway.harness import Upstream, open_gateway
+from support.gateway_harness import Upstream, open_gateway
 from warmfront.testing import FakeProvider
 
 

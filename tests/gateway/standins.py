@@ -9,7 +9,7 @@ import time
 import zlib
 from urllib.parse import quote
 
-from benchmarks.policy_reference import Provider
+from support.reference_provider import Provider
 
 JSON = [("content-type", "application/json")]
 AWS_KEYS = {"AKIDPROFILE": "profile-secret", "AKIDCLIENT": "client-secret"}

@@ -10,10 +10,10 @@ from itertools import count
 import httpx2
 import pytest
 
-from benchmarks import policy_costs as costs
-from benchmarks.policy_costs import Gateway, Sent, about, direct, media, request, words
-from benchmarks.policy_reference import Provider
-from tests.gateway.harness import FIRST_EVENT, LAST_EVENT, open_gateway, wait_until
+from support import gateway_traffic as costs
+from support.gateway_harness import FIRST_EVENT, LAST_EVENT, open_gateway, wait_until
+from support.gateway_traffic import Gateway, Sent, about, direct, media, request, words
+from support.reference_provider import Provider
 from tests.gateway.standins import JSON
 from tests.gateway.test_never_dearer import MARK, bound_usd
 from warmfront.gateway import Transport

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.gateway.harness import FIRST_EVENT, PATIENCE_S, ask, open_gateway, wait_until
+from support.gateway_harness import FIRST_EVENT, PATIENCE_S, ask, open_gateway, wait_until
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway.call import Call, Wait
 from warmfront.policy.bursts import HOLD_DEADLINE_S

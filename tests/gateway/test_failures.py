@@ -8,7 +8,7 @@ from contextlib import closing
 import httpx2
 import pytest
 
-from tests.gateway.harness import FIRST_EVENT, MESSAGE, ask, open_gateway, wait_until
+from support.gateway_harness import FIRST_EVENT, MESSAGE, ask, open_gateway, wait_until
 from warmfront.policy.planner import Policy
 
 ERROR = b'{"type": "error",  "error": {"type": "overloaded_error", "message": "Busy"}}'

@@ -9,7 +9,7 @@ import zlib
 import brotli
 import pytest
 
-from tests.gateway.harness import (
+from support.gateway_harness import (
     FIRST_EVENT,
     KEY,
     LAST_EVENT,

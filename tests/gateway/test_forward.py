@@ -12,8 +12,8 @@ from base64 import b64encode
 import pytest
 from cryptography import x509
 
-from tests.gateway.harness import PATIENCE_S, ledger
-from tests.gateway.internet import Internet
+from support.gateway_harness import PATIENCE_S, ledger
+from support.internet import Internet
 from tests.gateway.standins import AWS_KEYS, Bedrock
 
 PRELUDE = """

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.gateway.harness import MODEL, ask, chat, open_gateway, prose, unmarked
+from support.gateway_harness import MODEL, ask, chat, open_gateway, prose, unmarked
 from warmfront.cache.prices import PriceBook
 from warmfront.testing import FakeProvider, assert_nothing_lost
 

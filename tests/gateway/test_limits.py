@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.harness import ask
+from support.gateway_harness import ask
 from warmfront.gateway.reading import MAX_BLOCKS, read_body
 from warmfront.gateway.wire import Request
 

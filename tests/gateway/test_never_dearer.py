@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks import policy_costs as costs
-from benchmarks.policy_costs import RESTART, Gateway, Sent, direct, request, through_gateway, words
-from benchmarks.policy_reference import Provider
-from tests.gateway.harness import unmarked
+from support import gateway_traffic as costs
+from support.gateway_harness import unmarked
+from support.gateway_traffic import RESTART, Gateway, Sent, direct, request, through_gateway, words
+from support.reference_provider import Provider
 from warmfront.gateway import Transport
 from warmfront.ledger import read_savings
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.gateway.harness import PATIENCE_S
+from support.gateway_harness import PATIENCE_S
 
 PYTHON = """
 import anthropic, datetime, os, random

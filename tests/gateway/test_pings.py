@@ -5,7 +5,7 @@ import httpx2
 import msgspec
 import pytest
 
-from tests.gateway.harness import (
+from support.gateway_harness import (
     KEY,
     MODEL,
     PATIENCE_S,

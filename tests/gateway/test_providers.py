@@ -11,7 +11,7 @@ import pytest
 from google import genai
 
 import warmfront
-from tests.gateway.harness import ledger, open_gateway, prose, proxy_process
+from support.gateway_harness import ledger, open_gateway, prose, proxy_process
 from tests.gateway.standins import AWS_KEYS, Bedrock, Billing, Gemini
 from warmfront.cli import main
 from warmfront.gateway import BotocoreHook

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.gateway.harness import (
+from support.gateway_harness import (
     FIRST_EVENT,
     LAST_EVENT,
     PATIENCE_S,

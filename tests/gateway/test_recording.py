@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 import warmfront
-from tests.gateway.harness import MESSAGE, ask, open_gateway, proxy_process
+from support.gateway_harness import MESSAGE, ask, open_gateway, proxy_process
 from warmfront.cli import main
 
 KEY, TOKEN = "sk-test-0123456789abcdef", "mcp-token-0123456789"

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.gateway.harness import PATIENCE_S, wait_until
+from support.gateway_harness import PATIENCE_S, wait_until
 from tests.gateway.standins import Billing
 
 SDK_SCRIPT = """

@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pytest
 
-from tests.gateway.harness import chat, ledger, prose
+from support.gateway_harness import chat, ledger, prose
 from warmfront.gateway import AsyncTransport, Transport
 from warmfront.testing import assert_hit, assert_nothing_lost
 

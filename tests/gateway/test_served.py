@@ -6,7 +6,7 @@ from itertools import pairwise
 import anthropic
 import pytest
 
-from tests.gateway.harness import MODEL, chat, open_gateway, prose
+from support.gateway_harness import MODEL, chat, open_gateway, prose
 from warmfront.cache.prices import PriceBook
 from warmfront.cli import main
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from benchmarks.policy_costs import Gateway, Sent, direct, request, through_gateway, words
-from benchmarks.policy_judges import claude_would_take
-from tests.gateway.harness import open_gateway, prose, unmarked
+from support.gateway_harness import open_gateway, prose, unmarked
+from support.gateway_traffic import Gateway, Sent, direct, request, through_gateway, words
+from support.marker_judges import claude_would_take
 from warmfront.ledger import read_savings
 
 MARK = {"type": "ephemeral"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.policy_costs import Gateway, Sent, request, words
+from support.gateway_traffic import Gateway, Sent, request, words
 from warmfront.ledger import read_savings
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmarks.policy_costs import Sent, conversation, direct, through_gateway, words
-from tests.gateway.harness import open_gateway, unmarked
+from support.gateway_harness import open_gateway, unmarked
+from support.gateway_traffic import Sent, conversation, direct, through_gateway, words
 
 RULES = words("rules", 3000)
 

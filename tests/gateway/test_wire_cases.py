@@ -7,7 +7,7 @@ import time
 import httpx2
 import pytest
 
-from tests.gateway.harness import (
+from support.gateway_harness import (
     FIRST_EVENT,
     KEY,
     LAST_EVENT,

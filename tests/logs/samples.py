@@ -5,9 +5,9 @@ import struct
 import zlib
 from base64 import b64encode
 
+from support.log_writers import MODEL
 from warmfront.logs.reader import read_exchanges
 
-MODEL = "claude-sonnet-4-6"
 URL = "https://api.anthropic.com/v1/messages"
 HANDBOOK = "Answer from the handbook, and quote the clause that you rely on. " * 180
 MARKER = {"type": "ephemeral"}

@@ -4,7 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.logs import writers
+from support import log_writers as writers
+from support.log_writers import START_S, WRITERS, codex_line, codex_usage, iso, span
 from tests.logs.samples import (
     HANDBOOK,
     MODEL,
@@ -15,7 +16,6 @@ from tests.logs.samples import (
     response,
     write,
 )
-from tests.logs.writers import START_S, WRITERS, codex_line, codex_usage, iso, span
 from warmfront import analyze
 from warmfront.apis.codings import zstd
 from warmfront.cli import main

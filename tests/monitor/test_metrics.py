@@ -6,8 +6,8 @@ import pytest
 import yaml
 from prometheus_client import generate_latest
 
-from tests.monitor.programs import promtool
 from tests.monitor.traffic import MODEL, diagnosis, exchange, miss, request
+from tests.programs import promtool
 from warmfront.diagnosis.results import Cause
 from warmfront.ledger import read_ledger
 from warmfront.monitor import CacheView, LiveEntry

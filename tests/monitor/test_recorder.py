@@ -17,7 +17,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tests.gateway.harness import wait_until
+from support.gateway_harness import wait_until
 from tests.monitor.traffic import MODEL, RULES_TEXT, diagnosis, exchange, miss, request, stamped
 from warmfront.errors import InputError
 from warmfront.ledger import read_ledger

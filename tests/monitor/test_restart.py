@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from tests.diagnosis.traffic import Chat, Log, request, user, words
-from tests.monitor.test_ledger import downgrade, sql
+from tests.ledger.test_ledger import downgrade, sql
 from tests.monitor.traffic import diagnosis, exchange, miss
 from tests.monitor.traffic import request as ask
 from warmfront import analyze

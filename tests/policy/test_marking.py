@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from benchmarks.policy_judges import claude_would_take, only_markers_added
+from support.marker_judges import claude_would_take, only_markers_added
 from tests.policy.traffic import HOUR, MARK, RULES, Wire, conversation, words
 from warmfront.apis.anthropic.markers import lengthen
 from warmfront.apis.api import Dialect

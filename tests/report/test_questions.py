@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.logs import writers
+from support import log_writers as writers
 from tests.logs.samples import HANDBOOK, at, request, response, write
 from warmfront.cli import main
 

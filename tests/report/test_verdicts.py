@@ -10,10 +10,10 @@ from contextlib import closing
 
 import pytest
 
+from support import log_writers as writers
+from support.log_writers import START_S, codex_line, iso, span
 from tests.diagnosis.traffic import MARKER, words
-from tests.logs import writers
 from tests.logs.samples import MODEL, write
-from tests.logs.writers import START_S, codex_line, iso, span
 from warmfront import analyze
 from warmfront.apis.frames import aws_frame
 from warmfront.apis.reader import read_response

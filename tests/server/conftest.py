@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from tests.engine.driving import TORCH
-from tests.engine.tiny import write_tiny_model
+from support.engine_driver import TORCH
+from support.tiny_models import write_tiny_model
 from tests.server.fakes import FakeEngine
 from tests.server.on_torch import TinyModel
 

@@ -9,10 +9,10 @@ from unittest import mock
 
 import numpy as np
 
+from support.engine_driver import ON_GPU as HAS_GPU
+from support.server_harness import server
 from tests.engine.architectures import write_architecture
-from tests.engine.driving import ON_GPU as HAS_GPU
 from tests.server.fakes import ON_GPU, TokenRows, prefilled
-from tests.server.harness import server
 from warmfront.engine.base import Feed, Hardware
 from warmfront.engine.loader import load_engine
 from warmfront.models.loading import load_model

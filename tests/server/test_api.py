@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.harness import TEST_MODEL
+from support.server_harness import TEST_MODEL
 from tests.server.prompts import FIVE_MINUTES, ONE_HOUR, body, greedy, split, text, user, words
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}

@@ -5,9 +5,9 @@ from shutil import copy
 
 import pytest
 
+from support.engine_driver import TORCH
+from support.server_harness import TEST_MODEL, wait_until
 from tests.engine.architectures import write_architecture
-from tests.engine.driving import TORCH
-from tests.server.harness import TEST_MODEL, wait_until
 from tests.server.on_torch import torch_server
 from tests.server.prompts import (
     FIVE_MINUTES,

@@ -8,8 +8,8 @@ import resource
 import anthropic
 import pytest
 
-from tests.engine.tiny import write_tiny_model
-from tests.server.harness import command, server, wait_until
+from support.server_harness import command, server, wait_until
+from support.tiny_models import write_tiny_model
 from tests.server.prompts import PASSAGE, body, greedy, split, words
 from warmfront.cli import main
 from warmfront.errors import InputError

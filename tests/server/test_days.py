@@ -5,8 +5,8 @@ from datetime import datetime
 
 import pytest
 
-from tests.engine.tiny import CHATML, write_tiny_model
-from tests.server.harness import server
+from support.server_harness import server
+from support.tiny_models import CHATML, write_tiny_model
 from tests.stored.serving import REQUESTS, SpellingEngine, ask
 
 MIDNIGHT_S = datetime(2031, 3, 10).timestamp()
@@ -22,7 +22,7 @@ def serving(tmp_path, monkeypatch):
     @contextmanager
     def start(now_s):
         clock = [MIDNIGHT_S + now_s]
-        monkeypatch.setattr("tests.server.harness.Clock", lambda: lambda: clock[0])
+        monkeypatch.setattr("support.server_harness.Clock", lambda: lambda: clock[0])
         with server(tmp_path / "state", model, min_tokens=64, **sizes) as running:
 
             def ask_at(now_s, request, key="dummy"):

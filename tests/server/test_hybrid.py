@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from benchmarks import hybrid_traffic as traffic
-from tests.engine.tiny import write_tiny_hybrid
+from support import hybrid_traffic as traffic
+from support.server_harness import server
+from support.tiny_models import write_tiny_hybrid
 from tests.server.fakes import PAGE_BYTES, Rig
-from tests.server.harness import server
 
 FRAMING_TOKENS = 7
 """Between the system text and a question. They follow the marker, so each request computes them."""

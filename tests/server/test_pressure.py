@@ -11,8 +11,8 @@ import anthropic
 import psutil
 import pytest
 
-from tests.engine.driving import TORCH
-from tests.server.harness import server, wait_until
+from support.engine_driver import TORCH
+from support.server_harness import server, wait_until
 from tests.server.on_torch import torch_server
 from tests.server.prompts import FIVE_MINUTES, PASSAGE, body, greedy, split, total, user
 from warmfront.web import runner

@@ -8,9 +8,9 @@ import openai
 import pytest
 from openai.types.responses import ResponseToolSearchCall
 
+from support.server_harness import server
+from support.tiny_models import write_tiny_model
 from tests.chat.templates import REWRITES_HISTORY
-from tests.engine.tiny import write_tiny_model
-from tests.server.harness import server
 from tests.server.prompts import body, user
 from warmfront.server.http import answering, response_store
 from warmfront.server.side_stores import SideStores

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.engine.tiny import write_tiny_hybrid
-from tests.server.harness import server, wait_until
+from support.server_harness import server, wait_until
+from support.tiny_models import write_tiny_hybrid
 from tests.server.prompts import PASSAGE, body, greedy, split, total, user, words
 from tests.server.test_pressure import hold_the_model
 from warmfront.chat.vocabulary import Vocabulary

@@ -10,7 +10,7 @@ from types import FrameType, FunctionType, ModuleType
 
 import pytest
 
-from tests.server.harness import server
+from support.server_harness import server
 from tests.server.prompts import FIVE_MINUTES, user
 from warmfront.server.http.answering import Answerer
 

@@ -7,9 +7,9 @@ import numpy as np
 import openai
 import pytest
 
+from support.server_harness import server
 from tests.engine.reference import reference_logits
 from tests.server.fakes import CLOSE, EXACT, SAME_CUTS, EchoReply, Rig
-from tests.server.harness import server
 from tests.server.prompts import PASSAGE
 from warmfront.apis.answer import Delta
 from warmfront.engine.base import Hardware

@@ -6,10 +6,10 @@ import time
 import numpy as np
 import pytest
 
+from support.server_harness import server
+from support.tiny_models import write_tiny_model
 from tests.chat import templates
 from tests.chat.support import BYTE_LEVEL, CLOCK, END, WEATHER, chat, result
-from tests.engine.tiny import write_tiny_model
-from tests.server.harness import server
 from tests.server.prompts import FIVE_MINUTES, split, user
 from warmfront.engine.sampling import ArrayRows
 from warmfront.server.http import answering

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.engine.tiny import VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
+from support.server_harness import server
+from support.tiny_models import VOCABULARY_SIZE, tiny_tokenizer, write_tiny_model
 from tests.server.fakes import SAME_CUTS, FakeEngine, next_token
-from tests.server.harness import server
 from warmfront.engine.sampling import ArrayRows
 
 WRITTEN_S = 1_800_000_000.0
@@ -69,7 +69,7 @@ def serving(folder, now_s):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WARMFRONT_CACHE_DIR", str(folder / "cache"))
         patch.setattr("warmfront.server.service.load_engine", lambda *_: engine)
-        patch.setattr("tests.server.harness.Clock", lambda: lambda: now_s)
+        patch.setattr("support.server_harness.Clock", lambda: lambda: now_s)
         with server(folder / "state", model, min_tokens=64, **sizes) as running:
             yield running
 

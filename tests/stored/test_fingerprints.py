@@ -8,8 +8,8 @@ from hashlib import sha256
 
 import pytest
 
+from support.tiny_models import write_tiny_model
 from tests.engine.ggufs import folder_to_gguf
-from tests.engine.tiny import write_tiny_model
 from warmfront.engine.llama.state import _SavedPlane
 from warmfront.engine.loader import load_engine
 from warmfront.engine.page_memory import PlaneShape

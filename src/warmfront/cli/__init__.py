@@ -50,9 +50,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The status is 0, 1 for a crossed threshold or a break, or 2 for bad input."""
-    argv = sys.argv[1:] if argv is None else argv
+def parser_for(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmfront", description="Prompt caching for LLMs.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -68,6 +66,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0, 1 for a crossed threshold or a break, or 2 for bad input."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = parser_for(argv)
     arguments = parser.parse_args(argv)
     if arguments.version:
         print("warmfront", import_module("importlib.metadata").version("warmfront"))

@@ -1,0 +1,1 @@
+"""Measurements. Each target is a ratio within one run."""

@@ -1,0 +1,1 @@
+"""The proxy, `run` and the transports."""

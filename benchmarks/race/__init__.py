@@ -1,0 +1,1 @@
+"""Whole jobs over HTTP, against other servers."""

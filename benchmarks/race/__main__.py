@@ -1,0 +1,3 @@
+from benchmarks.race.run import main
+
+main()

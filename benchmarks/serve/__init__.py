@@ -1,0 +1,1 @@
+"""`warmfront serve` and its engines."""

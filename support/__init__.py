@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: naive references, tiny models, servers and traffic."""

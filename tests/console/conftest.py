@@ -1,0 +1,1 @@
+from tests.browser import browser, page, tab  # noqa: F401

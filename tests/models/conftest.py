@@ -1,0 +1,1 @@
+from tests.engine.conftest import cache_folder  # noqa: F401
