@@ -52,11 +52,12 @@ def serve(app: ASGIApp, listener: socket.socket, grace_s: int = _SHUTDOWN_GRACE_
 
     After SIGTERM open requests have `grace_s` to finish. Ctrl-C waits the default at most.
     """
-    # Uvicorn raises the signal again once it has stopped, which would end the process on the spot.
-    signals = (signal.SIGINT, signal.SIGTERM)
-    previous = {number: signal.signal(number, lambda *_: None) for number in signals}
+    # Uvicorn takes the signals only while its loop runs. One that comes before must not be lost,
+    # and the one that it raises again afterwards must not end the process on the spot.
+    server, signals = _server(app, grace_s), (signal.SIGINT, signal.SIGTERM)
+    previous = {number: signal.signal(number, server.handle_exit) for number in signals}
     try:
-        _server(app, grace_s).run([listener])
+        server.run([listener])
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
