@@ -1,6 +1,9 @@
 """The same request in two places counts once. Different requests with one id count apart."""
 
+import math
 from collections.abc import Hashable
+from dataclasses import dataclass
+from operator import attrgetter
 
 from xxhash import xxh3_64_intdigest
 
@@ -62,26 +65,39 @@ class Organisations:
     """
 
     def __init__(self) -> None:
-        self._rows: list[dict[str, Exchange]] = []
+        self._known: list[_Export] = []
 
     def claim(self, sums: list[Exchange]) -> None:
         """Put the organisation of a file's rows into their ids."""
-        rows = {each.record_id: each for each in sums}
-        fitting = (at for at, known in enumerate(self._rows) if _are_of_one(known, rows))
-        if (number := next(fitting, len(self._rows))) == len(self._rows):
-            self._rows.append({})
-        self._rows[number] |= rows
+        starts_s = [each.start_s or 0 for each in sums]
+        period_s = min(starts_s, default=math.inf), max(starts_s, default=-math.inf)
+        export = _Export({each.record_id: each for each in sums}, *period_s)
+        fitting = (at for at, known in enumerate(self._known) if known.goes_with(export))
+        if (number := next(fitting, len(self._known))) == len(self._known):
+            self._known.append(export)
+        else:
+            self._known[number].add(export)
         for each in sums:
             each.record_id = f"{number} {each.record_id}"
 
 
-def _are_of_one(known: dict[str, Exchange], rows: dict[str, Exchange]) -> bool:
-    pairs = [(known[key], rows[key]) for key in known.keys() & rows.keys()]
-    for one, other in pairs:
-        if one.usage == other.usage or one.may_be_superseded or other.may_be_superseded:
+@dataclass
+class _Export:
+    rows: dict[str, Exchange]
+    first_s: float
+    last_s: float
+
+    def add(self, other: "_Export") -> None:
+        self.rows |= other.rows
+        self.first_s, self.last_s = min(self.first_s, other.first_s), max(self.last_s, other.last_s)
+
+    def goes_with(self, other: "_Export") -> bool:
+        """Whether the two may be of one organisation."""
+        pairs = [(self.rows[key], row) for key, row in other.rows.items() if key in self.rows]
+        if not pairs or any(
+            a.usage == b.usage or a.may_be_superseded or b.may_be_superseded for a, b in pairs
+        ):
             return True
-    # One download may end in the middle of the day with which the next begins.
-    earlier, later = sorted(
-        sorted({e.start_s or 0 for e in each.values()}) for each in (known, rows)
-    )
-    return not pairs or (len(earlier) > 1 and len(later) > 1 and earlier[-1] == later[0])
+        # One download may end in the middle of the day with which the next begins.
+        earlier, later = sorted((self, other), key=attrgetter("first_s"))
+        return earlier.first_s < earlier.last_s == later.first_s < later.last_s
