@@ -15,10 +15,10 @@ install: .venv/.installed
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 
-# The rules and the file readers, which need no model and no browser.
+# The rules, the file readers and the commands that use them, which need no model and no browser.
 quick: .venv/.installed-dev install
 	$(BIN)/ruff check .
-	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,prompt cache apis diagnosis policy simulation logs)
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,prompt cache apis diagnosis policy simulation ledger logs cli)
 
 lint: .venv/.installed-dev install
 	$(BIN)/ruff check .

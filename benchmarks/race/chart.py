@@ -37,7 +37,7 @@ def best_seconds(output: str) -> dict[str, dict[str, float]]:
 
 
 def draw(jobs: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure(figsize=(9, 1.5 * -(-len(jobs) // 2)), layout="constrained")
+    figure = Figure(figsize=(10.5, 1.5 * -(-len(jobs) // 2)), layout="constrained")
     for number, (job, times) in enumerate(jobs.items(), 1):
         axes = figure.add_subplot(-(-len(jobs) // 2), 2, number)
         colours = ["#d9601a" if name == "warmfront" else "#9aa3ad" for name in times]

@@ -416,4 +416,4 @@ def test_with_keep_warm_every_view_has_the_same_totals(page, record, tmp_path, c
     assert main(["report", str(tmp_path / "state"), "--html", str(html)]) == 0
     page.goto(html.as_uri())
     assert page.locator(".tile").all_inner_texts() == tiles
-    assert f"{total} for input, output and pings" in capsys.readouterr().out
+    assert f"Cost       {total} for input" in capsys.readouterr().out

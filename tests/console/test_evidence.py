@@ -116,7 +116,7 @@ def test_a_loss_within_the_estimates_error_is_not_red(page, record, tmp_path, pa
         savings.add(db, [savings.Saving(time.time(), "acme", MODEL, 0.02, paid_usd)])
     record(diagnosis(read=2000))
 
-    expect(page.locator(".savings")).to_contain_text(f"The gateway {words}")
+    expect(page.locator(".savings")).to_contain_text(f"The proxy {words}")
     expect(page.locator(".savings .bad")).to_have_count(words.count("lost"))
 
 
