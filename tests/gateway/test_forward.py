@@ -111,7 +111,7 @@ anthropic.Anthropic(api_key="private").messages.create(**ask)
 
     assert internet.calls == [("llm.private.example", "/claude/v1/messages", "private")]
     assert (b"cache_control" in internet.visits[0].body) == bool(flags)
-    assert ("it connected to llm.private.example" in said) != bool(flags)
+    assert ("connected to llm.private.example" in said) != bool(flags)
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/"])
@@ -278,3 +278,44 @@ client.converse(modelId="eu.anthropic.claude-sonnet-4-6", messages=messages)
     [visit] = internet.visits
     assert visit.headers["host"] == "bedrock-runtime.eu-west-1.amazonaws.com"
     assert (visit.signer, b"cachePoint" in visit.body) == ("AKIDPROFILE", True)
+
+
+MIXED = """
+post("https://api.anthropic.com/v1/messages")
+try:
+    print(post("https://llm.private.example/v1/messages"))
+except OSError as error:
+    print("403" in str(error))
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "reached", "blocked"),
+    [
+        ((), "True", [], True),
+        (("--intercept", "llm.private.example"), "200", [], False),
+        (("--allow-host", "llm.private.example"), "200", ["llm.private.example"], False),
+    ],
+)
+def test_offline_no_host_is_reached_unless_it_is_allowed(
+    run, internet, flags, answer, reached, blocked
+):
+    done = run(MIXED, "--offline", *flags)
+
+    assert done.stdout.strip() == answer
+    assert [host for host, _, _ in internet.calls] == reached
+    assert ("--offline blocked llm.private.example" in done.stderr) == blocked
+
+
+@pytest.mark.parametrize(
+    "variables", [{"NO_PROXY": "*"}, {"HTTPS_PROXY": "", "ALL_PROXY": "socks5://127.0.0.1:9"}]
+)
+def test_offline_other_proxy_settings_do_not_lead_around_the_block(run, variables):
+    # It stops before a request could go direct.
+    script = "assert set(urllib.request.getproxies()) == {'https', 'node_use_env'}"
+
+    assert run(script + MIXED, "--offline", **variables).stdout == "True\n"
+
+
+def test_a_limit_on_waste_names_the_hosts_that_it_did_not_judge(run):
+    assert "connected to llm.private.example" in run(MIXED, "--max-lost", "100").stderr

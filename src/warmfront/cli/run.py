@@ -50,7 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--offline",
         action="store_true",
-        help="answer every request from the offline provider, which needs no key and costs nothing",
+        help="answer requests to models with a free stand-in, and block HTTPS to all other hosts",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        type=_host,
+        default=[],
+        metavar="HOST",
+        help="with --offline, let the command reach this host (may be repeated)",
     )
     parser.add_argument(
         "--max-lost",
@@ -95,12 +103,14 @@ def _run(command: list[str], arguments: argparse.Namespace) -> int:
         pipeline.policy.conversations_ended(pipeline.clock())
         pipeline.accounts.record(None)
     if not pipeline.monitor.totals.requests:
-        for line in (*warnings.lines, *_why_nothing_came(proxy, offline=arguments.offline)):
+        for line in (*warnings.lines, *_why_nothing_came(proxy, status, offline=arguments.offline)):
             _say(line)
         return status or int(arguments.offline or arguments.max_lost is not None)
     summary = pipeline.monitor.summary()
     for line in (*_summary_lines(pipeline, summary, offline=arguments.offline), *warnings.lines):
         _say(line)
+    if proxy.other_hosts and (arguments.offline or arguments.max_lost is not None):
+        _say(_other_hosts(proxy, offline=arguments.offline))
     if keeps_ledger:
         _say(f"for details: warmfront report {shlex.quote(str(pipeline.monitor.state_dir))}")
     # The summary holds only the latest requests, and the limit is for all of them.
@@ -125,7 +135,7 @@ def _start_gateway(
         arguments.keep_warm = arguments.gemini_caches = 0.0
         defaults = environment.offline_defaults(variables)
         base_urls = environment.base_urls(defaults, None, bedrock=True) | base_urls
-        variables |= defaults
+        variables = environment.without_proxies(variables) | defaults
     listener = stack.enter_context(runner.bind(arguments.host, arguments.port))
     pipeline = open_gateway(arguments, base_urls, listener, folder if offline else None)
     if offline:
@@ -140,14 +150,17 @@ def _start_gateway(
     wrapped, by_name = environment.wrapped(base_urls, url := runner.url_of(listener), password)
     authority, context = certificates.issue(hosts)
     app = reverse_proxy(by_name, relay, arguments.host, not_found="this is for one command only")
-    proxy = ForwardProxy(app, relay, password=password, targets=hosts, context=context)
+    allowed = arguments.allow_host if offline else None
+    proxy = ForwardProxy(
+        app, relay, password=password, targets=hosts, context=context, allowed=allowed
+    )
     stack.enter_context(runner.serving(proxy, listener))
     if wrapped:
         variables |= wrapped | environment.exempting(url, variables)
     if "ANTHROPIC_BASE_URL" in wrapped:
         # Behind a base URL, Claude Code otherwise puts every MCP tool into the prefix.
         variables.setdefault("ENABLE_TOOL_SEARCH", "true")
-    if environment.can_chain():
+    if offline or environment.can_chain():
         variables |= certificates.trusting(authority, variables, folder)
         variables |= environment.proxy_variables(url, password)
     else:
@@ -177,12 +190,18 @@ def _host(text: str) -> str:
     return host
 
 
-def _why_nothing_came(proxy: ForwardProxy, *, offline: bool) -> Iterator[str]:
-    yield "no request to a model came through. Any that the command made went direct."
-    if proxy.tunnelled:
-        hosts = ", ".join(proxy.tunnelled)
-        yield f"it connected to {hosts}. If one serves models, add --intercept HOST."
-    if not offline:
+def _other_hosts(proxy: ForwardProxy, *, offline: bool) -> str:
+    hosts, advice = ", ".join(proxy.other_hosts), "If one serves models, add --intercept HOST."
+    if offline:
+        return f"--offline blocked {hosts}. {advice} To let another through, add --allow-host HOST."
+    return f"the command connected to {hosts}, which was not read. {advice}"
+
+
+def _why_nothing_came(proxy: ForwardProxy, status: int, *, offline: bool) -> Iterator[str]:
+    yield f"{'the command failed, and ' if status else ''}no request to a model came through."
+    if proxy.other_hosts:
+        yield _other_hosts(proxy, offline=offline)
+    if not offline and not status:
         yield (
             "some clients ignore HTTPS_PROXY, such as `fetch` on Node 20. For those, set "
             "ANTHROPIC_BASE_URL or OPENAI_BASE_URL to the provider's own URL before `run`."
@@ -193,7 +212,7 @@ def _summary_lines(pipeline: Pipeline, summary: Summary, *, offline: bool) -> It
     totals, savings = pipeline.monitor.totals, pipeline.accounts.total
     yield from brief_lines(replace(summary, totals=totals))
     if offline:
-        yield "nothing was billed: these are the provider's prices for the same requests."
+        yield "these requests were not billed. The costs are what the provider would have charged."
     elif savings.direct_usd:
         verdict = "saved" if savings.saved_usd > -5e-5 else "lost"
         yield f"the proxy {verdict} ${abs(savings.saved_usd):,.4f} against sending direct."

@@ -120,6 +120,9 @@ def _server_context(leaf: x509.Certificate, key: ec.EllipticCurvePrivateKey) -> 
         context.load_cert_chain(file, password=password)
     # HTTP/2 is listed only to recognise the clients that speak nothing else.
     context.set_alpn_protocols(["http/1.1", "h2"])
+    # On loopback a session ticket comes just as the client sends its request. That can hang a
+    # Python client that reads on one thread and writes on another, as `websockets` does.
+    context.num_tickets = 0
     return context
 
 

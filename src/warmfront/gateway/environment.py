@@ -68,6 +68,12 @@ def offline_defaults(environment: Mapping[str, str]) -> dict[str, str]:
     return urls | dict.fromkeys(keys, _DUMMY_KEY)
 
 
+def without_proxies(environment: Mapping[str, str]) -> dict[str, str]:
+    """So that no other proxy, and no exemption from ours, leads to a provider while offline."""
+    names = (*_PROXIES, "no_proxy")
+    return {name: value for name, value in environment.items() if name.lower() not in names}
+
+
 def wrapped(
     targets: Mapping[str, Target], url: str, password: str
 ) -> tuple[dict[str, str], dict[str, Target]]:

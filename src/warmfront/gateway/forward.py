@@ -12,7 +12,7 @@ import ssl
 import time
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -57,10 +57,15 @@ class ForwardProxy:
         password: str,
         targets: Mapping[str, Target],
         context: ssl.SSLContext,
+        allowed: Collection[str] | None = None,
     ) -> None:
-        """`targets` are the hosts to read, by name. `context` has a certificate for them."""
-        self.tunnelled: dict[str, None] = {}
-        """The first few other hosts that were connected to."""
+        """`targets` are the hosts to read, by name. `context` has a certificate for them.
+
+        If `allowed` is given, it names the only other hosts that may be reached.
+        """
+        self.other_hosts: dict[str, None] = {}
+        """The first few that were asked for, and are neither targets nor in `allowed`."""
+        self._allowed = allowed
         self._app, self._relay, self._targets, self._context = app, relay, targets, context
         self._login = b"Basic " + b64encode(f"{USER}:{password}".encode())
         self._rejections: Counter[str] = Counter()
@@ -90,10 +95,13 @@ class ForwardProxy:
             url = URL(f"https://{written}" if connects else written).origin()
         except ValueError:
             return PlainTextResponse("The request names no host.", 400)
-        listed = self._targets.get(url.raw_host or "")
+        listed = self._targets.get(host := url.raw_host or "")
         target = listed._replace(url=url) if listed else Target(url, read=False)
-        if not listed and len(self.tunnelled) < _MAX_NOTED_HOSTS:
-            self.tunnelled[url.raw_host or ""] = None
+        if not listed and host not in (self._allowed or ()):
+            if len(self.other_hosts) < _MAX_NOTED_HOSTS:
+                self.other_hosts[host] = None
+            if self._allowed is not None:
+                return PlainTextResponse("warmfront run --offline blocks this host.", 403)
         if not connects:
             # Some clients, such as older axios, send the whole URL in place of a CONNECT.
             await self._relay.serve(target, scope, receive, send)
