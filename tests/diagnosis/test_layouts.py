@@ -134,3 +134,30 @@ def test_memory_stays_bounded_on_unrelated_prompts():
     tracemalloc.stop()
 
     assert sizes[1] < 1.3 * sizes[0] + 50_000
+
+
+def test_a_program_that_was_mended_during_the_log_is_drawn_as_it_was():
+    log, fixed = Log(), prose(3000, "fixed")
+    for number in range(12):
+        found = f"{prose(400, number):.1400}\n" if number < 8 else ""
+        log.send(request([text(found + fixed, MARKER)], user(f"Question {number}?")))
+
+    _, [layout] = judged(log.records)
+
+    assert [bool(part.changes) for part in layout.parts] == [True, False, True]
+    assert [bool(part.changes) for part in layout.best] == [False, True, True]
+    assert "about 0 tokens" not in layout.fix
+
+
+def test_a_new_order_is_not_promised_to_cure_bursts():
+    log, fixed = Log(), prose(3000, "fixed")
+    for number in range(12):
+        system = [text(f"Batch {number // 4}. {fixed}", MARKER)]
+        log.send(request(system, user(f"Question {number}?")), 0.01 if number % 4 else 3600)
+
+    diagnoses, [layout] = judged(log.records)
+
+    assert [each.miss.cause for each in diagnoses[1:4]] == [Cause.CONCURRENT_WRITE] * 3
+    assert layout.fix == ""
+    # At best, each request saves the write premium.
+    assert layout.best_input_usd == pytest.approx(layout.input_usd / 1.25, rel=0.01)

@@ -60,6 +60,8 @@ class _Tally:
 @dataclass(slots=True)
 class _Notes:
     last: _Sample | None = None
+    misordered: _Sample | None = None
+    """The latest with fixed text behind a change. The program may have been mended since."""
     tallies: dict[tuple[Tier, int], _Tally] = field(default_factory=dict)
     ahead: int | None = None
     """A digest of the changing text ahead of the fixed text, without its times and ids."""
@@ -104,6 +106,8 @@ class LayoutJudge:
         alive = earlier is not None and request.start_s - earlier.request.start_s < lifetime_s(
             request, rules
         )
+        # No order lets a request read what another is still writing.
+        alive &= not (diagnosis.miss and diagnosis.miss.cause is Cause.CONCURRENT_WRITE)
         opening = Opening(
             diagnosis,
             facts.tariff,
@@ -116,6 +120,8 @@ class LayoutJudge:
         )
         if self._hindsight:
             notes.openings.append(opening)
+            if opening.front_tokens < _fixed_tokens(cuts):
+                notes.misordered = notes.last
         elif _loses(opening, _fixed_tokens(cuts), rules):
             notes.losses += 1
             if _is_sure(kind, notes.losses) and self._blame(opening, notes, None):
@@ -131,7 +137,7 @@ class LayoutJudge:
         notes = kind.notes
         self._judge_all(kind, notes)
         # An open conversation may still hold the notes.
-        notes.last, notes.openings = None, []
+        notes.last, notes.misordered, notes.openings = None, None, []
 
     def _judge_all(self, kind: Kind[_Notes], notes: _Notes) -> None:
         if len(notes.openings) < 2 or notes.last is None or not kind.runs or kind.absorbed:
@@ -140,7 +146,11 @@ class LayoutJudge:
         fixed_tokens = _fixed_tokens(cuts)
         losers = [each for each in notes.openings if _loses(each, fixed_tokens, rules)]
         sure = _is_sure(kind, len(losers)) or _is_sure_of_two(kind, losers, cuts)
-        if not (sure or kind.is_trusted):
+        if sure and notes.misordered:
+            request, _, _, rules = notes.last = notes.misordered
+        elif kind.is_trusted:
+            sure = False
+        else:
             return
         layout = draw(
             _parts(notes), notes.openings, request, rules, continued=notes.continued, moves=sure
@@ -277,10 +287,11 @@ def _fix(notes: _Notes, *, keeps_markers: bool) -> str:
     first = _first_change(parts)
     behind = [part for part in parts[first:] if not part.changes]
     largest = max(behind, key=lambda part: part.tokens, default=parts[first])
+    changing = fixes.place_words(parts[first].path, parts[first].offset)
     return fixes.for_order(
         fixes.place_words(largest.path, largest.offset),
         sum(part.tokens for part in behind),
-        fixes.place_words(parts[first].path, parts[first].offset),
+        "the start of that block" if changing == largest.path else changing,
         notes.last.request.sent,
         notes.last.rules,
         keeps_markers=keeps_markers,
