@@ -58,12 +58,12 @@ def test_three_calls_save_51_percent(run):
     assert out.splitlines()[2:5] == [
         "Cost       $0.0128 for input, and $0.0123 for output.",
         "Wasted     No misses: nothing reusable was lost.",
-        "Change     Nothing that these requests show.",
+        "Change     These requests show nothing to change.",
     ]
     assert "Caching    saves 51%" in out
     assert "5,790 read from the cache (66.2% of the input)" in out
     assert "read 2.00 times on average. Writing pays from 0.28 reads." in out
-    assert "foretold the cache read in 3 of 3 bills" in out
+    assert "predicted the cache read in 3 of 3 bills" in out
 
 
 def test_json_totals(run):
@@ -118,7 +118,7 @@ def test_a_finding_in_the_terminal(run):
     assert "- It is 09:00:00. Answer" in out
     assert "+ It is 09:00:01. Answer" in out
     assert "log.jsonl:2, character 13" in out
-    assert "Caching    adds 25%" in out
+    assert "Caching    costs 25% extra" in out
 
 
 def test_too_few_reads_for_the_writes(run):

@@ -199,7 +199,7 @@ def test_the_findings_link_leads_to_unavoidable_ones_too(page, show):
 def test_a_requests_fix_keeps_its_warning(page, show):
     show(transcript([(3, 0, 2000, 9), (3, 0, 2100, 9), (3, 2100, 90_000, 9)], [0, 600, 610]))
 
-    expect(page.locator(".request .fix")).to_contain_text("But not on this traffic")
+    expect(page.locator(".request .fix")).to_contain_text("On this traffic that does not pay")
 
 
 def test_the_page_and_the_terminal_show_the_same_dollars(page, show, capsys):
@@ -209,7 +209,7 @@ def test_the_page_and_the_terminal_show_the_same_dollars(page, show, capsys):
 
     amount = re.search(r"Cost +(\S+)", capsys.readouterr().out)[1]
     expect(tile(page, "Input cost").locator(".figure")).to_have_text(amount)
-    expect(tile(page, "Input cost")).to_contain_text("Output cost $0.15 more")
+    expect(tile(page, "Input cost")).to_contain_text("Output cost another $0.15")
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,7 @@ def test_an_sdk_script_is_cached_and_summed_up(upstream, tmp_path, monkeypatch):
     assert said.splitlines()[:4] == [
         "warmfront: Cost: $0.0117 for input, and <$0.0001 for output.",
         "warmfront: Wasted: No misses: nothing reusable was lost.",
-        "warmfront: Change: Nothing that these requests show.",
+        "warmfront: Change: These requests show nothing to change.",
         "warmfront: 3 requests (1 hit, 2 new), 50% of the input read from the cache.",
     ]
     assert "the proxy saved $0.0056 against sending direct." in said

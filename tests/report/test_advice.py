@@ -48,7 +48,7 @@ def test_fixed_text_last_fails_the_gate_and_is_drawn(run):
 
     assert status == 1
     assert "fixed_text_last at system.0.text, 19 requests" in out
-    assert all(words in out for words in ("As sent", "Costs least", "changes 100%", "Change Move"))
+    assert all(words in out for words in ("As sent", "Cheapest", "changes 100%", "Change Move"))
     for command in ("report", "simulate"):
         advice = run(command, "chunks_first", "--json")[1]["recommendation"]
         assert (advice["command"], advice["input_cost_usd"]) == (
@@ -129,7 +129,7 @@ def test_a_baseline_shows_what_changed(run):
     out = run("report", "chunks_first", "--baseline", "right")[1]
     changed = run("report", "right", "--baseline", "chunks_first", "--json")[1]["baseline"]
 
-    assert "read 79.1% -> 0.0%" in out
+    assert "read from the cache 79.1% -> 0.0%" in out
     assert "New fixed_text_last" in out
     assert changed["after"]["request_input_usd"] < changed["before"]["request_input_usd"] / 3
     assert changed["new_findings"] == []

@@ -23,11 +23,13 @@ COMMANDS = {
     ),
     "serve": Command(
         "Serve an open model on Anthropic's and OpenAI's APIs, with a prompt cache",
-        "Qwen/Qwen3-4B-Instruct-2507 --context 32768 --cache-memory 8GiB",
+        "Qwen/Qwen3-4B-Instruct-2507 --context 16384 --cache-memory 8GiB",
     ),
-    "models": Command("List or remove converted models", "--json"),
+    "models": Command("List or remove the copies of models that serve has made", "--json"),
     "check-gpu": Command("Check that serve computes right answers on your GPU", "Qwen/Qwen3-8B"),
-    "proxy": Command("Make any client hit a hosted provider's cache", "anthropic --port 8484"),
+    "proxy": Command(
+        "Add cache markers to requests on their way to a provider", "anthropic --port 8484"
+    ),
     "run": Command("Run a command with its requests going through the proxy", "-- python app.py"),
     "report": Command(
         "Explain and price every cache miss in logs", "~/.claude/projects --since 7d --by day"

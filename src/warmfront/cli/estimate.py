@@ -70,7 +70,7 @@ def _show(workload: Workload, result: Estimate) -> None:
         "ttl_1h": "with the longer lifetime",
         **{n: f"with a {lifetime_words(x.ttl_s)} marker on the prefix" for n, x in marked.items()},
         "warmfront": "through the proxy, with --keep-warm",
-        "hindsight": "with the best lifetimes, knowing the future",
+        "hindsight": "with the best lifetimes, in hindsight",
     }
     rows = [
         (meanings[name], dollars(usd), f"{usd / (costs['no_cache'] or 1):.1%}", name)

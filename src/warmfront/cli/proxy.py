@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "upstream",
         nargs="?",
         metavar="UPSTREAM",
-        help=f"a URL, or one of {', '.join(PROVIDER_URLS)} (default: each of these, under /NAME)",
+        help=f"a URL, or one of {', '.join(PROVIDER_URLS)} (default: all, as in /anthropic)",
     )
     parser.add_argument(
         "--drain",

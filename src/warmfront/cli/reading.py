@@ -20,7 +20,7 @@ def add_logs(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
     parser.add_argument(
         "paths", nargs=nargs, metavar="PATH", help="a log, a folder of logs, a state folder or -"
     )
-    parser.add_argument("--separate", action="store_true", help="give each file a cache of its own")
+    parser.add_argument("--separate", action="store_true", help="analyse each file on its own")
     add_models(parser)
 
 

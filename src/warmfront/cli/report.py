@@ -22,7 +22,7 @@ from warmfront.report.groups import GROUPINGS
 from warmfront.report.result import Report
 from warmfront.report.spreadsheet import write_csv
 from warmfront.report.terminal.brief import gate
-from warmfront.report.terminal.text import json_text
+from warmfront.report.terminal.text import json_text, plain
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 _DATE = re.compile(r"\d{4}-?\d\d-?\d\d")
@@ -38,13 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--csv", type=Path, metavar="FILE", help="also write a row for each request, or each group"
     )
     parser.add_argument(
-        "--by", choices=GROUPINGS, metavar="KEY", help=f"add up by {', '.join(GROUPINGS)}"
+        "--by", choices=GROUPINGS, metavar="KEY", help=f"group by {', '.join(GROUPINGS)}"
     )
     parser.add_argument(
-        "--since", type=_when_s, metavar="WHEN", help="a date or time in UTC, or an age such as 7d"
+        "--since",
+        type=_when_s,
+        metavar="WHEN",
+        help="start at this date or time in UTC, or at an age such as 7d",
     )
     parser.add_argument(
-        "--until", type=_until_s, metavar="WHEN", help="the same; a date includes its whole day"
+        "--until", type=_until_s, metavar="WHEN", help="end then; a date includes its whole day"
     )
     add_no_excerpts(parser)
     parser.add_argument(
@@ -97,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
         from warmfront.report.terminal.report import print_report
 
         print_report(report, everything=arguments.all)
+        for path in filter(None, (arguments.html, arguments.csv)):
+            print(f"Wrote {plain(str(path))}")
     if arguments.max_lost is None:
         return 0
     if report.summary.unjudged:

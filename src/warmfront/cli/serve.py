@@ -104,12 +104,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         default=_DEFAULTS.max_queue,
         metavar="N",
-        help="requests running or waiting, beyond which the answer is 529 (default: %(default)s)",
+        help="requests running or waiting, past which more get HTTP 529 (default: %(default)s)",
     )
     parser.add_argument(
         "--price-as",
         metavar="NAME",
-        help="put dollars on the traffic, at the list prices of this Anthropic model",
+        help="show costs, at the list prices of this Anthropic model",
     )
     _add_cache_arguments(parser)
     _add_replica_arguments(parser)
@@ -143,8 +143,11 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, purpose in (
         ("--cache-memory", "memory for entries (default: 2GiB, or half of what a GPU has free)"),
-        ("--working-memory", "memory for running requests (default: 4GiB, or the GPU's rest)"),
-        ("--host-memory", "main memory for entries that a GPU has no room for (default: 1/4)"),
+        ("--working-memory", "memory for running requests (default: 4GiB, or what a GPU has left)"),
+        (
+            "--host-memory",
+            "main memory for entries that a GPU has no room for (default: a quarter of it)",
+        ),
     ):
         group.add_argument(flag, type=size_bytes, metavar="SIZE", help=purpose)
     group.add_argument(
@@ -159,7 +162,7 @@ def _add_cache_arguments(parser: argparse.ArgumentParser) -> None:
         type=size_bytes,
         default=0,
         metavar="SIZE",
-        help="disk for entries, which then survive restarts and reveal prompts (default: off)",
+        help="disk for entries, kept over restarts; its files reveal prompts (default: off)",
     )
 
 

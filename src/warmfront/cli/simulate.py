@@ -26,8 +26,8 @@ _POLICIES = {
     "no_cache": "with no caching",
     "ttl_5m": "with a 5-minute marker on the newest block",
     "ttl_1h": "with a 1-hour marker on the newest block",
-    "warmfront": "through the proxy, with only --keep-warm",
-    "hindsight": "with the best lifetimes, knowing the future",
+    "warmfront": "through the proxy, with --keep-warm added",
+    "hindsight": "with only lifetimes changed, in hindsight",
 }
 _SELF_HOSTED = {
     "as_sent": _POLICIES["as_sent"],
@@ -120,10 +120,8 @@ def _command(result: PolicyCosts) -> Recommendation:
 
 def _notes(result: PolicyCosts) -> list[str]:
     notes = {
-        "came with usage but no body, so what could be reused is inferred from the bills and "
-        "any diagnoses, and the proxy is taken to choose every 5-minute marker": (
-            result.without_body
-        ),
+        "had token counts but no prompt, so these figures are estimates. They assume that the "
+        "proxy may replace any 5-minute marker": result.without_body,
         "had neither a body nor a `conversation`. If several conversations ran at once, longer "
         "lifetimes and pings would save more than is shown": result.without_conversation,
         "had no time, so nothing expires and nothing is pinged": result.without_time,
@@ -170,7 +168,7 @@ def _show(result: PolicyCosts, console: Console) -> None:
     change, command, input_usd = _recommendation(result)
     wasted = "Nothing that the proxy, or a new order of the prompt, would have saved."
     if input_usd is not None and input_usd < (1 - _WORTHWHILE_SHARE) * as_sent_usd:
-        wasted = f"About {usd(as_sent_usd - input_usd)} of that could have been saved."
+        wasted = f"About {usd(as_sent_usd - input_usd)} of that would be saved by the change below."
         change += f" Input would cost about {usd(input_usd)}."
     lead = [
         Answer(
@@ -198,7 +196,8 @@ def _show(result: PolicyCosts, console: Console) -> None:
         notes.insert(
             0,
             f"--keep-warm would have sent {counted(pings.pings, 'ping')}, which cost "
-            f"{usd(pings.spent_usd)} and saved {usd(pings.saved_usd)}.",
+            f"{usd(pings.spent_usd)} and saved {usd(pings.saved_usd)}. The rest of its effect "
+            "comes from asking for longer lifetimes.",
         )
     if notes:
         console.print("", *(Text(note, style="dim") for note in notes), sep="\n")

@@ -70,7 +70,7 @@ def tour(client: httpx2.Client, console: Console, view: Callable[[], CacheView])
     for question in QUESTIONS:
         console.print(f"  {question}")
     console.print("\n[dim]This server has --strict-cache, so that a miss takes its full time.[/]")
-    console.print("[dim]Without it, unmarked work is reused too, though billed the same.[/]")
+    console.print("[dim]Normally, repeated text is also fast when it has no marker.[/]")
     [cold] = act("1. With no marker, a request pays for the whole handbook", plain, QUESTIONS[:1])
     warm = act("2. With cache_control, the first writes it and the rest read it", marked, QUESTIONS)
     _summarize(cold, warm, rates, console)

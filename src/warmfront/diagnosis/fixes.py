@@ -27,10 +27,7 @@ BY_CAUSE = {
 }
 
 EXPLICIT_MODE = 'Set prompt_cache_options.mode to "explicit", so that what changes is not written.'
-UNREAD_WRITES = (
-    "Put the last marker on the last block that repeats, or send none. From GPT-5.6 on, also set "
-    'prompt_cache_options.mode to "explicit".'
-)
+UNREAD_WRITES = "Put the last marker on the last block that repeats, or send none."
 CONCURRENT = "Send one request first, and the rest once its response has begun."
 EVICTED = "Give the server more room with --cache-memory or --cache-disk."
 EVICTED_OR_ROUTED = (

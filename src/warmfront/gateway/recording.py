@@ -49,6 +49,8 @@ class Recording:
                 raise InputError(f"cannot record to {file}: it is not a plain JSON Lines file.")
             if start and self._last_byte() != b"\n":
                 self._file.write(b"\n")
+            if start:
+                logger.warning("%s already had requests. The new ones follow them.", file)
         except OSError as error:
             raise InputError(f"cannot record to {file}: {error.strerror or error}.") from None
         self._warned = False

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from warmfront.apis.exchange import Exchange
@@ -147,8 +148,13 @@ def _unquoted(miss: Miss) -> Miss:
 def _within(diagnoses: list[Diagnosis], since_s: float, until_s: float) -> list[Diagnosis]:
     kept = [d for d in diagnoses if d.start_s is not None and since_s <= d.start_s < until_s]
     if not kept:
-        timed = any(each.start_s is not None for each in diagnoses)
-        raise InputError("no request began in that period" if timed else "the logs have no times")
+        if not (times_s := [each.start_s for each in diagnoses if each.start_s is not None]):
+            raise InputError("the logs have no times")
+        first, last = (datetime.fromtimestamp(pick(times_s), UTC) for pick in (min, max))
+        raise InputError(
+            "no request began in that period. "
+            f"The logs run from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC."
+        )
     return kept
 
 

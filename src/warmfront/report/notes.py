@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from warmfront.diagnosis.fixes import DROPPED_SYSTEM, UNREAD_WRITES
+from warmfront.diagnosis.fixes import DROPPED_SYSTEM
 from warmfront.diagnosis.results import Diagnosis, Unjudged
 from warmfront.diagnosis.totals import Totals
 from warmfront.report.unread_writes import UnreadWrites
@@ -73,7 +73,7 @@ def traffic_notes(
     if unread.usd > _NOTED_SHARE * totals.input_usd:
         text = (
             f"{unread.requests:,} requests wrote {unread.tokens:,} tokens that "
-            f"were never read, for ${unread.usd:,.4f} more than plain input. {UNREAD_WRITES}"
+            f"were never read, for ${unread.usd:,.4f} more than plain input. {unread.fix}"
         )
         others = (each for each in notes if each.kind is not NoteKind.WRITES_NEVER_READ)
         notes = [TrafficNote(NoteKind.UNREAD_WRITES, text), *others]
@@ -117,7 +117,7 @@ def _on_caching(
         if 2 * model.idle_markers > model.marked:
             text = (
                 f"{name}: markers did nothing in {model.idle_markers:,} of {model.marked:,} "
-                "requests. The prefix is under the model's minimum, or the markers are dropped."
+                "requests. The prefix is under the model's minimum, or a router removes them."
             )
             notes.append(TrafficNote(NoteKind.MARKERS_DO_NOTHING, text))
         # With nothing ever cached, a prompt that starts anew each time has no miss to show.

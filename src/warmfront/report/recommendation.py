@@ -37,7 +37,7 @@ def recommend(summary: Summary) -> Recommendation | None:
         if not (each.cause is Cause.FIXED_TEXT_LAST and by_order)
     ]
     options += [(each.saving_usd, each.fix, None) for each in by_order if not each.example.client]
-    options.append((summary.unread_writes.usd, fixes.UNREAD_WRITES, None))
+    options.append((summary.unread_writes.usd, summary.unread_writes.fix, None))
     saving_usd, change, command = max(options, key=lambda option: option[0])
     if saving_usd > _LEAST_SHARE * input_usd:
         return Recommendation(change, command, max(0.0, input_usd - saving_usd))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from warmfront.cache.catalog import Catalog
+from warmfront.diagnosis.fixes import EXPLICIT_MODE, UNREAD_WRITES
 from warmfront.diagnosis.results import Diagnosis
 
 
@@ -14,6 +15,12 @@ class UnreadWrites(NamedTuple):
     tokens: int = 0
     usd: float = 0.0
     """What they cost above plain input."""
+    automatic: int = 0
+    """How many of the requests went to a provider that writes without being asked."""
+
+    @property
+    def fix(self) -> str:
+        return f"{UNREAD_WRITES} {EXPLICIT_MODE}" if self.automatic else UNREAD_WRITES
 
 
 def unread_writes(diagnoses: Iterable[Diagnosis], catalog: Catalog) -> UnreadWrites:
@@ -50,4 +57,5 @@ def _unread(each: Diagnosis, read_sizes: list[int], catalog: Catalog) -> UnreadW
     if (tokens := usage.cached_tokens - accounted) <= 0 or rates is None:
         return None
     price = rates.short_write if usage.short_write_tokens else rates.long_write
-    return UnreadWrites(1, tokens, tokens * (price - rates.input))
+    automatic = catalog.rules(each.rules_name, each.model).automatic
+    return UnreadWrites(1, tokens, tokens * (price - rates.input), int(automatic))

@@ -140,9 +140,9 @@ def open_service(settings: Settings) -> Iterator[Service]:
     _warm_up(engine)
     room = cache_bytes // engine.info.page_bytes * engine.info.page_tokens
     logger.info("The engine is %s.", kind)
-    logger.info("The context is %d tokens, and --cache-memory holds %d.", context_tokens, room)
+    logger.info("The context is %d tokens. The cache has room for %d tokens.", context_tokens, room)
     if recurrent_tokens := engine.info.recurrent_pages * engine.info.page_tokens:
-        logger.info("Each entry also takes the room of %d, for recurrent state.", recurrent_tokens)
+        logger.info("Each entry's snapshot takes the room of %d tokens.", recurrent_tokens)
     rules = _rules(settings.min_tokens)
     with ExitStack() as stack:
         folder, disk = settings.state_dir / "kv", None

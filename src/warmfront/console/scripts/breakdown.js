@@ -64,7 +64,7 @@ export function breakdownCard({ source, timed }) {
   const limits = [groups.length < total && `The first ${groups.length} of ${count(total)}.`, latest != null && `From the latest ${count(latest)} exchanges only.`];
   return card(
     "breakdown",
-    "Who is losing",
+    "Where the waste is",
     choice("Group by", GROUPINGS, by, (chosen) => goTo({ by: chosen })),
     table("Totals by group", columns.filter(Boolean), groups, ({ workspace, key }) => `${workspace} ${key}`),
     limits.some(Boolean) && h("p.muted.small-print", limits.filter(Boolean).join(" ")),

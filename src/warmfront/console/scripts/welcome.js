@@ -16,7 +16,7 @@ const FIRST_STEPS = {
   ],
   proxy: () => [
     pointClient("Point an Anthropic client here", "Its API key stays as it is."),
-    ["Or an OpenAI client", "If that is the provider behind this proxy.", `export OPENAI_BASE_URL=${location.origin}/v1`],
+    ["Or an OpenAI client", "Use this one if the proxy's provider has OpenAI's API.", `export OPENAI_BASE_URL=${location.origin}/v1`],
   ],
 };
 const COMMANDS = [

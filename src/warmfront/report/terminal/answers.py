@@ -26,7 +26,7 @@ def answers(summary: Summary, *, read_whole: bool = True) -> list[Answer]:
     elif summary.findings:
         change = "No fix is known that would save 1% of the input."
     else:
-        change = "Nothing that these requests show."
+        change = "These requests show nothing to change."
     return [
         Answer("Cost", _cost(summary.totals)),
         Answer("Wasted", *_waste(summary, read_whole)),
@@ -70,8 +70,8 @@ def _waste(summary: Summary, read_whole: bool) -> tuple[str, str]:
     if totals.lost_usd or not parts:
         parts.insert(0, f"{dollars(totals.lost_usd)} of input")
     text = f"{' and '.join(parts)}, on {counted(totals.misses, 'cache miss', 'cache misses')}."
-    if summary.unread_writes.usd:
-        text += f" Another {dollars(summary.unread_writes.usd)} paid for writes that nothing read."
+    if usd := summary.unread_writes.usd:
+        text += f" Another {dollars(usd)} was paid to cache text that was never reused."
     return text, "red"
 
 
@@ -88,7 +88,7 @@ def _without_misses(summary: Summary, read_whole: bool) -> tuple[str, str]:
     if not read_whole:
         return "No misses in what could be read, which is not all of the input.", "yellow"
     if summary.lost_percent >= 1:
-        return "No misses, but writes were paid for and never read.", "yellow"
+        return "No misses, but you paid to cache text that was never reused.", "yellow"
     if not totals.read_tokens and totals.requests > 1:
         return "No misses, but nothing was read from the cache.", "yellow"
     if totals.predicted_requests:

@@ -29,14 +29,13 @@ def map_lines(console: Console, layout: Layout) -> list[Text]:
         ]
         for name, parts, usd in (
             ("As sent", layout.parts, layout.input_usd),
-            ("Costs least", layout.best, layout.best_input_usd),
+            ("Cheapest", layout.best, layout.best_input_usd),
         )
     ]
     if is_best:
         columns[1] = [Text("No other order or marker costs less.", "dim")]
-    title.append(
-        f"; {sign} is a marker" * any(p.marked for p in (*layout.parts, *layout.best)), "dim"
-    )
+    marks = f", and {sign} is a marker" * any(p.marked for p in (*layout.parts, *layout.best))
+    title.append(f". Sizes are in tokens{marks}.", "dim")
     lines = hanging(console, label("Prompt"), title)
     for left, right in zip_longest(*columns, fillvalue=Text()):
         lines.append(Text.assemble("  ", left, " " * (width - left.cell_len), right))
@@ -56,11 +55,11 @@ def baseline_lines(console: Console, comparison: Comparison) -> list[Text]:
         return f"{name} {' -> '.join(words)}"
 
     figures = (
-        change("read", before.read_share, after.read_share, "{:.1%}".format),
+        change("input read from the cache", before.read_share, after.read_share, "{:.1%}".format),
         change(
             "input cost of a request", before.request_input_usd, after.request_input_usd, dollars
         ),
-        change("lost", before.lost_percent, after.lost_percent, "{:.1f}%".format),
+        change("wasted", before.lost_percent, after.lost_percent, "{:.1f}%".format),
     )
     lines = hanging(console, label("Baseline"), Text(", ".join(figures)))
     for word, style, findings in (
@@ -79,7 +78,7 @@ def _row(part: Part, sign: str, width: int) -> Text:
     often = f"changes {max(part.changes, 0.01):.0%}" if part.changes else "fixed"
     row = Text.assemble(
         (f"{sign if part.marked else ' '} ", "bold"),
-        f"{tokens(part.tokens):>6} ",
+        f"{tokens(part.tokens):>6}  ",
         (f"{often:<12} ", "yellow" if part.changes else "green"),
         (plain(part.path) + (f" +{part.offset:,}" if part.offset else ""), "dim"),
     )

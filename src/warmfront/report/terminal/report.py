@@ -119,8 +119,8 @@ def _print_groups(console: Console, report: Report, *, everything: bool) -> None
         ">Misses",
         *[">Failed"] * failed,
         *[">Unjudged"] * unjudged,
-        ">Cost",
-        ">Lost",
+        ">Total cost",
+        ">Wasted",
     )
     console.print(table((str(report.by).capitalize(), *headings), rows))
     if hidden := len(groups) - len(shown):
@@ -166,7 +166,7 @@ def _figures(console: Console, report: Report, everything: bool) -> list[Text]:
 def _against_no_cache(totals: Totals) -> str:
     if (saving := totals.input_saving) is None:
         return ""
-    effect = f"saves {saving:.0%}" if saving >= 0 else f"adds {-saving:.0%}"
+    effect = f"saves {saving:.0%}" if saving >= 0 else f"costs {-saving:.0%} extra"
     effect = effect if round(saving, 2) else "saves nothing"
     return f"{effect}: with no cache, input would cost {dollars(totals.no_cache_input_usd)}"
 
@@ -183,7 +183,7 @@ def _checked(agreement: Agreement) -> str:
         return ""
     bills = f"{agreement.agreed:,} of {counted(agreement.compared, 'bill')}"
     warm = f" {agreement.warm:,} read more, from a cache already warm." if agreement.warm else ""
-    return f"The caching rules foretold the cache read in {bills}.{warm}"
+    return f"The caching rules predicted the cache read in {bills}.{warm}"
 
 
 def _against_direct(savings: Savings) -> str:

@@ -55,8 +55,8 @@ def caution(finding: "Finding") -> str:
     if usd is None or usd == finding.lost_usd:
         return ""
     if usd > 0:
-        return f" After its dearer writes, that would have saved {dollars(usd)}."
-    return f" But not on this traffic: it would have cost {dollars(-usd)} more."
+        return f" Even with its higher write price, that would have saved {dollars(usd)}."
+    return f" On this traffic that does not pay: it would have cost {dollars(-usd)} more."
 
 
 def verdict_counts(totals: "Totals") -> str:

@@ -21,7 +21,7 @@ export function findingsCard(findings, source, id = "findings", title = "Finding
   return card(
     id,
     title,
-    findings.length > 1 && h("span.muted", "Dearest first"),
+    findings.length > 1 && h("span.muted", "Most expensive first"),
     findings.length === 0 && h("p.nothing", verdict("good", "Every reusable prefix was read from the cache.")),
     h("ol.findings", findings.map((f, rank) => isShown(f, rank) && findingRow(f, rank, loss, source))),
     findings.length > shown &&

@@ -96,7 +96,7 @@ function costTile(totals) {
     "Reads, writes, uncached input and pings, at list prices",
     usd(cost),
     bar(cost, Math.max(cost, uncached), "paid"),
-    [note, output > 1e-9 && `. Output cost ${usd(output)} more`, unpriced > 0 && `. Leaves out ${plural(unpriced, "unpriced request")}`],
+    [note, output > 1e-9 && `. Output cost another ${usd(output)}`, unpriced > 0 && `. Leaves out ${plural(unpriced, "unpriced request")}`],
   );
 }
 

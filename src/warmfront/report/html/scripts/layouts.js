@@ -38,11 +38,11 @@ function layoutMap(layout) {
   const isBest = JSON.stringify(parts) === JSON.stringify(best);
   return h(
     "div.layout.stack",
-    h("div.spread", h("h3", `${plural(requests, continued ? "conversation" : "request")} to ${model}`), h("span.muted", `As ${example.file}:${example.line}`)),
+    h("div.spread", h("h3", `${plural(requests, continued ? "conversation" : "request")} to ${model}`), h("span.muted", `Such as ${example.file}:${example.line}`)),
     h(
       "div.columns",
       partList("As sent", parts, layout.input_cost_usd),
-      isBest ? h("p.muted", "No other order or marker costs less.") : partList("Costs least", best, layout.best_input_cost_usd),
+      isBest ? h("p.muted", "No other order or marker costs less.") : partList("Cheapest", best, layout.best_input_cost_usd),
     ),
     fix != null && fixLine(fix),
   );

@@ -26,8 +26,8 @@ export function costCard(period) {
 
 export function readRatioCard(period) {
   const lines = [
-    { name: "Read ratio", fill: "disc", values: column(period.series, "read_ratio") },
-    { name: "With writes counted", fill: "square", values: period.series.map(readShare) },
+    { name: "Of read and uncached input", fill: "disc", values: column(period.series, "read_ratio") },
+    { name: "Of all input", fill: "square", values: period.series.map(readShare) },
   ];
   return timeCard("read-ratio", "Read ratio", period, { lines, ticks: [0, 0.5, 1], format: percent, tick: percent });
 }
@@ -66,7 +66,7 @@ function costSeries(series) {
   const positive = (amount) => series.map((bucket) => Math.max(0, amount(bucket) ?? 0));
   return {
     bars: [
-      { name: "Needed", fill: "paid", values: positive((bucket) => bucket.input_cost_usd - bucket.lost_usd) },
+      { name: "Not wasted", fill: "paid", values: positive((bucket) => bucket.input_cost_usd - bucket.lost_usd) },
       { name: "Lost to misses", fill: "lost", values: positive((bucket) => bucket.lost_usd) },
       { name: "Saved", fill: "saved", values: positive((bucket) => bucket.uncached_input_cost_usd - bucket.input_cost_usd) },
     ],
