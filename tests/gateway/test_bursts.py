@@ -1,4 +1,6 @@
+import json
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -7,6 +9,9 @@ import pytest
 from support.gateway_harness import FIRST_EVENT, PATIENCE_S, ask, open_gateway, wait_until
 from warmfront.apis.reader import ResponseReader
 from warmfront.gateway.call import Call, Wait
+from warmfront.gateway.pipeline import Pipeline
+from warmfront.gateway.wire import Request
+from warmfront.monitor.recorder import Monitor
 from warmfront.policy.bursts import HOLD_DEADLINE_S
 from warmfront.testing import Clock, FakeProvider
 
@@ -187,3 +192,21 @@ def test_a_cold_burst_writes_once(gateway, upstream, pool, held):
 
     assert {call.result().status_code for call in calls} == {200}
     assert [call.usage.written_tokens > 1000 for call in provider.calls] == [True] + [False] * 4
+
+
+def test_a_waiting_request_holds_no_second_copy_of_its_text(tmp_path):
+    pipeline = Pipeline(Monitor(tmp_path, "proxy"), clock=lambda: 1.8e9)
+    bodies = [ask(f"{number} " * 100_000) for number in range(100, 300)]
+    requests = [
+        Request("https://api.anthropic.com", "/v1/messages", [], [json.dumps(body).encode()])
+        for body in bodies
+    ]
+    tracemalloc.start()
+    calls = [Call(pipeline, request, None) for request in requests]
+    steps = [call.next_step() for call in calls]
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    pipeline.close()
+
+    assert sum(isinstance(step, Wait) for step in steps) > 190
+    assert held_bytes < sum(request.size_bytes for request in requests) / 3

@@ -251,7 +251,7 @@ class Call:
             self._arrival, self._pipeline.clock(), mark=mark, funded=self._funded
         )
         if decision.leader:
-            self._arrival.drop_text()
+            decision.drop_text()
             self._pause_s = _POLL_S
         self._enter(State.HELD if decision.leader else State.CLAIMING)
 

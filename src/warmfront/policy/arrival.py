@@ -95,11 +95,6 @@ class Arrival:
     def query(self, marked: Prompt) -> Query:
         return Query(marked, self.keys, self.tokens.__getitem__, self.tokens[-1], self.rules)
 
-    def drop_text(self) -> None:
-        """Keep only the shape of each block, which is all that `decide` looks at."""
-        same, self.sent = self.prompt is self.sent, _without_text(self.sent)
-        self.prompt = self.sent if same else _without_text(self.prompt)
-
 
 @dataclass(slots=True, eq=False)
 class Decision:
@@ -139,6 +134,13 @@ class Decision:
         arrival = self.arrival
         own = (arrival.tokens[marker.block] for marker in arrival.prompt.markers)
         return bool(self.added) and all(tokens >= 2 * arrival.rules.min_tokens for tokens in own)
+
+    def drop_text(self) -> None:
+        """While it waits, keep only the shape of each block, which is all that `decide` needs."""
+        arrival = self.arrival
+        same, arrival.sent = arrival.prompt is arrival.sent, _without_text(arrival.sent)
+        arrival.prompt = arrival.sent if same else _without_text(arrival.prompt)
+        self.prompt, self.cached = (replace(each, blocks=()) for each in (self.prompt, self.cached))
 
     def drop_blocks(self) -> None:
         """Let go of the prompt's blocks. Only `decide` needs them, and a response can take long."""
