@@ -41,7 +41,7 @@ def draw(jobs: dict[str, dict[str, float]]) -> Figure:
     for number, (job, times) in enumerate(jobs.items(), 1):
         axes = figure.add_subplot(-(-len(jobs) // 2), 2, number)
         colours = ["#d9601a" if name == "warmfront" else "#9aa3ad" for name in times]
-        axes.bar_label(axes.barh(list(times), times.values(), color=colours), fmt=" %.1f s")
+        axes.bar_label(axes.barh(list(times), times.values(), color=colours), fmt=" %.2f s")
         axes.set_title(TITLES[job], loc="left", fontsize=10, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.2 * max(times.values())))
         axes.tick_params(length=0)

@@ -13,13 +13,13 @@ from support.engine_driver import (
     relative_error,
     start,
 )
+from support.reference_transformer import reference_logits
 from support.tiny_models import write_tiny_model
 from tests.engine.ggufs import (
     folder_to_gguf,
     write_quantised_model,
     write_sliding_window_model,
 )
-from tests.engine.reference import reference_logits
 from warmfront.engine.base import Feed
 from warmfront.errors import InputError
 from warmfront.models.gguf_file import GgufTensor

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from support.engine_driver import answer, cached, prefill, random_tokens, relative_error, run, start
+from support.reference_transformer import reference_logits
 from support.tiny_models import write_tiny_model
-from tests.engine.reference import reference_logits
 from warmfront.engine.base import BadFeedError, Feed, Hardware
 from warmfront.engine.loader import load_engine
 from warmfront.engine.numba.runtime import FEATURES

@@ -7,8 +7,8 @@ import numpy as np
 import openai
 import pytest
 
+from support.reference_transformer import reference_logits
 from support.server_harness import server
-from tests.engine.reference import reference_logits
 from tests.server.fakes import CLOSE, EXACT, SAME_CUTS, EchoReply, Rig
 from tests.server.prompts import PASSAGE
 from warmfront.apis.answer import Delta
