@@ -3,16 +3,9 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.chromium import NO_BACKGROUND_NETWORK
 from tests.programs import program
 
-NO_BACKGROUND_NETWORK = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 PATIENCE_MS = 60_000
 
 HURRY = "{ const later = setTimeout; setTimeout = (action, ms) => later(action, ms / 8); }"

@@ -29,6 +29,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from support.chromium import NO_BACKGROUND_NETWORK
 from warmfront.apis.api import Provider
 from warmfront.cache.prices import PriceBook
 from warmfront.cache.usage import Usage
@@ -50,14 +51,6 @@ REPORT_REQUESTS = 30_000
 CONSOLE = "http://127.0.0.1:{}/console"
 ROUNDS = 2
 ROUND_S = 6
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -253,7 +246,7 @@ def main() -> None:
         print(f"ledger           {file.stat().st_size / 1e6:.0f} MB")
         with proxy(url, file.parent) as port:
             latencies_ms(port, 2)
-            browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+            browser = driver.chromium.launch(executable_path=chromium, args=NO_BACKGROUND_NETWORK)
             time_loads(browser, port)
             time_proxy(browser, port)
         time_report(browser, Path(scratch) / "report")

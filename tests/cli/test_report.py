@@ -285,3 +285,15 @@ def test_any_value_prints_as_ascii_json(value, indent):
 
     assert text.isascii()
     assert json.loads(text) == {"before": value}
+
+
+def test_it_names_the_file_that_it_wrote_and_the_period_that_a_log_covers(tmp_path, capsys):
+    log, page = (
+        str(Path(__file__).parents[2] / "examples/claude-code.jsonl.gz"),
+        tmp_path / "a.html",
+    )
+
+    assert main(["report", log, "--html", str(page)]) == 0
+    assert capsys.readouterr().out.endswith(f"Wrote {page}\n")
+    assert main(["report", log, "--since", "2026-12-01"]) == 2
+    assert "from 2026-11-17 09:00 to 2026-11-17 11:51 UTC" in capsys.readouterr().err

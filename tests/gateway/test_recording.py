@@ -70,3 +70,11 @@ def test_a_file_that_is_no_log_is_left_alone(tmp_path, capsys, name):
     assert main(["proxy", "http://127.0.0.1:9", *flags]) == 2
     assert "cannot record to" in capsys.readouterr().err
     assert (tmp_path / "app.py").read_text() == "print()"
+
+
+def test_it_says_when_it_adds_to_an_earlier_recording(upstream, tmp_path, caplog):
+    for earlier in (False, True):
+        with open_gateway("sync", upstream.url, tmp_path, record=tmp_path / "log.jsonl") as gateway:
+            gateway.post(ask())
+
+        assert ("already had requests" in caplog.text) == earlier
