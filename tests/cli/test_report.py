@@ -297,3 +297,12 @@ def test_it_names_the_file_that_it_wrote_and_the_period_that_a_log_covers(tmp_pa
     assert capsys.readouterr().out.endswith(f"Wrote {page}\n")
     assert main(["report", log, "--since", "2026-12-01"]) == 2
     assert "from 2026-11-17 09:00 to 2026-11-17 11:51 UTC" in capsys.readouterr().err
+
+
+def test_json_does_not_wait_for_rich_to_be_imported():
+    script = "import sys; from warmfront.cli import main; main(); sys.exit('rich' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "report", "--json", EXAMPLE], capture_output=True
+    )
+
+    assert (done.returncode, json.loads(done.stdout)["totals"]["requests"]) == (0, 502)

@@ -16,8 +16,8 @@ from warmfront.logs.models_file import load_models
 from warmfront.logs.reader import read_exchanges
 from warmfront.report.recommendation import Recommendation
 from warmfront.report.result import recommendation_json
-from warmfront.report.terminal.answers import Answer, answer_lines
-from warmfront.report.terminal.parts import open_console, table
+from warmfront.report.terminal.answers import Answer
+from warmfront.report.terminal.parts import answer_lines, open_console, table
 from warmfront.report.terminal.text import counted, json_text, plain, seconds
 from warmfront.simulation.compare import PolicyCosts, simulate
 

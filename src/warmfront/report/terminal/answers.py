@@ -2,13 +2,9 @@
 
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.text import Text
-
 from warmfront.diagnosis.totals import Totals
 from warmfront.report.recommendation import Recommendation, recommend
 from warmfront.report.summary import Summary
-from warmfront.report.terminal.parts import hanging, label
 from warmfront.report.terminal.text import counted, dollars, plain, seconds, tokens
 
 
@@ -34,11 +30,6 @@ def answers(summary: Summary, *, read_whole: bool = True) -> list[Answer]:
     ]
 
 
-def answer_lines(console: Console, given: list[Answer]) -> list[Text]:
-    rows = (hanging(console, label(x.label, "bold"), Text(x.text, x.style)) for x in given)
-    return [line for row in rows for line in row]
-
-
 def _change(found: Recommendation, input_usd: float) -> str:
     text = plain(found.change)
     if found.input_usd is not None:
@@ -47,9 +38,9 @@ def _change(found: Recommendation, input_usd: float) -> str:
 
 
 def _cost(totals: Totals) -> str:
-    if not totals.priced or not (totals.cost_usd or totals.prompt_tokens):
-        if not totals.prompt_tokens:
-            return "Unknown, since no request has a bill."
+    if not (totals.prompt_tokens or (totals.priced and totals.cost_usd)):
+        return "Unknown, since no request has a bill."
+    if not totals.priced:
         computed = tokens(totals.prompt_tokens - totals.read_tokens)
         return f"No price is known. {computed} prompt tokens were computed."
     text = f"{dollars(totals.input_usd)} for input"

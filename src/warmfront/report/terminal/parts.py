@@ -10,6 +10,7 @@ from rich.text import Text
 
 from warmfront.diagnosis.results import Cause, Pattern
 from warmfront.diagnosis.texts import common_chars
+from warmfront.report.terminal.answers import Answer
 from warmfront.report.terminal.text import plain
 
 GUTTER = 11
@@ -80,3 +81,8 @@ def hanging(console: Console, head: Text, text: Text) -> list[Text]:
         line.rstrip()
     indent = Text(" " * head.cell_len)
     return [Text.assemble(indent if n else head, line) for n, line in enumerate(lines)]
+
+
+def answer_lines(console: Console, given: list[Answer], label_style: str = "bold") -> list[Text]:
+    rows = (hanging(console, label(x.label, label_style), Text(x.text, x.style)) for x in given)
+    return [line for row in rows for line in row]

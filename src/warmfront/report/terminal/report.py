@@ -12,10 +12,11 @@ from warmfront.ledger import Savings
 from warmfront.report.findings import Finding
 from warmfront.report.result import Report, failure_of, is_negligible
 from warmfront.report.summary import Agreement
-from warmfront.report.terminal.answers import answer_lines, answers
+from warmfront.report.terminal.answers import Answer, answers
 from warmfront.report.terminal.layouts import baseline_lines, map_lines
 from warmfront.report.terminal.parts import (
     GUTTER,
+    answer_lines,
     cause_text,
     excerpt_lines,
     hanging,
@@ -159,8 +160,8 @@ def _figures(console: Console, report: Report, everything: bool) -> list[Text]:
         f"and saved {dollars(totals.ping_saved_usd)}. The cost of input includes them.",
         "Proxy": report.savings and _against_direct(report.savings),
     }
-    lines = (hanging(console, label(name), Text(words)) for name, words in rows.items() if words)
-    return [line for row in lines for line in row]
+    given = [Answer(name, words) for name, words in rows.items() if words]
+    return answer_lines(console, given, "dim")
 
 
 def _against_no_cache(totals: Totals) -> str:
