@@ -26,6 +26,7 @@ from warmfront.gateway.pipeline import Pipeline
 from warmfront.gateway.process import tune_process
 from warmfront.gateway.proxy import reverse_proxy
 from warmfront.gateway.relay import Relay
+from warmfront.monitor.log_lines import ALERTS_LOGGER
 from warmfront.report.summary import Summary
 from warmfront.report.terminal.brief import brief_lines, gate
 from warmfront.report.terminal.text import counted, plain
@@ -176,7 +177,7 @@ class _Warnings(logging.Handler):
         self.lines: dict[str, None] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(self.lines) < _SHOWN_WARNINGS and not record.getMessage().startswith("ALERT"):
+        if len(self.lines) < _SHOWN_WARNINGS and record.name != ALERTS_LOGGER:
             self.lines[record.getMessage()] = None
 
 

@@ -6,8 +6,10 @@ from warmfront.diagnosis.paths import public_path
 from warmfront.ledger.rows import AlertRow, Row
 from warmfront.monitor.privacy import plain
 
+ALERTS_LOGGER = "warmfront.alerts"
+
 _requests = logging.getLogger("warmfront.requests")
-_alerts = logging.getLogger("warmfront.alerts")
+_alerts = logging.getLogger(ALERTS_LOGGER)
 
 
 def log_exchange(row: Row, reused_tokens: int | None = None) -> None:

@@ -118,15 +118,16 @@ class LayoutJudge:
             alive,
             stamped,
         )
+        fixed_tokens = _fixed_tokens(cuts)
         if self._hindsight:
             notes.openings.append(opening)
-            if opening.front_tokens < _fixed_tokens(cuts):
+            if opening.front_tokens < fixed_tokens:
                 notes.misordered = notes.last
-        elif _loses(opening, _fixed_tokens(cuts), rules):
+        elif _loses(opening, fixed_tokens, rules):
             notes.losses += 1
             if _is_sure(kind, notes.losses) and self._blame(opening, notes, None):
                 assert diagnosis.miss
-                diagnosis.miss.outline = outline(case, _fixed_tokens(cuts), None)
+                diagnosis.miss.outline = outline(case, fixed_tokens, None)
 
     def finish(self) -> list[Layout]:
         """Put the misses into their diagnoses, and give each kind that came more than once."""
@@ -142,16 +143,17 @@ class LayoutJudge:
     def _judge_all(self, kind: Kind[_Notes], notes: _Notes) -> None:
         if len(notes.openings) < 2 or notes.last is None or not kind.runs or kind.absorbed:
             return
-        request, _, cuts, rules = notes.last
+        _, _, cuts, rules = notes.last
         fixed_tokens = _fixed_tokens(cuts)
         losers = [each for each in notes.openings if _loses(each, fixed_tokens, rules)]
         sure = _is_sure(kind, len(losers)) or _is_sure_of_two(kind, losers, cuts)
         if sure and notes.misordered:
-            request, _, _, rules = notes.last = notes.misordered
+            notes.last = notes.misordered
         elif kind.is_trusted:
             sure = False
         else:
             return
+        request, _, _, rules = notes.last
         layout = draw(
             _parts(notes), notes.openings, request, rules, continued=notes.continued, moves=sure
         )
