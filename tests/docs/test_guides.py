@@ -10,13 +10,13 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HOME
 
+from support.server_harness import wait_until
 from tests.docs.pages import ROOT, blocks_of, name_of
 from warmfront.models.user_cache import cache_folder
 
@@ -64,10 +64,9 @@ class Terminal:
         with log.open("w") as file:
             process = self._stack.enter_context(self._open(f"exec {command} --port {port}", file))
         self._stack.callback(process.terminate)
-        while "/console" not in (output := log.read_text()):
-            assert process.poll() is None, output
-            time.sleep(0.1)
-        return output
+        wait_until(lambda: process.poll() is not None or "/console" in log.read_text(), 280)
+        assert process.poll() is None, log.read_text()
+        return log.read_text()
 
     def _open(self, command, output):
         return subprocess.Popen(

@@ -111,7 +111,7 @@ anthropic.Anthropic(api_key="private").messages.create(**ask)
 
     assert internet.calls == [("llm.private.example", "/claude/v1/messages", "private")]
     assert (b"cache_control" in internet.visits[0].body) == bool(flags)
-    assert ("connected to llm.private.example" in said) != bool(flags)
+    assert ("the command connected to llm.private.example" in said) != bool(flags)
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/"])

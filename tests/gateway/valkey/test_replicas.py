@@ -15,7 +15,6 @@ from support.gateway_harness import (
     KEY,
     MODEL,
     PATIENCE_S,
-    Upstream,
     ask,
     chat,
     ledger,
@@ -48,19 +47,6 @@ def _short_waits(monkeypatch):
 def valkey(tmp_path):
     with ValkeyServer(tmp_path) as server:
         yield server
-
-
-@pytest.fixture
-def upstream():
-    with Upstream() as server:
-        yield server
-
-
-@pytest.fixture
-def provider(upstream):
-    fake = FakeProvider()
-    upstream.script = lambda visit: visit.answer_as(fake)
-    return fake
 
 
 @pytest.fixture
